@@ -1,0 +1,205 @@
+"""iDAG, Algorithm 1: learn a DAG over features and label; predict from the label's ancestors."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+from idag_jax import dag
+from idag_jax.contrastive import contrastive_loss
+from idag_jax.model import Featurizer, init_linear
+from idag_jax.numerics import masked_mean, norm, normalize
+from idag_jax.prototypes import (
+    Members,
+    class_mean_code,
+    init_prototypes,
+    is_seen,
+    rank_bins,
+    update_prototypes,
+)
+from idag_jax.tasks import Classification, Task
+from idag_jax.training.config import Config
+from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, State
+from idag_jax.training.step import Features, Head, Outcome, assemble
+
+Mask = Float[Array, " features"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class IdagConfig(Config):
+    """iDAG's settings. The defaults are the paper's, and its authors' code's where it is silent."""
+
+    reconstruction_weight: float = 1.0
+    sparsity_weight: float = 1e-3
+    in_domain_weight: float = 1.0
+    cross_domain_weight: float = 1.0
+    prototype_momentum: float = 0.99
+    temperature: float = 0.07
+
+    penalty_growth: float = 10.0
+    required_progress: float = 0.25
+    max_penalty: float = 1e6
+    outer_every: int = 100
+    warmup_steps: int = 200
+    """Until then the loss is the supervised and the in-domain term alone."""
+
+    bottleneck: int | None = None
+    """Its width. 0 is none; None is 512 behind a wider backbone, and otherwise none."""
+    reconstruction: Literal["norm", "cosine"] = "norm"
+    """Line 14's sum of ℓ2 norms over the prototypes, or the authors' mean cosine distance."""
+    prototype_mask: Literal["parents", "ancestors"] = "parents"
+    """The second classifier sees the label's row of A (line 14) or of exp(A∘A) (the authors)."""
+    label_code: Literal["class-mean", "index"] = "class-mean"
+    """The authors' "index" makes results depend on the order of the classes."""
+    detach_mask: bool = True
+    """Whether the batch's losses leave the graph alone."""
+    regression_bins: int = 4
+    """How many quantile bins of a regression target stand in for classes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("temperature", "outer_every", "regression_bins"):
+            if getattr(self, name) == 0:
+                raise ValueError(f"{name} must be above 0.")
+        if self.prototype_momentum >= 1:
+            raise ValueError("prototype_momentum must be below 1, or no prototype ever moves.")
+
+
+@dataclass(frozen=True)
+class _Idag:
+    task: Task
+    config: IdagConfig
+
+    @property
+    def classes(self) -> int:
+        if isinstance(self.task, Classification):
+            return self.task.num_classes
+        return self.config.regression_bins
+
+    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
+        (_, domains, width), dtype = features.shape, features.dtype
+        first, second = jax.random.split(key)
+        params = {
+            "graph": dag.init_adjacency(width, dtype),
+            "classifier": init_linear(first, width, self.task.num_outputs, dtype),
+            "prototype_classifier": init_linear(second, width, self.classes, dtype),
+        }
+        return params, {
+            "prototypes": init_prototypes(domains, self.classes, width, dtype),
+            "lagrangian": dag.init_lagrangian(dtype=dtype),
+        }
+
+    def head(self, state: State) -> Head:
+        _, mask = dag.acyclicity_and_mask(state.params["graph"].matrix)
+        return lambda features: state.params["classifier"](features * mask)
+
+    def members(self, batch: Batch, dtype: Any) -> Members:
+        labels, mask = batch["y"], batch["mask"]
+        if not isinstance(self.task, Classification):
+            labels = rank_bins(labels.reshape(mask.shape), mask, self.classes)
+        return jax.nn.one_hot(labels, self.classes, dtype=dtype) * mask[..., None]
+
+    def reconstruction(self, params: Any, bank: Array, ancestors: Mask) -> Scalar:
+        """Lines 13-14: each prototype from its other elements and its label, and the reverse."""
+        A, seen = params["graph"].matrix, is_seen(bank)
+        classes = jnp.arange(self.classes)
+        label = classes[:, None] if self.config.label_code == "index" else class_mean_code(bank)
+        rebuilt = bank @ A[:-1, :-1].T + label * A[:-1, -1]
+        causes = A[-1, :-1] if self.config.prototype_mask == "parents" else ancestors
+        label_error = optax.softmax_cross_entropy_with_integer_labels(
+            params["prototype_classifier"](bank * causes), jnp.broadcast_to(classes, seen.shape)
+        )
+        if self.config.reconstruction == "cosine":
+            return masked_mean(1 - jnp.sum(normalize(rebuilt) * bank, -1) + label_error, seen)
+        return jnp.sum(norm(rebuilt - bank) + label_error, where=seen)
+
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
+        params, hyper, lagrangian = state.params, state.hyper, state.extra["lagrangian"]
+        h, ancestors = dag.acyclicity_and_mask(params["graph"].matrix)
+        mask = jax.lax.stop_gradient(ancestors) if self.config.detach_mask else ancestors
+        raw, masked = normalize(features), normalize(features * mask)
+        members = self.members(batch, features.dtype)
+        prototypes = update_prototypes(
+            state.extra["prototypes"], raw, masked, members, hyper["prototype_momentum"]
+        )
+        in_domain, cross_domain = prototypes.in_domain, prototypes.cross_domain[None]
+        terms = {
+            "in_domain": contrastive_loss(raw, in_domain, members, hyper["temperature"]),
+            "cross_domain": contrastive_loss(masked, cross_domain, members, hyper["temperature"]),
+            "reconstruction": self.reconstruction(params, in_domain, ancestors),
+            "sparsity": params["graph"].l1_norm,
+            "constraint": dag.constraint_loss(lagrangian, h),
+        }
+        after_warmup = terms["constraint"] + sum(
+            hyper[f"{name}_weight"] * terms[name]
+            for name in ("cross_domain", "reconstruction", "sparsity")
+        )
+        penalty = hyper["in_domain_weight"] * terms["in_domain"]
+        penalty += jnp.where(state.step >= self.config.warmup_steps, after_warmup, 0)
+        return Outcome(
+            head=lambda features: params["classifier"](features * mask),
+            penalty=penalty,
+            extra=state.extra | {"prototypes": prototypes},
+            metrics=terms
+            | {"h": h, "multiplier": lagrangian.multiplier, "penalty": lagrangian.penalty},
+        )
+
+    def project(self, params: Any) -> Any:
+        return params | {"graph": dag.project(params["graph"])}
+
+    def outer(self, state: State) -> State:
+        """Lines 22-27. It waits for the warm-up, during which the graph is not trained."""
+        hyper, before = state.hyper, state.extra["lagrangian"]
+        schedule = dag.Schedule(
+            hyper["penalty_growth"], hyper["required_progress"], hyper["max_penalty"]
+        )
+        after = dag.update_lagrangian(
+            before, dag.acyclicity(state.params["graph"].matrix), schedule
+        )
+        due = state.step > self.config.warmup_steps
+        lagrangian = jax.tree.map(lambda new, old: jnp.where(due, new, old), after, before)
+        return state.replace(extra=state.extra | {"lagrangian": lagrangian})
+
+
+def idag(
+    backbone: nn.Module,
+    *,
+    task: Task,
+    num_domains: int | None = None,
+    config: IdagConfig | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    axis_name: str | None = None,
+    extra_losses: Sequence[ExtraLoss] = (),
+) -> Algorithm:
+    """iDAG on the features of any Flax module.
+
+    Args:
+        backbone: Maps [rows, ...] to features. It is passed `train`, `training`, `is_training` or
+            `deterministic` if it takes one.
+        task: `Classification(n)` or `Regression()`.
+        num_domains: If given, the length that axis 1 of every batch must have.
+        config: The method's settings. Its floats become `state.hyper`.
+        optimizer: Any Optax optimiser; by default Adam at 1e-3. Numbers given through
+            `optax.inject_hyperparams` join `state.hyper`.
+        axis_name: The mapped axis, when `step` runs under `pmap` or `shard_map`.
+        extra_losses: Terms to add, such as `rice_jax.rice_loss(...)`.
+    """
+    config = config or IdagConfig()
+    method = _Idag(task, config)
+    algorithm = assemble(
+        Featurizer(backbone, config.bottleneck),
+        method,
+        task=task,
+        num_domains=num_domains,
+        config=config,
+        optimizer=optimizer,
+        axis_name=axis_name,
+        extra_losses=extra_losses,
+    )
+    return dataclasses.replace(algorithm, outer=method.outer, outer_every=config.outer_every)

@@ -1,0 +1,44 @@
+"""A small convolutional network for digits."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+
+class ConvNet(nn.Module):
+    """3×3 convolutions with a pooling after the first and third, then a global average.
+
+    With widths (200, 400, 600, 800), "VALID" padding and no normalisation it is RICE's network.
+    """
+
+    widths: Sequence[int] = (16, 32, 48, 64)
+    padding: Literal["SAME", "VALID"] = "SAME"
+    instance_norm: bool = True
+    """After the first convolution. It takes out each image's colours and contrast."""
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "rows height width channels"], train: bool = False
+    ) -> Float[Array, "rows features"]:
+        if x.ndim != 4:
+            raise ValueError(f"ConvNet takes [rows, height, width, channels], not {x.shape}.")
+        shape = x.shape
+        for layer, width in enumerate(self.widths):
+            normed = self.instance_norm and layer == 0
+            x = nn.Conv(width, (3, 3), padding=self.padding, use_bias=not normed)(x)
+            x = nn.relu(nn.InstanceNorm()(x) if normed else x)
+            if layer in (0, 2):
+                x = _max_pool(x)
+            if not x.size:
+                raise ValueError(f"Images of {shape[1]}×{shape[2]} are too small for this ConvNet.")
+        return nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2)))
+
+
+def _max_pool(x: Array) -> Array:
+    """2×2 pooling as a reshape, whose gradient is far cheaper on CPUs than a window's."""
+    rows, height, width, channels = x.shape
+    x = x[:, : height // 2 * 2, : width // 2 * 2]
+    return x.reshape(rows, height // 2, 2, width // 2, 2, channels).max((2, 4))

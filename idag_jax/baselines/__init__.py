@@ -1,0 +1,1 @@
+"""The methods that iDAG and RICE are compared with, one to a file."""

@@ -1,0 +1,33 @@
+"""iDAG's two contrastive losses (Algorithm 1, lines 17-18), on features of unit length.
+
+Each example is drawn to its own prototype, against the bank's other prototypes and every other
+example of the batch.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Scalar, ScalarLike
+
+from idag_jax.numerics import masked_mean
+from idag_jax.prototypes import Members, is_seen
+
+
+def contrastive_loss(
+    features: Float[Array, "batch domain features"],
+    bank: Float[Array, "#domain classes features"],
+    members: Members,
+    temperature: ScalarLike,
+) -> Scalar:
+    """The ν loss given a bank for each domain, and the μ loss given one that all share."""
+    bank = jnp.broadcast_to(bank, (features.shape[1], *bank.shape[1:]))
+    present = jax.lax.collapse(members.any(-1), 0, 2)
+    rows = jax.lax.collapse(features, 0, 2)
+
+    to_bank = jnp.einsum("bdf,dcf->bdc", features, bank) / temperature
+    positive = jnp.sum(to_bank * members, axis=-1).ravel()
+    excluded = jnp.finfo(features.dtype).min
+    to_bank = jnp.where(is_seen(bank) | (members > 0), to_bank, excluded)
+    others = present & ~jnp.eye(len(rows), dtype=bool)
+    to_batch = jnp.where(others, rows @ rows.T / temperature, excluded)
+    candidates = jnp.concatenate([jax.lax.collapse(to_bank, 0, 2), to_batch], axis=-1)
+    return masked_mean(jax.nn.logsumexp(candidates, axis=-1) - positive, present)

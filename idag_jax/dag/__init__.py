@@ -1,0 +1,31 @@
+"""The DAG layer: plain functions of a weighted adjacency matrix.
+
+As in the paper, ``v = A @ v``: ``A[i, j]`` is the effect of node j on node i.
+"""
+
+from idag_jax.dag.acyclicity import acyclicity, acyclicity_and_mask, total_effects
+from idag_jax.dag.adjacency import Adjacency, init_adjacency, project
+from idag_jax.dag.graph import is_acyclic, prune
+from idag_jax.dag.lagrangian import (
+    Lagrangian,
+    Schedule,
+    constraint_loss,
+    init_lagrangian,
+    update_lagrangian,
+)
+
+__all__ = [
+    "Adjacency",
+    "Lagrangian",
+    "Schedule",
+    "acyclicity",
+    "acyclicity_and_mask",
+    "constraint_loss",
+    "init_adjacency",
+    "init_lagrangian",
+    "is_acyclic",
+    "project",
+    "prune",
+    "total_effects",
+    "update_lagrangian",
+]

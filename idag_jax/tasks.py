@@ -1,0 +1,40 @@
+"""What is predicted, and the loss that goes with it."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Labels are integers from 0, outputs are logits, and the loss is the cross-entropy."""
+
+    num_classes: int
+
+    def __post_init__(self) -> None:
+        if self.num_classes < 2:
+            raise ValueError(f"Classification needs at least 2 classes, not {self.num_classes}.")
+
+    @property
+    def num_outputs(self) -> int:
+        return self.num_classes
+
+    def loss(self, outputs: Float[Array, "*rows classes"], y: Array) -> Float[Array, "*rows"]:
+        return optax.softmax_cross_entropy_with_integer_labels(outputs, y)
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Each example has one number as its target and one output; the loss is the squared error."""
+
+    @property
+    def num_outputs(self) -> int:
+        return 1
+
+    def loss(self, outputs: Float[Array, "*rows 1"], y: Array) -> Float[Array, "*rows"]:
+        return jnp.square(outputs[..., 0] - y.reshape(outputs.shape[:-1]))
+
+
+Task = Classification | Regression

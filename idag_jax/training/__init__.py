@@ -1,0 +1,1 @@
+"""The Algorithm contract, and all that works on any algorithm that keeps it."""

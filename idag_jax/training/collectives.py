@@ -1,0 +1,45 @@
+"""Makes a step under `pmap` or `shard_map` compute what one device would on the whole batch.
+
+Each device runs the network on its own rows and then sees everyone's features. Losses, prototypes
+and penalties are therefore written once, for the global batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+
+def _in_place(local: Array, axis_name: str) -> Array:
+    """This device's rows at their global position, among zeros."""
+    empty = jnp.zeros_like(local, shape=(lax.axis_size(axis_name) * len(local), *local.shape[1:]))
+    return lax.dynamic_update_slice_in_dim(empty, local, lax.axis_index(axis_name) * len(local), 0)
+
+
+def gather(local: Array, axis_name: str) -> Array:
+    """All devices' rows. Unlike `all_gather`'s, a sum is known to `shard_map` to be replicated."""
+    return lax.psum(_in_place(local, axis_name), axis_name).astype(local.dtype)
+
+
+def own_rows(rows: Array, axis_name: str) -> Array:
+    size = len(rows) // lax.axis_size(axis_name)
+    return lax.dynamic_slice_in_dim(rows, lax.axis_index(axis_name) * size, size)
+
+
+def global_layers(axis_name: str) -> Any:
+    """A context in which any module's batch statistics and dropout masks span the devices."""
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if context.method_name != "__call__":
+            return call(*args, **kwargs)
+        if isinstance(layer, nn.BatchNorm) and layer.axis_name is None:
+            object.__setattr__(layer, "axis_name", axis_name)  # A bound copy, not the user's own.
+        if isinstance(layer, nn.Dropout) and layer.rate and args and 0 not in layer.broadcast_dims:
+            return own_rows(call(_in_place(args[0], axis_name), *args[1:], **kwargs), axis_name)
+        return call(*args, **kwargs)
+
+    return nn.intercept_methods(intercept)

@@ -1,0 +1,38 @@
+"""What every algorithm's config shares, and which of its fields become `State.hyper`."""
+
+import dataclasses
+import math
+import typing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+def check_fields(config: Any) -> None:
+    """Refuses a negative or non-finite number, and a word outside its `Literal`."""
+    for name, kind in typing.get_type_hints(type(config)).items():
+        value = getattr(config, name)
+        if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+            raise ValueError(f"{name} is one of {', '.join(typing.get_args(kind))}, not {value!r}.")
+        if isinstance(value, int | float) and not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be finite and not negative, but is {value}.")
+
+
+def hyper_fields(config: Any) -> dict[str, float]:
+    """The fields declared `float` are traced; the others shape the program."""
+    kinds = typing.get_type_hints(type(config))
+    return {
+        field.name: getattr(config, field.name)
+        for field in dataclasses.fields(config)
+        if kinds[field.name] is float
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The base of the algorithms' configs."""
+
+    supervised_weight: float = 1.0
+    """The weight of the task's loss on `batch["x"]`."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)

@@ -1,0 +1,58 @@
+"""The Algorithm contract: a frozen dataclass of pure functions over one pytree of state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import flax.struct
+from jaxtyping import Array, PRNGKeyArray, Scalar
+
+from idag_jax.tasks import Task
+
+Batch = Mapping[str, Any]
+"""`x` and, where they apply, `y`, `mask`, `views` and `view_mask`, each [batch, domain, ...]."""
+
+Hyper = dict[str, Scalar]
+Metrics = dict[str, Scalar]
+
+Forward = Callable[[Array], Array]
+"""The model in training mode, from [batch, domain, ...] to [batch, domain, outputs]."""
+
+ExtraLoss = Callable[[Forward, Batch, PRNGKeyArray, Hyper], tuple[Scalar, Metrics]]
+"""A term added to any algorithm's loss. Its `hyper` attribute, if any, joins `State.hyper`."""
+
+
+
+class State(flax.struct.PyTreeNode):
+    """All that changes in training, as arrays: a checkpoint of it is the whole truth."""
+
+    params: Any
+    model_state: Any
+    """Flax collections other than parameters, such as batch statistics."""
+    opt_state: Any
+    hyper: Hyper
+    """The numbers that a sweep varies. Replacing one does not retrace the step."""
+    step: Array
+    key: Array
+    """Raw key data. It never changes: each step folds its own number in."""
+    extra: Any
+    """The algorithm's own, such as prototypes and the Lagrangian."""
+
+
+def _unchanged(state: State) -> State:
+    return state
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    """Pure functions that may be wrapped in `jit`, `vmap`, `pmap` or `shard_map`."""
+
+    task: Task
+    init: Callable[[PRNGKeyArray, Batch], State]
+    step: Callable[[State, Batch], tuple[State, Metrics]]
+    """One optimiser step. The metrics are scalars, and include `loss`."""
+    predict: Callable[[State, Array], Array]
+    """From [rows, ...] to [rows, outputs]. Each row depends on that row alone."""
+    outer: Callable[[State], State] = _unchanged
+    """To be called after every `outer_every` steps."""
+    outer_every: int = 100

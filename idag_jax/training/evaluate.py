@@ -1,0 +1,69 @@
+"""Outputs and scores for held-out data, with every example counted once."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from idag_jax.tasks import Classification, Task
+from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.sharding import Layout
+
+
+def predict_all(
+    algorithm: Algorithm,
+    state: State,
+    inputs: Iterable[Any],
+    devices: Sequence[Any] | None = None,
+) -> NDArray[np.floating]:
+    """The outputs for a stream of [rows, ...] arrays of any lengths.
+
+    Short arrays are padded to the longest so far, so that a last, smaller one compiles nothing.
+    """
+    layout = Layout(devices)
+    predict = jax.jit(algorithm.predict)
+    state = jax.device_put(state, layout.replicated)
+    outputs: list[Any] = []
+    size = 0
+    for x in inputs:
+        size = max(size, -(-len(x) // layout.size) * layout.size)
+        padded = np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
+        outputs.append((predict(state, layout.shard(padded)), len(x)))
+        # Waiting for the one before bounds the memory, and still overlaps reading with computing.
+        jax.block_until_ready(outputs[-2:-1])
+    if not size:
+        raise ValueError("There are no examples to evaluate.")
+    return np.concatenate([np.asarray(values)[:rows] for values, rows in outputs])
+
+
+def _scores(task: Task, outputs: NDArray[np.floating], y: NDArray[Any]) -> dict[str, float]:
+    losses = np.asarray(task.loss(jax.numpy.asarray(outputs), jax.numpy.asarray(y)), np.float64)
+    scores = {"examples": len(y), "loss": float(losses.mean())}
+    if isinstance(task, Classification):
+        scores["accuracy"] = float(np.mean(outputs.argmax(-1) == y))
+    return scores
+
+
+def evaluate(
+    algorithm: Algorithm,
+    state: State,
+    batches: Iterable[Batch],
+    *,
+    devices: Sequence[Any] | None = None,
+) -> dict[str, float]:
+    """`examples`, mean `loss` and, for classification, `accuracy`.
+
+    Here a batch has no domain axis: `x` is [rows, ...], and `y` and an optional `mask` are [rows].
+    """
+    labels = []
+
+    def inputs() -> Iterable[Any]:
+        for batch in batches:
+            kept = np.asarray(batch["mask"], bool) if "mask" in batch else slice(None)
+            labels.append(np.asarray(batch["y"])[kept])
+            yield np.asarray(batch["x"])[kept]
+
+    outputs = predict_all(algorithm, state, inputs(), devices)
+    return _scores(algorithm.task, outputs, np.concatenate(labels))

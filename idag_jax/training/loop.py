@@ -1,0 +1,156 @@
+"""The training loop, for any algorithm and any source of batches."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from idag_jax.training.checkpoint import CheckpointError, Checkpoints, Selection
+from idag_jax.training.contract import Algorithm, Batch, Metrics, State
+from idag_jax.training.sharding import Layout
+
+Record = dict[str, float]
+Batches = Callable[[int], Iterable[Batch]] | Iterable[Batch]
+
+_MOST_STEPS_IN_FLIGHT = 8  # Each holds its batch in device memory.
+
+
+class NonFiniteError(FloatingPointError):
+    """Training met a NaN or an infinity. No checkpoint holds it."""
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """What `fit` returns."""
+
+    state: State
+    """After the last step."""
+    selected: State
+    """The latest of those with the best validation score; without `validate`, the last."""
+    history: list[Record]
+    """The records of the steps that this call took."""
+
+
+def _record(step: int, window: list[Metrics]) -> Record:
+    """Averages the metrics of the steps that end at `step`, and stops at a non-finite one."""
+    window = jax.device_get(window)
+    for at, metrics in enumerate(window, step - len(window) + 1):
+        if broken := [name for name, value in metrics.items() if not np.isfinite(value).all()]:
+            terms = [name for name in broken if name != "loss"] or broken
+            values = ", ".join(f"{name} = {metrics[name]}" for name in terms)
+            raise NonFiniteError(f"Training stopped at step {at}: {values}.")
+    means = {name: float(np.mean([metrics[name] for metrics in window])) for name in window[0]}
+    if "h" in means:
+        means["peak_h"] = float(max(metrics["h"] for metrics in window))
+    return {"step": step, **means}
+
+
+def _check_finite(step: int, state: State) -> None:
+    """A finite loss can still have a non-finite gradient."""
+    for path, leaf in jax.tree.leaves_with_path(state.params):
+        if not np.isfinite(leaf).all():
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            raise NonFiniteError(f"Training stopped at step {step}: {name} is not finite.")
+
+
+def _stream(batches: Batches, start: int, skip: int) -> Iterator[Batch]:
+    return iter(batches(start)) if callable(batches) else itertools.islice(batches, skip, None)
+
+
+def fit(
+    algorithm: Algorithm,
+    batches: Batches,
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    state: State | None = None,
+    validate: Callable[[State], float] | None = None,
+    validate_every: int = 100,
+    checkpoint_dir: str | Path | None = None,
+    checkpoint_every: int = 500,
+    log: Callable[[Record], None] | None = None,
+    log_every: int = 10,
+    devices: Sequence[Any] | None = None,
+) -> FitResult:
+    """Trains on all local devices, and resumes if `checkpoint_dir` holds a checkpoint.
+
+    Args:
+        algorithm: Anything that keeps the `Algorithm` contract.
+        batches: A function from the first step to an iterable of batches, or just an iterable. On
+            resuming, an iterable is wound forward past the batches already used.
+        steps: The step to stop at. Training also stops when the batches end.
+        seed: For `algorithm.init`.
+        state: A state to go on from, in place of a new one. It is copied, not consumed.
+        validate: Scores a state; higher is better. Called every `validate_every` steps and last.
+        checkpoint_dir: Written every `checkpoint_every` steps, at a new best score, and last. The
+            last two checkpoints and the selected one are kept.
+        log: Receives `step` and the metrics' means since the last record: every `log_every` steps,
+            and before each validation and checkpoint. Only then does the host read the device.
+        devices: The devices to use, if not all local ones.
+
+    Raises:
+        NonFiniteError: It names the step and the term.
+    """
+    if min(validate_every, checkpoint_every, log_every) < 1:
+        raise ValueError("validate_every, checkpoint_every and log_every must be at least 1.")
+    layout = Layout(devices)
+    checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
+    saved = checkpoints.steps() if checkpoints else []
+    given = 0 if state is None else int(state.step)
+    step = saved[-1] if saved else given
+    if steps is not None and steps < step:
+        raise CheckpointError(f"Training has already reached step {step}, which is past {steps}.")
+
+    stream = _stream(batches, step, step - given)
+    first = next(stream, None)
+    if first is None and state is None:
+        raise ValueError(f"There is no batch for step {step + 1}.")
+    stream = itertools.chain([] if first is None else [first], stream)
+    state = algorithm.init(jax.random.key(seed), first or {}) if state is None else state
+    copy = jax.jit(lambda state: jax.tree.map(jnp.copy, state))
+    state = copy(jax.device_put(state, layout.replicated))
+
+    selected, selection = None, Selection()
+    if checkpoints and saved:
+        state, selection = checkpoints.restore(step, state)
+        if selection.step >= 0:
+            selected, _ = checkpoints.restore(selection.step, state)
+
+    take_step = jax.jit(algorithm.step, donate_argnums=0, out_shardings=layout.replicated)
+    outer = jax.jit(algorithm.outer, donate_argnums=0, out_shardings=layout.replicated)
+    history: list[Record] = []
+    window: list[Metrics] = []
+    stream = itertools.islice(stream, None if steps is None else steps - step)
+    for batch, following in itertools.pairwise(itertools.chain(stream, [None])):
+        state, metrics = take_step(state, layout.shard(batch))
+        window.append(metrics)
+        step += 1
+        if step % algorithm.outer_every == 0:
+            state = outer(state)
+        if len(window) > _MOST_STEPS_IN_FLIGHT:
+            jax.block_until_ready(window[-_MOST_STEPS_IN_FLIGHT - 1])
+
+        last = following is None
+        validating = validate is not None and (last or step % validate_every == 0)
+        saving = checkpoints is not None and (last or step % checkpoint_every == 0)
+        if last or validating or saving or step % log_every == 0:
+            history.append(_record(step, window))
+            window = []
+            if log:
+                log(history[-1])
+        if last or validating or saving:
+            _check_finite(step, state)
+        before = selection
+        if validate and validating:
+            score = float(validate(state))
+            if score >= selection.score:
+                selected, selection = copy(state), Selection(step, score)
+        if checkpoints and (saving or selection != before):
+            checkpoints.save(state, selection)
+            checkpoints.keep_last_two_and(selection.step, before.step)
+    return FitResult(state, state if selected is None else selected, history)

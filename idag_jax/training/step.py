@@ -1,0 +1,172 @@
+"""The one training step. An algorithm supplies what follows the features; the rest is shared."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+from idag_jax.numerics import masked_mean
+from idag_jax.tasks import Classification, Task
+from idag_jax.training import collectives
+from idag_jax.training.config import Config, hyper_fields
+from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, Metrics, State
+from idag_jax.training.optimizer import coupled_adam, injected, with_hyper
+
+Features = Float[Array, "batch domain features"]
+Head = Callable[[Array], Array]
+
+
+class Outcome(NamedTuple):
+    """What a method makes of a batch's features."""
+
+    head: Head
+    """From features to outputs, so that views share whatever the head had to compute."""
+    penalty: Scalar | float
+    """Added to the supervised loss."""
+    extra: Any
+    metrics: Metrics
+
+
+class Method(Protocol):
+    """What is particular to an algorithm."""
+
+    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
+        """Its parameter groups and `State.extra`. The features give only a shape and a type."""
+
+    def head(self, state: State) -> Head: ...
+
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome: ...
+
+    def project(self, params: Any) -> Any:
+        """Restores constraints on the parameters after the optimiser's step."""
+
+
+def _check(batch: Batch, task: Task, num_domains: int | None) -> None:
+    if "x" not in batch or "y" not in batch:
+        raise ValueError(f"A training batch needs 'x' and 'y', but has {sorted(batch)}.")
+    x, y = batch["x"], batch["y"]
+    rows = x.shape[:2]
+    y_shapes = [rows] if isinstance(task, Classification) else [rows, (*rows, 1)]
+    if x.ndim < 3 or y.shape not in y_shapes:
+        raise ValueError(
+            f"x must be [batch, domain, ...] and y [batch, domain], not {x.shape} and {y.shape}. "
+            "With one domain, add the axis: x[:, None]."
+        )
+    if num_domains not in (None, rows[1]):
+        raise ValueError(f"num_domains is {num_domains}, but axis 1 of the batch has {rows[1]}.")
+    if isinstance(task, Classification) and not jnp.issubdtype(y.dtype, jnp.integer):
+        raise ValueError(f"Class labels must be integers, not {y.dtype}.")
+
+
+def _without_padding(batch: Batch) -> dict[str, Array]:
+    """Adds `mask` if absent, and blanks masked rows so that a NaN in one reaches no gradient."""
+    arrays = {name: jnp.asarray(value) for name, value in batch.items()}
+    if "mask" not in arrays:
+        return arrays | {"mask": jnp.ones(arrays["x"].shape[:2], bool)}
+    mask = arrays["mask"].astype(bool)
+    for name in ("x", "y"):
+        where = jnp.expand_dims(mask, range(2, arrays[name].ndim))
+        arrays[name] = jnp.where(where, arrays[name], 0)
+    return arrays | {"mask": mask}
+
+
+def assemble(
+    network: nn.Module,
+    method: Method,
+    *,
+    task: Task,
+    num_domains: int | None,
+    config: Config,
+    optimizer: optax.GradientTransformation | None,
+    axis_name: str | None,
+    extra_losses: Sequence[ExtraLoss],
+) -> Algorithm:
+    """Joins a network, called as ``network(x, train)``, to a method."""
+    transform = coupled_adam() if optimizer is None else optimizer
+
+    @jax.jit
+    def init(key: PRNGKeyArray, batch: Batch) -> State:
+        network_key, method_key, step_key = jax.random.split(key, 3)
+        x = batch["x"]
+        flat, variables = network.init_with_output(network_key, jax.lax.collapse(x, 0, 2), False)
+        groups, extra = method.init(method_key, flat.reshape(*x.shape[:2], -1))
+        model_state = dict(variables)
+        params = {"network": model_state.pop("params", {}), **groups}
+        opt_state = transform.init(params)
+        numbers = hyper_fields(config)
+        for extra_loss in extra_losses:
+            numbers |= getattr(extra_loss, "hyper", {})
+        hyper = {name: jnp.asarray(value, flat.dtype) for name, value in numbers.items()}
+        return State(
+            params=params,
+            model_state=model_state,
+            opt_state=opt_state,
+            hyper=hyper | jax.tree.map(jnp.copy, injected(opt_state)),
+            step=jnp.zeros((), jnp.int32),
+            key=jax.random.key_data(step_key),
+            extra=extra,
+        )
+
+    def featurize(state: State, x: Array, key: PRNGKeyArray) -> tuple[Features, Any]:
+        rows = jax.lax.collapse(x, 0, 2)
+        with collectives.global_layers(axis_name) if axis_name else contextlib.nullcontext():
+            flat, model_state = network.apply(
+                {"params": state.params["network"], **state.model_state},
+                collectives.own_rows(rows, axis_name) if axis_name else rows,
+                True,
+                rngs={"params": key, "dropout": key},  # Flax serves other streams from "params".
+                mutable=list(state.model_state),
+            )
+        flat = collectives.gather(flat, axis_name) if axis_name else flat
+        return flat.reshape(*x.shape[:2], -1), dict(model_state)
+
+    def loss(params: Any, state: State, batch: Batch) -> tuple[Scalar, tuple[Any, Any, Metrics]]:
+        state = state.replace(params=params)
+        network_key, extra_key = jax.random.split(jax.random.fold_in(state.key, state.step))
+        features, model_state = featurize(state, batch["x"], network_key)
+        outcome = method.objective(state, features, batch)
+        outputs = outcome.head(features)
+
+        def forward(x: Array) -> Array:
+            return outputs if x is batch["x"] else outcome.head(featurize(state, x, network_key)[0])
+
+        supervised = masked_mean(task.loss(outputs, batch["y"]), batch["mask"])
+        total = state.hyper["supervised_weight"] * supervised + outcome.penalty
+        metrics = {"supervised": supervised, **outcome.metrics}
+        for index, extra_loss in enumerate(extra_losses):
+            key = jax.random.fold_in(extra_key, index)
+            value, reported = extra_loss(forward, batch, key, state.hyper)
+            total += value
+            metrics |= reported or {f"extra_loss_{index}": value}
+        return total, (model_state, outcome.extra, metrics | {"loss": total})
+
+    def step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        _check(batch, task, num_domains)
+        if axis_name:
+            batch = jax.tree.map(lambda local: collectives.gather(local, axis_name), dict(batch))
+        gradients, (model_state, extra, metrics) = jax.grad(loss, has_aux=True)(
+            state.params, state, _without_padding(batch)
+        )
+        if axis_name:
+            gradients = jax.lax.pmean(gradients, axis_name)
+        opt_state = with_hyper(state.opt_state, state.hyper)
+        updates, opt_state = transform.update(gradients, opt_state, state.params)
+        return state.replace(
+            params=method.project(optax.apply_updates(state.params, updates)),
+            model_state=model_state,
+            opt_state=opt_state,
+            step=state.step + 1,
+            extra=extra,
+        ), metrics
+
+    def predict(state: State, x: Array) -> Array:
+        variables = {"params": state.params["network"], **state.model_state}
+        features: Any = network.apply(variables, jnp.asarray(x), False)
+        return method.head(state)(features)
+
+    return Algorithm(task=task, init=init, step=step, predict=predict)

@@ -1,0 +1,144 @@
+"""RICE, Algorithm 1, as an extra loss that joins any algorithm."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray, Scalar
+
+from idag_jax import Algorithm, erm
+from idag_jax.numerics import masked_mean
+from idag_jax.tasks import Task
+from idag_jax.training.config import check_fields
+from idag_jax.training.contract import Batch, ExtraLoss, Forward, Hyper, Metrics
+from rice_jax.consistency import consistency_loss
+
+Transformation = Callable[[PRNGKeyArray, Array], Array]
+"""From a key and x, [batch, domain, ...], to one view of that shape or several on a new axis 2."""
+
+_SHARE_OF_VIEWS = {"inputs": 0.0, "both": 0.5, "views": 1.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RiceConfig:
+    """RICE's settings."""
+
+    consistency_weight: float = 0.5
+    """The paper's λ₀."""
+    supervise: Literal["inputs", "views", "both"] = "both"
+    """Where the task's loss is taken: on x (Eq. 7), on T(x), or half on each (appendix C.3)."""
+    maximum: Literal["example", "batch"] = "example"
+    squared: bool = False
+    sharpness: float = 0.2
+    """These three are the arguments of `consistency_loss`."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclass(frozen=True)
+class _RiceLoss:
+    task: Task
+    config: RiceConfig
+    transformations: tuple[Transformation, ...]
+
+    @property
+    def hyper(self) -> dict[str, float]:
+        share = _SHARE_OF_VIEWS[self.config.supervise]
+        numbers = {
+            "consistency_weight": self.config.consistency_weight,
+            "sharpness": self.config.sharpness,
+            "view_supervised_weight": share,
+        }
+        return numbers | {"supervised_weight": 1 - share} if share else numbers
+
+    def views(self, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Array]:
+        """The batch's own views, then the transformations', and which of them are real."""
+        x = batch["x"]
+        groups = [(batch["views"], batch.get("view_mask", True))] if "views" in batch else []
+        for index, transform in enumerate(self.transformations):
+            made = transform(jax.random.fold_in(key, index), x)
+            groups.append((made[:, :, None] if made.ndim == x.ndim else made, True))
+        if not groups:
+            raise ValueError("RICE needs views: pass `views=`, or put 'views' in each batch.")
+        for views, _ in groups:
+            if views.shape[:2] + views.shape[3:] != x.shape:
+                raise ValueError(
+                    f"Views must be [batch, domain, views, ...] like x, {x.shape}, "
+                    f"not {views.shape}."
+                )
+        present = jnp.concatenate(
+            [jnp.broadcast_to(jnp.asarray(mask, bool), views.shape[:3]) for views, mask in groups],
+            axis=2,
+        )
+        present &= batch["mask"][..., None]
+        stacked = jnp.concatenate([views for views, _ in groups], axis=2)
+        # The example stands in for a view that it lacks, so padding reaches no batch statistic.
+        where = jnp.expand_dims(present, range(3, stacked.ndim))
+        return jnp.where(where, stacked, x[:, :, None]), present
+
+    def __call__(
+        self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
+    ) -> tuple[Scalar, Metrics]:
+        views, present = self.views(batch, key)
+        outputs = forward(batch["x"])
+        view_outputs = jax.vmap(forward, in_axes=2, out_axes=2)(views)
+        consistency = consistency_loss(
+            jax.lax.collapse(outputs, 0, 2),
+            jax.lax.collapse(view_outputs, 0, 2),
+            mask=batch["mask"].ravel(),
+            view_mask=jax.lax.collapse(present, 0, 2),
+            squared=self.config.squared,
+            maximum=self.config.maximum,
+            sharpness=hyper["sharpness"],
+        )
+        # Each example counts once however many views it has; one with none is its own view.
+        losses = jax.vmap(self.task.loss, in_axes=(2, None), out_axes=2)(view_outputs, batch["y"])
+        counted = present | ~present.any(2, keepdims=True)
+        supervised = masked_mean(jnp.mean(losses, axis=2, where=counted), batch["mask"])
+        total = hyper["consistency_weight"] * consistency
+        total += hyper["view_supervised_weight"] * supervised
+        return total, {"consistency": consistency, "view_supervised": supervised}
+
+
+def rice_loss(
+    *,
+    task: Task,
+    config: RiceConfig | None = None,
+    views: Transformation | Sequence[Transformation] = (),
+) -> ExtraLoss:
+    """RICE as an entry of any algorithm's `extra_losses`.
+
+    Args:
+        task: That algorithm's task.
+        config: The method's settings. Its floats become part of `state.hyper`.
+        views: Pure functions ``(key, x) → view`` that leave the label's causes unchanged. A batch's
+            own `views` and `view_mask` are used as well.
+    """
+    return _RiceLoss(task, config or RiceConfig(), (views,) if callable(views) else tuple(views))
+
+
+def rice(
+    backbone: nn.Module,
+    *,
+    task: Task,
+    num_domains: int | None = None,
+    config: RiceConfig | None = None,
+    views: Transformation | Sequence[Transformation] = (),
+    optimizer: optax.GradientTransformation | None = None,
+    axis_name: str | None = None,
+    extra_losses: Sequence[ExtraLoss] = (),
+) -> Algorithm:
+    """ERM with `rice_loss`. The other arguments are those of `idag_jax.idag`."""
+    return erm(
+        backbone,
+        task=task,
+        num_domains=num_domains,
+        optimizer=optimizer,
+        axis_name=axis_name,
+        extra_losses=(rice_loss(task=task, config=config, views=views), *extra_losses),
+    )

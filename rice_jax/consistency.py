@@ -1,0 +1,54 @@
+"""RICE's regulariser."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, Bool, Float, Scalar
+
+from idag_jax.numerics import masked_mean, norm
+
+
+def consistency_loss(
+    outputs: Float[ArrayLike, "batch k"],
+    view_outputs: Float[ArrayLike, "batch views k"],
+    *,
+    mask: Bool[ArrayLike, " batch"] | None = None,
+    view_mask: Bool[ArrayLike, "batch views"] | None = None,
+    squared: bool = False,
+    maximum: Literal["example", "batch"] = "example",
+    sharpness: Scalar | float = 0.2,
+) -> Scalar:
+    """``mean_i max_T ‖h(xᵢ) − h(T(xᵢ))‖₂``, the second term of RICE's Eq. 7 without its weight.
+
+    Where the two outputs are equal the gradient is 0, not NaN.
+
+    Args:
+        outputs: The model's outputs on the examples.
+        view_outputs: Its outputs on each example's views.
+        mask: False for examples that are padding.
+        view_mask: False for views that an example lacks. An example with none contributes 0.
+        squared: Use the squared distance, as appendix C.1 does.
+        maximum: "example" takes each example's worst view (Eq. 7). "batch" averages each view over
+            the batch, and weighs the averages by their softmax at `sharpness` (appendix C.1).
+    """
+    own, views = jnp.asarray(outputs), jnp.asarray(view_outputs)
+    if own.ndim != 2 or views.ndim != 3 or views.shape[::2] != own.shape:
+        raise ValueError(
+            f"Expected outputs [batch, k] and view_outputs [batch, views, k], "
+            f"not {own.shape} and {views.shape}."
+        )
+    if maximum not in ("example", "batch"):
+        raise ValueError(f"maximum is one of example, batch, not {maximum!r}.")
+    real = jnp.ones(len(own), bool) if mask is None else jnp.asarray(mask, bool)
+    present = jnp.broadcast_to(real[:, None], views.shape[:2])
+    if view_mask is not None:
+        present &= jnp.asarray(view_mask, bool)
+
+    gaps = jnp.where(present[..., None], views - own[:, None], 0.0)
+    distances = jnp.sum(jnp.square(gaps), axis=-1) if squared else norm(gaps)
+    if maximum == "example":
+        return masked_mean(jnp.max(distances, axis=1, initial=0), real)
+    means = jax.vmap(masked_mean, in_axes=1)(distances, present)
+    logits = jnp.where(present.any(0), sharpness * means, jnp.finfo(means.dtype).min)
+    return jnp.sum(jax.nn.softmax(logits) * means)
