@@ -142,12 +142,12 @@ class _Idag:
         )
         penalty = hyper["in_domain_weight"] * terms["in_domain"]
         penalty += jnp.where(state.step >= self.config.warmup_steps, after_warmup, 0)
+        diagnostics = {"multiplier": lagrangian.multiplier, "penalty": lagrangian.penalty}
         return Outcome(
             head=lambda features: params["classifier"](features * mask),
             penalty=penalty,
             extra=state.extra | {"prototypes": prototypes},
-            metrics=terms
-            | {"h": h, "multiplier": lagrangian.multiplier, "penalty": lagrangian.penalty},
+            metrics=terms | diagnostics | {"h": h, "peak_h": h},
         )
 
     def project(self, params: Any) -> Any:

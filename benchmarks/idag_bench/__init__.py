@@ -1,0 +1,1 @@
+"""The `idag` command: configs, runs and benchmarks."""

@@ -1,0 +1,18 @@
+"""Data for domain generalization: source → split → batches."""
+
+from idag_data.dataset import Dataset, Examples
+from idag_data.errors import InputError
+from idag_data.pipeline import evaluation_batches, training_batches
+from idag_data.sources import load
+from idag_data.splits import Split, split
+
+__all__ = [
+    "Dataset",
+    "Examples",
+    "InputError",
+    "Split",
+    "evaluation_batches",
+    "load",
+    "split",
+    "training_batches",
+]

@@ -42,12 +42,13 @@ def _record(step: int, window: list[Metrics]) -> Record:
     for at, metrics in enumerate(window, step - len(window) + 1):
         if broken := [name for name, value in metrics.items() if not np.isfinite(value).all()]:
             terms = [name for name in broken if name != "loss"] or broken
-            values = ", ".join(f"{name} = {metrics[name]}" for name in terms)
-            raise NonFiniteError(f"Training stopped at step {at}: {values}.")
-    means = {name: float(np.mean([metrics[name] for metrics in window])) for name in window[0]}
-    if "h" in means:
-        means["peak_h"] = float(max(metrics["h"] for metrics in window))
-    return {"step": step, **means}
+            cause = ", ".join(f"{name} = {metrics[name]}" for name in terms)
+            raise NonFiniteError(f"Training stopped at non-finite values in step {at}: {cause}.")
+    record: Record = {"step": step}
+    for name in window[0]:
+        values = np.array([metrics[name] for metrics in window], np.float64)
+        record[name] = float(values.max() if name.startswith("peak_") else values.mean())
+    return record
 
 
 def _check_finite(step: int, state: State) -> None:
@@ -89,8 +90,9 @@ def fit(
         validate: Scores a state; higher is better. Called every `validate_every` steps and last.
         checkpoint_dir: Written every `checkpoint_every` steps, at a new best score, and last. The
             last two checkpoints and the selected one are kept.
-        log: Receives `step` and the metrics' means since the last record: every `log_every` steps,
-            and before each validation and checkpoint. Only then does the host read the device.
+        log: Receives `step` and the metrics' means since the last record (maxima, for those named
+            `peak_…`): every `log_every` steps, and before each validation and checkpoint. Only
+            then does the host read the device.
         devices: The devices to use, if not all local ones.
 
     Raises:

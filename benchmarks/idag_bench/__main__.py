@@ -1,0 +1,3 @@
+from idag_bench.cli import main
+
+main()

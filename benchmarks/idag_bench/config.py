@@ -1,0 +1,157 @@
+"""A run's settings, and how they are read from TOML and from `--set`."""
+
+import dataclasses
+import tomllib
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from idag_data.errors import InputError, choose
+from idag_jax import IdagConfig
+from idag_jax.training.config import check_fields
+from rice_jax import RiceConfig
+
+Settings = dict[str, Any]
+"""Values by dotted key, such as `idag.temperature`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The backbone's options."""
+
+    widths: tuple[int, ...] | None = None
+    dropout: float = 0.0
+    padding: Literal["SAME", "VALID"] = "SAME"
+    instance_norm: bool = True
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.dropout >= 1:
+            raise ValueError("dropout must be below 1.")
+        if min(self.widths or [1]) < 1:
+            raise ValueError("widths must be at least 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Everything that decides a run. docs/training.md describes each key."""
+
+    data: str
+    algorithm: str
+    backbone: str
+    data_dir: str | None = None
+    test_domain: str | None = None
+    train_domains: tuple[str, ...] = ()
+    validation_share: float = 0.2
+    seed: int = 0
+
+    steps: int = 5001
+    batch_size: int = 64
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.0
+    decay_steps: int = 0
+
+    selection: Literal["validation", "last"] = "validation"
+    validate_every: int = 250
+    checkpoint_every: int = 500
+    log_every: int = 10
+
+    model: ModelConfig = field(default_factory=ModelConfig)
+    idag: IdagConfig = field(default_factory=IdagConfig)
+    rice: RiceConfig = field(default_factory=RiceConfig)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for name in ("steps", "batch_size", "validate_every", "checkpoint_every", "log_every"):
+            if not 1 <= getattr(self, name) < 2**31:
+                raise ValueError(f"{name} must be at least 1, and below 2³¹.")
+        if self.seed >= 2**31:
+            raise ValueError("seed must be below 2³¹.")
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in nested.items():
+        is_table = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}
+    return flat
+
+
+def _kinds(config: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(config)
+    return {k: _kinds(kind) if dataclasses.is_dataclass(kind) else kind for k, kind in hints.items()}
+
+
+_KINDS = flatten(_kinds(RunConfig))
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def _convert(key: str, value: Any, kind: Any) -> Any:
+    """`value`, as TOML or JSON gave it or as it was typed, in the type that `key` has."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        unset = value is None or (arguments[0] is not str and str(value).lower() == "none")
+        return None if unset else _convert(key, value, arguments[0])
+    if origin is Literal:
+        return choose(str(value), arguments, key)
+    if origin is tuple:
+        if not isinstance(value, list | tuple):
+            value = [item.strip(" '\"") for item in str(value).strip("[]()").split(",")]
+        return tuple(_convert(key, item, arguments[0]) for item in value if item != "")
+    try:
+        if kind is bool:
+            return {"true": True, "false": False}[str(value).lower()]
+        if isinstance(value, str | int | float) and not isinstance(value, bool):
+            if kind is not int:
+                return kind(value)
+            if float(value).is_integer():
+                return int(float(value))
+    except (KeyError, ValueError):
+        pass
+    raise InputError(f"{key} must be {_WORDS[kind]}, not {value!r}.")
+
+
+def checked(settings: Settings) -> Settings:
+    """The same settings with every key known and every value of its key's type."""
+    named = {choose(key.replace("-", "_"), _KINDS, "key"): value for key, value in settings.items()}
+    return {key: _convert(key, value, _KINDS[key]) for key, value in named.items()}
+
+
+def read_toml(path: Path) -> Settings:
+    try:
+        return checked(flatten(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, InputError) as error:
+        raise InputError(f"In {path}: {error}") from error
+
+
+def read_assignments(assignments: list[str]) -> Settings:
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        settings[key] = value[1:-1] if quoted else value
+    return checked(settings)
+
+
+def _build(config: Any, settings: Settings, prefix: str) -> Any:
+    values = {}
+    for name, kind in typing.get_type_hints(config).items():
+        if dataclasses.is_dataclass(kind):
+            values[name] = _build(kind, settings, f"{name}.")
+        elif prefix + name in settings:
+            values[name] = settings[prefix + name]
+    try:
+        return config(**values)
+    except ValueError as error:
+        raise InputError(f"{prefix}{error}") from error
+
+
+def build_config(settings: Settings) -> RunConfig:
+    return _build(RunConfig, checked(settings), "")

@@ -1,0 +1,32 @@
+"""Mistakes that a user can mend, worded so that they can."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_NAMES_SHOWN = 20
+
+
+class InputError(ValueError):
+    """Something wrong with what the user gave. The message says what, and needs no traceback."""
+
+
+def listed(names: Iterable[object]) -> str:
+    names = [str(name) for name in names]
+    more = f" and {len(names) - _MOST_NAMES_SHOWN} more" if len(names) > _MOST_NAMES_SHOWN else ""
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + more
+
+
+def choose(name: str, options: Iterable[str], kind: str) -> str:
+    """The option that `name` means, whatever its letter case, or an error with the nearest ones."""
+    options = list(options)
+    if name in options:
+        return name
+    folded = {option.casefold(): option for option in options}
+    wanted = name.strip().casefold()
+    if wanted in folded and len(folded) == len(options):
+        return folded[wanted]
+    close = [key for key in folded if key.endswith(f".{wanted}")]
+    close = close or difflib.get_close_matches(wanted, folded)
+    guess = f" Did you mean {' or '.join(folded[key] for key in close)}?" if close else ""
+    choices = "" if close and len(options) > _MOST_NAMES_SHOWN else f" Choices: {listed(options)}."
+    raise InputError(f"Unknown {kind} {name!r}.{guess}{choices}")

@@ -1,0 +1,27 @@
+"""Sets from TensorFlow Datasets."""
+
+from pathlib import Path
+from typing import Any
+
+from idag_data.errors import InputError
+from idag_data.pipeline import tensorflow
+
+
+def prepared(name: str, data_dir: Path | None, advice: str) -> Any:
+    """The set's builder. It downloads from the set's own source if need be, never from a bucket."""
+    tensorflow()
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # try_gcs=False leaves metadata look-ups on.
+    try:
+        builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
+        if not builder.is_prepared():
+            builder.download_and_prepare(
+                download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+            )
+    except Exception as error:  # Each set's own code fails in its own way.
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(
+            f"TensorFlow Datasets could not get {name} ({cause}). {advice}"
+        ) from error
+    return builder
