@@ -17,7 +17,7 @@ BACKBONES: dict[str, Callable[[ModelConfig], nn.Module]] = {
     "linear": lambda model: MLP(widths=()),
     "mlp": lambda model: MLP(model.widths or MLP.widths, model.dropout),
     "convnet": lambda model: ConvNet(
-        model.widths or ConvNet.widths, model.padding, model.instance_norm, model.dropout
+        model.widths or ConvNet.widths, model.instance_norm, model.dropout
     ),
 }
 
@@ -31,7 +31,9 @@ def uses_views(config: RunConfig) -> bool:
 
 
 def _optimizer(config: RunConfig) -> optax.GradientTransformation:
-    decay = optax.cosine_decay_schedule(1.0, config.decay_steps, 0.01) if config.decay_steps else None
+    decay = (
+        optax.cosine_decay_schedule(1.0, config.decay_steps, 0.01) if config.decay_steps else None
+    )
     return coupled_adam(config.learning_rate, config.weight_decay, decay)
 
 

@@ -24,7 +24,6 @@ class ModelConfig:
 
     widths: tuple[int, ...] | None = None
     dropout: float = 0.0
-    padding: Literal["SAME", "VALID"] = "SAME"
     instance_norm: bool = True
 
     def __post_init__(self) -> None:
@@ -80,9 +79,11 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
     return flat
 
 
-def _kinds(config: type) -> dict[str, Any]:
+def _kinds(config: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(config)
-    return {k: _kinds(kind) if dataclasses.is_dataclass(kind) else kind for k, kind in hints.items()}
+    return {
+        k: _kinds(kind) if dataclasses.is_dataclass(kind) else kind for k, kind in hints.items()
+    }
 
 
 _KINDS = flatten(_kinds(RunConfig))

@@ -17,7 +17,11 @@ def say(message: str) -> None:
 
 
 def show_table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1, stderr: bool = False
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    text_columns: int = 1,
+    stderr: bool = False,
 ) -> None:
     """Prints a table at its full width, so that no cell is ever cut short."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

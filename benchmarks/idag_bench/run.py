@@ -113,7 +113,9 @@ def train(config: RunConfig, out: Path) -> tuple[dict[str, Any], idag_jax.FitRes
             raise InputError(str(error)) from error
         except idag_jax.NonFiniteError as error:
             saved = folder.checkpoints.steps()
-            left = f"The last good checkpoint is step {saved[-1]}." if saved else "Nothing was saved."
+            left = (
+                f"The last good checkpoint is step {saved[-1]}." if saved else "Nothing was saved."
+            )
             raise InputError(f"{error} {left} Try a lower learning_rate.") from error
 
     last = _describe(algorithm, fitted.state, split)

@@ -14,7 +14,8 @@ _ANGLES = range(0, 90, 15)
 
 
 def _deal(parts: tuple[Digits, Digits], hands: int, rng: np.random.Generator) -> list[Digits]:
-    images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    images = np.concatenate([part.images for part in parts])
+    labels = np.concatenate([part.labels for part in parts])
     order = rng.permutation(len(labels))
     return [Digits(images[order[i::hands]], labels[order[i::hands]]) for i in range(hands)]
 

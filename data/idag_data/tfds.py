@@ -21,7 +21,5 @@ def prepared(name: str, data_dir: Path | None, advice: str) -> Any:
             )
     except Exception as error:  # Each set's own code fails in its own way.
         cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(
-            f"TensorFlow Datasets could not get {name} ({cause}). {advice}"
-        ) from error
+        raise InputError(f"TensorFlow Datasets could not get {name} ({cause}). {advice}") from error
     return builder

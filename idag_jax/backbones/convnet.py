@@ -1,7 +1,6 @@
 """A small convolutional network for digits."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import flax.linen as nn
 from jaxtyping import Array, Float
@@ -10,11 +9,12 @@ from jaxtyping import Array, Float
 class ConvNet(nn.Module):
     """3×3 convolutions with a pooling after the first and third, then a global average.
 
-    With widths (200, 400, 600, 800), "VALID" padding and no normalisation it is RICE's network.
+    With widths (200, 400, 600, 800) and no normalisation it is RICE's network. As there, nothing is
+    padded, except that below 28 pixels the later layers must be. The first never is: a black frame
+    would undo the instance norm.
     """
 
     widths: Sequence[int] = (16, 32, 48, 64)
-    padding: Literal["SAME", "VALID"] = "SAME"
     instance_norm: bool = True
     """After the first convolution. It takes out each image's colours and contrast."""
     dropout: float = 0.0
@@ -28,10 +28,10 @@ class ConvNet(nn.Module):
         shape = x.shape
         for layer, width in enumerate(self.widths):
             normed = self.instance_norm and layer == 0
-            x = nn.Conv(width, (3, 3), padding=self.padding, use_bias=not normed)(x)
-            x = nn.relu(nn.InstanceNorm()(x) if normed else x)
-            if layer in (0, 2):
-                x = _max_pool(x)
+            padding = "SAME" if layer and min(shape[1:3]) < 28 else "VALID"
+            x = nn.Conv(width, (3, 3), padding=padding, use_bias=not normed)(x)
+            x = nn.InstanceNorm()(x) if normed else x
+            x = nn.relu(_max_pool(x) if layer in (0, 2) else x)
             if not x.size:
                 raise ValueError(f"Images of {shape[1]}×{shape[2]} are too small for this ConvNet.")
         return nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2)))

@@ -22,7 +22,6 @@ ExtraLoss = Callable[[Forward, Batch, PRNGKeyArray, Hyper], tuple[Scalar, Metric
 """A term added to any algorithm's loss. Its `hyper` attribute, if any, joins `State.hyper`."""
 
 
-
 class State(flax.struct.PyTreeNode):
     """All that changes in training, as arrays: a checkpoint of it is the whole truth."""
 

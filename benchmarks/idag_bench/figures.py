@@ -1,0 +1,80 @@
+"""Pictures of data, of training and of graphs."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from idag_bench.graph_summary import EDGE_THRESHOLD
+from idag_data import Dataset
+from idag_jax import dag
+
+Records = list[dict[str, Any]]
+
+
+def _draw_examples(axes: Axes, dataset: Dataset, per_class: int = 2) -> None:
+    rows = []
+    for examples in dataset.domains.values():
+        by_class = [examples.x[examples.y == c][:per_class] for c in range(len(dataset.classes))]
+        rows += [np.hstack(list(images)) for images in zip(*by_class, strict=False)]
+        rows.append(np.full_like(rows[-1][:3], 255))
+    sheet = np.vstack(rows)
+    axes.imshow(sheet, interpolation="nearest")
+    band = len(sheet) / len(dataset.domains)
+    axes.set_yticks(band * (np.arange(len(dataset.domains)) + 0.45), list(dataset.domains))
+    axes.set(xticks=[], frame_on=False)
+
+
+def _series(records: Records, key: str) -> tuple[list[int], list[Any]]:
+    having = [record for record in records if key in record]
+    return [record["step"] for record in having], [record[key] for record in having]
+
+
+def _draw_adjacency(axes: Axes, adjacency: ArrayLike) -> None:
+    pruned = dag.prune(adjacency, EDGE_THRESHOLD)
+    limit = float(np.quantile(np.abs(pruned[pruned != 0]), 0.9)) if pruned.any() else 1
+    image = axes.imshow(pruned, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
+    axes.figure.colorbar(image, ax=axes, shrink=0.8, extend="both", label="edge weight")
+    ticks = [0, len(pruned) // 2, len(pruned) - 1]
+    names = ["z0", f"z{ticks[1]}", "label"]
+    axes.set_xticks(ticks, names)
+    axes.set_yticks(ticks, names)
+    axes.set(xlabel="cause", ylabel="effect", frame_on=False)
+
+
+def demo(
+    dataset: Dataset, records: dict[str, Records], results: dict[str, Any], adjacency: ArrayLike
+) -> Figure:
+    figure = Figure(figsize=(14, 8), layout="constrained")
+    figure.suptitle("idag demo: a small demonstration on 1,797 digits, with one seed")
+    (data, loss, seen), (accuracy, constraint, graph) = figure.subplots(2, 3)
+
+    _draw_examples(data, dataset)
+    data.set_title("The data; “test” is never trained on")
+    for title, each in records.items():
+        loss.semilogy(*_series(each, "supervised"), label=title)
+        steps, scores = _series(each, "validation")
+        means = [100 * np.mean([domain["accuracy"] for domain in at.values()]) for at in scores]
+        seen.plot(steps, means, marker="o", label=title)
+    loss.set(title="Supervised training loss", xlabel="step")
+    seen.set(title="Validation accuracy on the seen domains, %", xlabel="step")
+    loss.legend()
+    seen.legend()
+
+    bars = accuracy.bar(
+        list(results),
+        [100 * result["test_accuracy"] for result in results.values()],
+        color=[f"C{index}" for index in range(len(results))],
+    )
+    accuracy.bar_label(bars, fmt="%.1f")
+    accuracy.set(title="Accuracy on the unseen domain, %", ylim=(0, 105))
+
+    steps, h = _series(records["iDAG"], "h")
+    constraint.plot(steps, h, color="C1")
+    constraint.set_yscale("symlog", linthresh=1e-6)
+    constraint.set(title="iDAG's acyclicity h; 0 is a DAG", xlabel="step", ylim=(0, None))
+    _draw_adjacency(graph, adjacency)
+    graph.set_title("iDAG's graph, pruned to a DAG")
+    return figure

@@ -1,0 +1,1 @@
+"""`idag bench`: speed beside peers."""

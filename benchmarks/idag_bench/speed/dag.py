@@ -1,0 +1,122 @@
+"""`idag bench dag`: the time and the error of h with its gradient, in float32."""
+
+import importlib.util
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from numpy.typing import NDArray
+
+from idag_bench.console import say, show_table
+from idag_bench.run_folder import write_json
+from idag_bench.speed.dag_contenders import LAYER, Matrices, Timing, time_jax, time_torch
+from idag_bench.speed.timing import in_own_process
+from idag_data import InputError
+
+
+def example_matrices(nodes: int) -> Matrices:
+    """Three graphs whose norms call for different amounts of work.
+
+    "initial" is iDAG's start. "mid-training" imitates a trained graph: label parents around 1 and
+    every other edge around 0.005. In "dense", A∘A has spectral radius 8 and h is about 3,000.
+    """
+    rng = np.random.default_rng(nodes)
+    initial = np.zeros((nodes, nodes))
+    initial[-1, :-1] = 1
+    noise = rng.standard_normal((nodes, nodes)) * (1 - np.eye(nodes))
+    matrices = {
+        "initial": initial,
+        "mid-training": initial * rng.uniform(0, 1.5, nodes) + 0.005 * noise,
+        "dense": noise * np.sqrt(8 / nodes),
+    }
+    return {name: A.astype(np.float32) for name, A in matrices.items()}
+
+
+def _truth(A: NDArray[np.floating]) -> tuple[float, NDArray[np.float64]]:
+    A = A.astype(np.float64)
+    E = scipy.linalg.expm(A * A)
+    return float(np.sum(np.diag(E) - 1)), 2 * A * E.T
+
+
+def _error(value: Any, truth: Any) -> float:
+    """Relative, or absolute where the truth is zero."""
+    return float(np.linalg.norm(value - truth) / (np.linalg.norm(truth) or 1))
+
+
+def _rows(nodes: int, matrices: Matrices, timings: list[Timing]) -> list[dict[str, Any]]:
+    rows = []
+    for name, A in matrices.items():
+        h, gradient = _truth(A)
+        mine = [timing for timing in timings if timing.matrix == name]
+        layer = next(timing for timing in mine if timing.method == LAYER)
+        rows += [
+            {
+                "nodes": nodes,
+                "matrix": name,
+                "method": timing.method,
+                "device": timing.device,
+                "compile_ms": timing.compile_ms,
+                "median_ms": timing.median_ms,
+                "products": timing.median_ms / timing.product_ms,
+                "times_idag_jax": timing.median_ms / layer.median_ms,
+                "h_error": _error(timing.h, h),
+                "gradient_error": None
+                if timing.gradient is None
+                else _error(timing.gradient, gradient),
+            }
+            for timing in mine
+        ]
+    return rows
+
+
+def run_benchmark(sizes: list[int], repeats: int, json_path: Path | None) -> None:
+    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
+        raise InputError(f"--json must name a file in a folder that exists, not {json_path}.")
+    libraries = {"jax": time_jax}
+    if importlib.util.find_spec("torch"):
+        libraries["torch"] = time_torch
+    else:
+        say("PyTorch is not installed, so it is left out. The `peers` extra brings it.")
+    rows = []
+    for nodes in sizes:
+        matrices, timings = example_matrices(nodes), []
+        for library, measure in libraries.items():
+            say(f"Timing {library} at {nodes} nodes")
+            timings += in_own_process(measure, matrices, repeats)
+        rows += _rows(nodes, matrices, timings)
+
+    columns = {
+        "matrix": ("matrix", ""),
+        "method": ("method", ""),
+        "nodes": ("nodes", "d"),
+        "compile_ms": ("compile ms", ".0f"),
+        "median_ms": ("median ms", ".2f"),
+        "products": ("products", ".1f"),
+        "times_idag_jax": ("× idag_jax", ".1f"),
+        "h_error": ("h error", ".0e"),
+        "gradient_error": ("∇ error", ".0e"),
+    }
+    machine = {
+        "platform": platform.platform(),
+        "cpus": os.cpu_count(),
+        "devices": sorted({row["device"] for row in rows}),
+        "versions": {library: metadata.version(library) for library in libraries},
+    }
+    print(f"h and its gradient in float32 on {', '.join(sorted({row['device'] for row in rows}))}")
+    show_table(
+        [title for title, _ in columns.values()],
+        [
+            [
+                "" if row[key] is None else format(row[key], spec)
+                for key, (_, spec) in columns.items()
+            ]
+            for row in rows
+        ],
+        text_columns=2,
+    )
+    if json_path:
+        write_json(json_path, {"format_version": 1, "machine": machine, "results": rows})

@@ -1,0 +1,47 @@
+from itertools import islice
+
+import numpy as np
+
+from idag_data import Examples, evaluation_batches, training_batches
+from tests.support import assert_trees_equal
+
+
+def numbered(size, **views):
+    x = np.arange(size, dtype=np.float32)[:, None]
+    return Examples(x, np.arange(size, dtype=np.int32), {k: x + add for k, add in views.items()})
+
+
+DOMAINS = {"big": numbered(20, a=100, b=200), "small": numbered(3, a=100), "one": numbered(1)}
+
+
+def test_each_domain_fills_its_column_with_whole_shuffled_epochs():
+    batches = list(islice(training_batches(DOMAINS, 6)(0), 10))
+    assert batches[0].keys() == {"x", "y"}
+    assert batches[0]["x"].shape == (6, 3, 1)
+    y = np.concatenate([batch["y"] for batch in batches])
+    np.testing.assert_array_equal(y, np.concatenate([batch["x"][..., 0] for batch in batches]))
+    for column, size in enumerate((20, 3, 1)):
+        assert (np.sort(y[:, column].reshape(-1, size)) == np.arange(size)).all()
+    assert len({tuple(epoch) for epoch in y[:, 0].reshape(-1, 20)}) == 3
+
+
+def test_the_stream_starts_at_any_step():
+    batches = training_batches(DOMAINS, 6, seed=3, views=True)
+    assert_trees_equal(list(islice(batches(7), 3)), list(islice(batches(0), 7, 10)))
+    assert_trees_equal(next(batches(10**9 + 1)), list(islice(batches(10**9), 2))[1])
+    assert not np.array_equal(next(batches(0))["y"], next(training_batches(DOMAINS, 6)(0))["y"])
+
+
+def test_views_stay_paired_and_missing_ones_are_masked():
+    batch = next(training_batches(DOMAINS, 4, views=True)(0))
+    assert batch["view_mask"].tolist() == [[[1, 1], [1, 0], [0, 0]]] * 4
+    offsets = batch["views"][..., 0] - batch["x"]
+    assert offsets.tolist() == [[[100, 200], [100, 0], [0, 0]]] * 4
+
+
+def test_training_and_evaluation_scale_pixels_alike():
+    pixels = Examples(np.arange(256, dtype=np.uint8)[:, None], np.arange(256))
+    evaluated = np.concatenate([batch["x"] for batch in evaluation_batches(pixels, 100)])
+    trained = next(training_batches({"only": pixels}, 256)(0))["x"][:, 0]
+    np.testing.assert_allclose(evaluated, pixels.x / 255, rtol=1e-6)
+    np.testing.assert_array_equal(np.sort(trained, axis=0), evaluated)

@@ -1,0 +1,70 @@
+"""Small data, models and comparisons that several test files use."""
+
+import gzip
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared" / "data"
+CLASSES, DOMAINS, INPUTS = 3, 2, 5
+
+
+class Awkward(nn.Module):
+    """A user's module with both things that tie an example to its batch."""
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.BatchNorm(use_running_average=not train)(nn.Dense(6, use_bias=False)(x))
+        return nn.Dropout(0.2, deterministic=not train)(nn.tanh(x))
+
+
+def make_batch(step, size=8, views=False):
+    rng = np.random.default_rng(step)
+    y = rng.integers(CLASSES, size=(size, DOMAINS), dtype=np.int32)
+    x = (rng.normal(size=(size, DOMAINS, INPUTS)) + 3 * np.eye(INPUTS)[y]).astype(np.float32)
+    batch = {"x": x, "y": y}
+    if views:
+        batch["views"] = x[:, :, None] + rng.normal(size=(size, DOMAINS, 2, INPUTS)).astype("f")
+        batch["view_mask"] = rng.random((size, DOMAINS, 2)) < 0.7
+    return batch
+
+
+def stream(**options):
+    return lambda start: (make_batch(step, **options) for step in range(start, 10**6))
+
+
+def assert_trees_close(actual, expected, tolerance=1e-4):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+    for (path, left), right in pairs:
+        np.testing.assert_allclose(
+            left, right, rtol=tolerance, atol=tolerance, err_msg=jax.tree_util.keystr(path)
+        )
+
+
+def assert_trees_equal(actual, expected):
+    assert_trees_close(actual, expected, tolerance=0)
+
+
+def idx_bytes(array):
+    return np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes() + array.tobytes()
+
+
+def bar_digits(count, seed):
+    """Stand-ins for MNIST: digit d is a bright bar at height d, on faint noise."""
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(10, size=count, dtype=np.uint8)
+    images = rng.integers(40, size=(count, 28, 28), dtype=np.uint8)
+    images[np.arange(count), 4 + 2 * labels, 4:24] = 255
+    return images, labels
+
+
+def write_mnist(folder):
+    for part, count in (("train", 500), ("t10k", 100)):
+        images, labels = bar_digits(count, count)
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(images)))
+        (folder / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx_bytes(labels)))
+    return folder
