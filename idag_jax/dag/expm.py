@@ -62,12 +62,19 @@ def _(size: int, batched: list[bool], count: Array) -> tuple[Count, bool]:
     return _largest_in_batch(jnp.max(count, axis=0, initial=0)), False
 
 
-def _walks(M: Matrix) -> list[Vector]:
-    """``Mᵏ·1 / k!`` for k from 0 to one past the highest degree."""
-    walks = [jnp.ones(len(M), M.dtype)]
-    for length in range(1, _DEGREE + 2):
-        walks.append(_product(M, walks[-1] / length))
-    return walks
+def _series(M: Matrix, first: Vector, terms: int) -> Float[Array, "terms n"]:
+    """``Mᵏ·first / k!`` for k from 0."""
+
+    def extend(term: Vector, k: Array) -> tuple[Vector, Vector]:
+        return _product(M, term / k), term
+
+    last, others = lax.scan(extend, first, jnp.arange(1, terms, dtype=M.dtype))
+    return jnp.vstack([others, last])
+
+
+def _walks(M: Matrix) -> Float[Array, "terms n"]:
+    """The weight of the walks into each node, by length, up to one past the highest degree."""
+    return _series(M, jnp.ones_like(M[0]), _DEGREE + 2)
 
 
 def _tolerance(M: Matrix) -> float:
@@ -80,7 +87,7 @@ def _squarings_until(error: Array, allowed: Array | float) -> Count:
     return jnp.sum(error > allowed * gains, dtype=jnp.int32)
 
 
-def _squarings_for_norm(M: Matrix, walks: list[Vector]) -> Count:
+def _squarings_for_norm(M: Matrix, walks: Array) -> Count:
     return _squarings_until(jnp.max(walks[-1]), _tolerance(M))
 
 
@@ -174,16 +181,17 @@ expm1.defjvps(lambda dM, _, M: _tangent(M, dM))
 
 
 def _last_row_series(M: Matrix, dM: Matrix) -> Vector:
-    terms = [jnp.zeros(len(M), M.dtype).at[-1].set(1)]
-    for length in range(1, _ROW_TERMS):
-        terms.append(_product(terms[-1] / length, M))
+    terms = _series(M.T, jnp.zeros_like(M[0]).at[-1].set(1), _ROW_TERMS)
     # One thin product, so that the gradient is one thin product too and not a sum of outer ones.
-    pushes = _matmul(jnp.stack(terms), dM)
-    total = term = pushes[0]
-    for length in range(2, _ROW_TERMS + 1):
-        term = (_matmul(term, M) + pushes[length - 1]) / length
-        total += term
-    return total
+    pushes = _matmul(terms, dM)
+
+    def extend(term: Vector, inputs: tuple[Vector, Array]) -> tuple[Vector, Vector]:
+        push, k = inputs
+        term = (_matmul(term, M) + push) / k
+        return term, term
+
+    lengths = jnp.arange(2, _ROW_TERMS + 1, dtype=M.dtype)
+    return pushes[0] + lax.scan(extend, pushes[0], (pushes[1:], lengths))[1].sum(0)
 
 
 def last_row_tangent(M: Matrix, dM: Matrix) -> Vector:

@@ -78,5 +78,11 @@ class Checkpoints:
             ) from error
         if saved["format_version"] > FORMAT_VERSION:
             raise CheckpointError(f"The checkpoint {path} needs a newer release of idag-jax.")
+        for name, leaf in _leaves(like).items():
+            if saved[name].shape != leaf.shape:
+                raise CheckpointError(
+                    f"The checkpoint {path} belongs to another model: "
+                    f"its {name} has shape {saved[name].shape}, not {leaf.shape}."
+                )
         state = jax.tree.map_with_path(lambda path, leaf: saved.get(_name(path), leaf), like)
         return state, Selection(saved["selection.step"], saved["selection.score"])

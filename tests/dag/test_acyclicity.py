@@ -19,7 +19,7 @@ def series(A):
     """exp(A∘A) − I term by term in float64. SciPy's own trace loses h = 1e-8 to cancellation."""
     M = np.square(np.asarray(A, np.float64))
     total = term = M
-    for k in range(2, 120):
+    for k in range(2, 200):
         term = term @ M / k
         total = total + term
     return total
@@ -50,10 +50,11 @@ def test_a_two_cycle_by_hand():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float64, 1e-12)])
 def test_random_graphs_match_scipy(x64, radius, dtype, tolerance):
     A = dense(65, radius).astype(dtype)
-    E = scipy.linalg.expm(np.square(A, dtype=np.float64))
+    E = series(A) + np.eye(65)
+    assert relative(scipy.linalg.expm(np.square(A, dtype=np.float64)), E) < 1e-10
     h, gradient = value_and_grad(A)
     assert h.dtype == gradient.dtype == dtype
-    assert relative(h, np.trace(series(A)) if radius < 1 else np.trace(E) - 65) < tolerance
+    assert relative(h, np.trace(series(A))) < tolerance
     assert relative(gradient, 2 * A * E.T) < tolerance
     assert relative(total_effects(A), E) < tolerance
 

@@ -1,5 +1,6 @@
 """One suite that holds every algorithm to the contract."""
 
+import dataclasses
 import functools
 
 import jax
@@ -24,8 +25,8 @@ from tests.support import (
 )
 
 IDAG = IdagConfig(warmup_steps=1, outer_every=2)
-AUTHORS = IdagConfig(
-    warmup_steps=1, outer_every=2, bottleneck=4, reconstruction="cosine", prototype_mask="ancestors"
+OPTIONS = dataclasses.replace(
+    IDAG, reconstruction="cosine", prototype_mask="ancestors", label_code="index", detach_mask=False
 )
 STEPS = 5
 
@@ -35,15 +36,15 @@ def jitter(key, x):
 
 
 def idag_with_rice(backbone, *, task, **options):
+    """With the options that the plain entries leave at their defaults."""
     config = rice_jax.RiceConfig(maximum="batch")
     extra = rice_jax.rice_loss(task=task, views=jitter, config=config)
-    return idag_jax.idag(backbone, task=task, config=IDAG, extra_losses=[extra], **options)
+    return idag_jax.idag(backbone, task=task, config=OPTIONS, extra_losses=[extra], **options)
 
 
 FACTORIES = {
     "erm": idag_jax.erm,
     "idag": functools.partial(idag_jax.idag, config=IDAG),
-    "idag as its authors": functools.partial(idag_jax.idag, config=AUTHORS),
     "rice": functools.partial(rice_jax.rice, views=jitter),
     "idag+rice": idag_with_rice,
 }

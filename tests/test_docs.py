@@ -1,0 +1,61 @@
+"""The manual's examples run, and its tables keep up with the code."""
+
+import dataclasses
+import re
+import shlex
+
+import pytest
+
+from idag_bench.config import flatten
+from idag_bench.defaults import resolve
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    words = [shlex.split(line, comments=True) for line in lines if line.startswith("idag ")]
+    return [each[1:] for each in words if each[1] not in ("demo", "bench")]  # Tested on their own.
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch, mnist_dir):
+    """A folder with small stand-ins for the files that the examples name."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mnist").symlink_to(mnist_dir)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") or commands(page)],
+    ids=lambda p: p.name,
+)
+def test_examples_run(page, workspace, idag):
+    for block in blocks(page, "toml"):
+        (workspace / block.split()[1]).write_text(block)
+    for command in commands(page):
+        outcome = idag(*command, *(["--set", "steps=2"] if command[0] == "train" else []))
+        assert outcome.code == 0, outcome.err
+    exec(compile("".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+
+
+def test_every_setting_is_documented():
+    keys = flatten(dataclasses.asdict(resolve({"data": "colored-mnist", "algorithm": "idag"})))
+    text = (ROOT / "docs" / "training.md").read_text()
+    assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
