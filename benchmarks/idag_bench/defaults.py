@@ -13,7 +13,7 @@ _PALETTE: Settings = {
 _BY_DATA: dict[str, Settings] = {
     "colored-mnist": {"backbone": "mlp", "idag.max_penalty": 1e8},
     "palette-mnist": _PALETTE | {"steps": 4000, "decay_steps": 4000, "validate_every": 500},
-    "palette-digits": _PALETTE | {"steps": 1000, "decay_steps": 1000, "validate_every": 100},
+    "palette-digits": _PALETTE | {"steps": 600, "decay_steps": 600, "validate_every": 100},
     "rotated-mnist": {"backbone": "convnet", "batch_size": 16, "learning_rate": 3e-3}
     | {"steps": 3000, "decay_steps": 3000, "validate_every": 500},
 }

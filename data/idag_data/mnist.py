@@ -82,12 +82,14 @@ def load_mnist(data_dir: Path | None) -> tuple[Digits, Digits]:
 
 
 def load_bundled_digits() -> tuple[Digits, Digits]:
-    """The 1,797 UCI digits (Alpaydin and Kaynak) that scikit-learn ships, enlarged to 16×16."""
+    """The 1,797 UCI digits (Alpaydin and Kaynak) that scikit-learn ships, framed as MNIST's are."""
     from scipy.ndimage import zoom
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
-    images = zoom(bunch.images * (255 / 16), (1, 2, 2), order=1).round().astype(np.uint8)
+    ink = zoom(bunch.images / 16, (1, 2.5, 2.5), order=3, mode="grid-constant", grid_mode=True)
+    # With more contrast, thin strokes survive the palette recipe's binarisation.
+    images = np.pad((255 * (2 * ink - 0.3).clip(0, 1)).astype(np.uint8), ((0, 0), (4, 4), (4, 4)))
     labels = bunch.target.astype(np.int32)
     test = np.arange(len(labels)) % 4 == 0
     return Digits(images[~test], labels[~test]), Digits(images[test], labels[test])

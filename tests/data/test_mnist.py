@@ -83,7 +83,7 @@ def test_a_failed_download_says_what_to_get(monkeypatch):
 def test_the_bundled_digits_are_all_used_once():
     train, test = load_bundled_digits()
     assert len(train.labels) + len(test.labels) == 1797
-    assert train.images.shape[1:] == (16, 16)
+    assert train.images.shape[1:] == (28, 28)
 
 
 def test_real_mnist(shared):
