@@ -11,7 +11,6 @@ meets: a label with 512 unit parents has norm 512 and needs no squaring at all.
 
 import functools
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +22,17 @@ Matrix = Float[Array, "n n"]
 Vector = Float[Array, " n"]
 Count = Int[Array, ""]
 
-_DEGREE = 8
-_MAX_SQUARINGS = 16  # A matrix that asks for more overflows.
-_SMALLEST_TRACE = 1e-8  # Long cycles lighter than this are not worth another squaring.
-_ROW_TERMS = 2 * _DEGREE + 1
-_ROW_SQUARINGS = 2  # _ROW_TERMS terms converge on any matrix that needs no more than this.
+_ORDERS = (2, 4, 8, 14)  # Of _POLYNOMIALS, which take 1, 2, 3 and 4 products.
+_SHORTFALL = (0.22, 0.65, 1.0)  # The share of the terms 15, 16 and 17 that the last one lacks.
+_TERMS = _ORDERS[-1] + len(_SHORTFALL) + 1
+_MAX_SQUARINGS = 12  # A matrix that asks for more overflows.
 
 # Float32 products would otherwise run in TF32 on GPUs and in bfloat16 on TPUs.
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def _ceiling(values: Array) -> float:
-    return float(jnp.finfo(values.dtype).max) / 16
+    return float(jnp.finfo(values.dtype).max) / 32
 
 
 def saturate(values: Array) -> Array:
@@ -62,56 +60,44 @@ def _(size: int, batched: list[bool], count: Array) -> tuple[Count, bool]:
     return _largest_in_batch(jnp.max(count, axis=0, initial=0)), False
 
 
-def _series(M: Matrix, first: Vector, terms: int) -> Float[Array, "terms n"]:
+def _series(M: Matrix, first: Vector) -> Float[Array, "terms n"]:
     """``Mᵏ·first / k!`` for k from 0."""
 
     def extend(term: Vector, k: Array) -> tuple[Vector, Vector]:
         return _product(M, term / k), term
 
-    last, others = lax.scan(extend, first, jnp.arange(1, terms, dtype=M.dtype))
+    last, others = lax.scan(extend, first, jnp.arange(1, _TERMS, dtype=M.dtype))
     return jnp.vstack([others, last])
 
 
 def _walks(M: Matrix) -> Float[Array, "terms n"]:
-    """The weight of the walks into each node, by length, up to one past the highest degree."""
-    return _series(M, jnp.ones_like(M[0]), _DEGREE + 2)
+    """The weight of the walks into each node, by length."""
+    return _series(lax.stop_gradient(M), jnp.ones_like(M[0]))
 
 
-def _tolerance(M: Matrix) -> float:
-    return 64 * float(jnp.finfo(M.dtype).eps)
+def _tolerance(values: Array) -> float:
+    return 128 * float(jnp.finfo(values.dtype).eps)
 
 
-def _squarings_until(error: Array, allowed: Array | float) -> Count:
-    """After s squarings the error is at most ``M⁹ exp(M) / (9! 2⁸ˢ)``, entry by entry."""
-    gains = np.ldexp(1.0, _DEGREE * np.arange(_MAX_SQUARINGS)).astype(error.dtype)
-    return jnp.sum(error > allowed * gains, dtype=jnp.int32)
+def _squarings(walks: Array) -> Count:
+    """The fewest after which every row's sum is within the tolerance.
+
+    With X = M / 2ˢ, the squarings multiply the polynomial's relative error in ``exp(X)·1`` by 2ˢ.
+    """
+    s = np.arange(_MAX_SQUARINGS)[:, None]
+    scales = np.ldexp(1.0, -s * np.arange(_TERMS))
+    lacking = np.ldexp(scales[:, -len(_SHORTFALL) :] * _SHORTFALL, s)
+    errors = _matmul(lacking.astype(walks.dtype), walks[-len(_SHORTFALL) :])
+    sums = _matmul((scales * _tolerance(walks)).astype(walks.dtype), walks)
+    return _largest_in_batch(jnp.sum(jnp.any(errors > sums, axis=1), dtype=jnp.int32))
 
 
-def _squarings_for_norm(M: Matrix, walks: Array) -> Count:
-    return _squarings_until(jnp.max(walks[-1]), _tolerance(M))
-
-
-class _Plan(NamedTuple):
-    polynomial: Count  # An index into _POLYNOMIALS.
-    squarings: Count
-
-
-def _plan(M: Matrix, M2: Matrix) -> _Plan:
-    """The cheapest evaluation that is accurate in norm and, relatively, in its trace."""
-    M, M2 = lax.stop_gradient((M, M2))
-    walks = _walks(M)
-    least_trace = jnp.trace(M) + jnp.trace(M2) / 2
-    allowed = _tolerance(M) * jnp.minimum(least_trace, 1)
-    polynomial = jnp.where(walks[3].sum() <= allowed, 0, jnp.where(walks[5].sum() <= allowed, 1, 2))
-
-    # A near-DAG's trace can lie wholly in cycles longer than the degree. Three squarings weigh
-    # every cycle of up to 14 edges to 1e-4; float64 is given more.
-    for_trace = _squarings_until(
-        walks[-1].sum(), _tolerance(M) * jnp.maximum(least_trace, _SMALLEST_TRACE)
-    )
-    for_trace = jnp.minimum(for_trace, 3 if M.dtype == jnp.float32 else 7)
-    squarings = jnp.maximum(_squarings_for_norm(M, walks), for_trace)
-    return _Plan(_largest_in_batch(polynomial), _largest_in_batch(squarings))
+def _polynomial(M: Matrix, M2: Matrix, walks: Array) -> Count:
+    """The cheapest whose missing terms are negligible even beside the trace, however small."""
+    least_trace = lax.stop_gradient(jnp.trace(M) + jnp.trace(M2) / 2)
+    missing = jnp.stack([walks[order + 1 :].sum() for order in _ORDERS[:-1]])
+    too_low = missing > _tolerance(M) * jnp.minimum(least_trace, 1)
+    return _largest_in_batch(jnp.sum(too_low, dtype=jnp.int32))
 
 
 def _degree_2(X: Matrix, X2: Matrix) -> Matrix:
@@ -140,7 +126,25 @@ def _degree_8(X: Matrix, X2: Matrix) -> Matrix:
     return X + X2 / 2 + f * Y + _product(Y + c * X2 + d * X, Y + e * X2)
 
 
-_POLYNOMIALS = (_degree_2, _degree_4, _degree_8)
+def _degree_16(X: Matrix, X2: Matrix) -> Matrix:
+    """The same idea taken one product further, and equal to the series up to the power 14.
+
+    The thirteen conditions leave two constants free. These are the numerical solution that comes
+    closest to the powers 15 and 16 with no constant negative.
+    """
+    Y = _product(X2, 0.0003614962639585962 * X2 + 0.00316344446110999 * X)
+    Z = _product(
+        Y + 0.009158297433261908 * X2 + 0.2003855079026162 * X,
+        Y + 0.029200853301221758 * X2 + 0.007787764961406206 * X,
+    )
+    W = _product(
+        Z + 6.822700601763711 * Y + 0.2525921689786007 * X2 + 1.948700977465955 * X,
+        Z + 1.1447207468562 * Y + 0.044310704297763445 * X2,
+    )
+    return W + 10.35152216143058 * Z + 5.047604166390878 * Y + 0.48384587787780564 * X2 + X
+
+
+_POLYNOMIALS = (_degree_2, _degree_4, _degree_8, _degree_16)
 
 
 def _scaled(M: Matrix, M2: Matrix, squarings: Count) -> tuple[Matrix, Matrix]:
@@ -154,22 +158,21 @@ def _square(F: Matrix) -> Matrix:
 
 @jax.custom_jvp
 def expm1(M: Matrix) -> Matrix:
-    """``exp(M) − I`` for a saturated ``M ≥ 0``, in one to three products plus the squarings."""
-    M2 = _product(M, M)
-    plan = _plan(M, M2)
-    F = saturate(lax.switch(plan.polynomial, _POLYNOMIALS, *_scaled(M, M2, plan.squarings)))
-    return lax.fori_loop(0, plan.squarings, lambda _, F: _square(F), F)
+    """``exp(M) − I`` for a saturated ``M ≥ 0``, in one to four products plus the squarings."""
+    M2, walks = _product(M, M), _walks(M)
+    squarings = _squarings(walks)
+    F = saturate(lax.switch(_polynomial(M, M2, walks), _POLYNOMIALS, *_scaled(M, M2, squarings)))
+    return lax.fori_loop(0, squarings, lambda _, F: _square(F), F)
 
 
 def _expm1_fixed_length(M: Matrix) -> Matrix:
     """The same function through a loop of fixed length, which reverse mode can transpose."""
-    M2 = _product(M, M)
-    squarings = _plan(M, M2).squarings
+    squarings = _squarings(_walks(M))
 
     def square_if_due(F: Matrix, done: Count) -> tuple[Matrix, None]:
         return lax.cond(done < squarings, _square, lambda F: F, F), None
 
-    F = saturate(_degree_8(*_scaled(M, M2, squarings)))
+    F = saturate(_degree_16(*_scaled(M, _product(M, M), squarings)))
     return lax.scan(square_if_due, F, jnp.arange(_MAX_SQUARINGS))[0]
 
 
@@ -181,7 +184,7 @@ expm1.defjvps(lambda dM, _, M: _tangent(M, dM))
 
 
 def _last_row_series(M: Matrix, dM: Matrix) -> Vector:
-    terms = _series(M.T, jnp.zeros_like(M[0]).at[-1].set(1), _ROW_TERMS)
+    terms = _series(M.T, jnp.zeros_like(M[0]).at[-1].set(1))
     # One thin product, so that the gradient is one thin product too and not a sum of outer ones.
     pushes = _matmul(terms, dM)
 
@@ -190,7 +193,7 @@ def _last_row_series(M: Matrix, dM: Matrix) -> Vector:
         term = (_matmul(term, M) + push) / k
         return term, term
 
-    lengths = jnp.arange(2, _ROW_TERMS + 1, dtype=M.dtype)
+    lengths = jnp.arange(2, _TERMS + 1, dtype=M.dtype)
     return pushes[0] + lax.scan(extend, pushes[0], (pushes[1:], lengths))[1].sum(0)
 
 
@@ -198,10 +201,8 @@ def last_row_tangent(M: Matrix, dM: Matrix) -> Vector:
     """The derivative of ``exp(M)``'s last row along ``dM``.
 
     It takes matrix-vector products alone, unless the graph is so far from a DAG (in float32, h
-    above about 50) or so deep and strong that their series would not converge.
+    above about 30) or so deep and strong that their series would not converge.
     """
-    plain = lax.stop_gradient(M)
-    converges = _largest_in_batch(_squarings_for_norm(plain, _walks(plain))) <= _ROW_SQUARINGS
     # Without the checkpoint, the branch not taken would still fill its residuals with zeros.
     in_full = jax.checkpoint(lambda M, dM: _tangent(M, dM)[-1])
-    return lax.cond(converges, _last_row_series, in_full, M, dM)
+    return lax.cond(_squarings(_walks(M)) == 0, _last_row_series, in_full, M, dM)

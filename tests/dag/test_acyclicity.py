@@ -89,6 +89,13 @@ def test_one_weak_edge_against_a_dag(seed, scale, weak):
     assert relative(gradient, 2 * A * F.T) < 1e-4
 
 
+@pytest.mark.parametrize("weight", [1.0, 2.0])
+def test_a_chain_shows_every_coefficient_of_the_series(x64, weight):
+    effects = total_effects(weight * np.eye(15, k=-1))[:, 0]
+    expected = [weight ** (2 * k) / math.factorial(k) for k in range(15)]
+    np.testing.assert_allclose(effects, expected, rtol=1e-14)
+
+
 def test_a_weak_cycle_at_513_nodes():
     A = np.zeros((513, 513), np.float32)
     A[-1, :-1], A[7, -1] = 1, 1e-4
