@@ -30,6 +30,8 @@ from idag_jax.training.step import Features, Head, Outcome, assemble
 
 Mask = Float[Array, " features"]
 
+MAX_FEATURES = 4096  # A step's cost grows with the cube of this.
+
 
 @dataclass(frozen=True, kw_only=True)
 class IdagConfig(Config):
@@ -84,6 +86,11 @@ class _Idag:
 
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         (_, domains, width), dtype = features.shape, features.dtype
+        if width > MAX_FEATURES:
+            raise ValueError(
+                f"The graph takes at most {MAX_FEATURES:,} features, not {width:,}: "
+                "set a smaller bottleneck."
+            )
         first, second = jax.random.split(key)
         params = {
             "graph": dag.init_adjacency(width, dtype),

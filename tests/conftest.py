@@ -1,16 +1,19 @@
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import hypothesis
 import jax
 import pytest
 
+from idag_jax.backbones.pretrained import PUBLISHED
 from tests.support import SHARED, write_mnist
+from tests.tiny_backbones import TINY, write_tiny_weights
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")  # Tolerances assume true float32.
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["HF_HUB_OFFLINE"] = "1"
 # The tests' time goes into compiling tiny programs, not into running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
@@ -24,6 +27,25 @@ hypothesis.settings.load_profile("seeded")
 def compile_each_program_once(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("IDAG_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weights")
+    return {name: write_tiny_weights(name, folder / f"{name}.safetensors") for name in TINY}
+
+
+@pytest.fixture
+def tiny_backbones(monkeypatch, tiny_weights):
+    """Makes the published names mean tiny networks, with their weights in local files."""
+    for name, network in TINY.items():
+        tiny = replace(PUBLISHED[name], network=network, repository=str(tiny_weights[name]))
+        monkeypatch.setitem(PUBLISHED, name, tiny)
 
 
 @pytest.fixture

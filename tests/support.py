@@ -6,6 +6,8 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import numpy as np
+import pandas as pd
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
@@ -68,3 +70,34 @@ def write_mnist(folder):
         (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(images)))
         (folder / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx_bytes(labels)))
     return folder
+
+
+def write_pictures(root, count=6):
+    """Cats are dark and dogs are light, in three domains of different tints."""
+    rng = np.random.default_rng(0)
+    for tint, domain in enumerate(("cartoon", "photo", "sketch")):
+        for name, level in (("cat", 30), ("dog", 170)):
+            (root / domain / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = level + rng.integers(40, size=(40, 48, 3)) + 20 * np.eye(3)[tint]
+                Image.fromarray(pixels.astype(np.uint8)).save(root / domain / name / f"{index}.png")
+    return root
+
+
+def write_hospitals(path, count=400):
+    """Made-up patients under the heart-disease table's column names. Age and pain decide."""
+    rng = np.random.default_rng(0)
+    age, pain = rng.integers(30, 80, count), rng.choice(["typical", "none", "atypical"], count)
+    site = np.repeat(["Cleveland", "Hungary", "Switzerland", "VA Long Beach"], count // 4)
+    risk = (age - 55) / 5 + 2 * (pain == "typical") + rng.normal(size=count)
+    columns = {
+        "id": np.arange(count) + 1,
+        "age": age,
+        "dataset": site,
+        "cp": pain,
+        "chol": rng.integers(150, 350, count) * (site != "Switzerland"),
+        "oldpeak": np.where(rng.random(count) < 0.1, np.nan, rng.normal(size=count).round(2)),
+        "num": np.clip(np.ceil(risk / 2), 0, 4).astype(int),
+    }
+    pd.DataFrame(columns).to_csv(path, index=False)
+    return path

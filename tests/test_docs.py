@@ -6,11 +6,11 @@ import shlex
 
 import pytest
 
-from idag_bench.config import flatten
-from idag_bench.defaults import resolve
-from tests.support import ROOT
+from idag_bench.config import RunConfig, flatten
+from tests.support import ROOT, write_hospitals, write_pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORT = ["--set", "steps=2", "--set", "batch_size=2", "--set", "image_size=32"]
 
 
 def blocks(page, language):
@@ -24,10 +24,12 @@ def commands(page):
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch, mnist_dir):
+def workspace(tmp_path, monkeypatch, mnist_dir, tiny_backbones):
     """A folder with small stand-ins for the files that the examples name."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mnist").symlink_to(mnist_dir)
+    write_pictures(tmp_path / "pictures")
+    write_hospitals(tmp_path / "heart-disease.csv")
     return tmp_path
 
 
@@ -40,13 +42,13 @@ def test_examples_run(page, workspace, idag):
     for block in blocks(page, "toml"):
         (workspace / block.split()[1]).write_text(block)
     for command in commands(page):
-        outcome = idag(*command, *(["--set", "steps=2"] if command[0] == "train" else []))
+        outcome = idag(*command, *(SHORT if command[0] == "train" else []))
         assert outcome.code == 0, outcome.err
     exec(compile("".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
 
 
 def test_every_setting_is_documented():
-    keys = flatten(dataclasses.asdict(resolve({"data": "colored-mnist", "algorithm": "idag"})))
+    keys = flatten(dataclasses.asdict(RunConfig(data="", algorithm="", backbone="")))
     text = (ROOT / "docs" / "training.md").read_text()
     assert [key for key in keys if f"`{key}`" not in text] == []
 

@@ -1,6 +1,7 @@
 """Backbones and algorithms by name."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -8,18 +9,13 @@ import optax
 
 import idag_jax
 import rice_jax
-from idag_bench.config import ModelConfig, RunConfig
-from idag_jax.backbones import MLP, ConvNet
+from idag_bench.config import RunConfig
+from idag_jax.backbones import MLP, ConvNet, pretrained
+from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.tasks import Task
 from idag_jax.training.optimizer import coupled_adam
 
-BACKBONES: dict[str, Callable[[ModelConfig], nn.Module]] = {
-    "linear": lambda model: MLP(widths=()),
-    "mlp": lambda model: MLP(model.widths or MLP.widths, model.dropout),
-    "convnet": lambda model: ConvNet(
-        model.widths or ConvNet.widths, model.instance_norm, model.dropout
-    ),
-}
+BACKBONES = ("linear", "mlp", "convnet", *PUBLISHED)
 
 _BASES: dict[str, Callable[..., idag_jax.Algorithm]] = {"erm": idag_jax.erm, "idag": idag_jax.idag}
 _WITH_RICE = {"rice": "erm", "idag+rice": "idag"}
@@ -37,13 +33,36 @@ def _optimizer(config: RunConfig) -> optax.GradientTransformation:
     return coupled_adam(config.learning_rate, config.weight_decay, decay)
 
 
-def build_algorithm(config: RunConfig, task: Task) -> idag_jax.Algorithm:
+def build_backbone(config: RunConfig, weights: Path | None) -> nn.Module:
+    model = config.model
+    dtype = None if model.dtype == "float32" else model.dtype
+    if config.backbone in PUBLISHED:
+        return pretrained(
+            config.backbone,
+            weights=weights,
+            image_size=config.image_size,
+            dropout=model.dropout,
+            freeze_statistics=model.freeze_statistics,
+            dtype=dtype,
+        )
+    if config.backbone == "convnet":
+        return ConvNet(model.widths or ConvNet.widths, model.instance_norm, model.dropout, dtype)
+    return MLP(
+        () if config.backbone == "linear" else model.widths or MLP.widths, model.dropout, dtype
+    )
+
+
+def build_algorithm(
+    config: RunConfig, task: Task, weights: Path | None = None
+) -> idag_jax.Algorithm:
+    """With `frozen`, the algorithm is given the backbone's features, not the inputs."""
+    head = MLP(config.model.widths or (), config.model.dropout)
     base = _WITH_RICE.get(config.algorithm, config.algorithm)
     extra_losses: list[Any] = []
     if uses_views(config):
         extra_losses.append(rice_jax.rice_loss(task=task, config=config.rice))
     return _BASES[base](
-        BACKBONES[config.backbone](config.model),
+        head if config.frozen else build_backbone(config, weights),
         task=task,
         config=getattr(config, base, None),
         optimizer=_optimizer(config),

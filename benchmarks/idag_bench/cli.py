@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
+from idag_bench import flags
 from idag_bench.console import say
-from idag_data.errors import InputError
 
 app = typer.Typer(
     help="Train models that work on domains they never saw, with iDAG and RICE.",
@@ -34,20 +34,44 @@ def demo(
 
 @app.command()
 def train(
+    context: typer.Context,
     out: Annotated[Path, Option(help="The run folder. The same command again resumes it.")],
-    data: Annotated[
-        str | None, Option(help="colored-mnist, palette-mnist, rotated-mnist or palette-digits.")
-    ] = None,
+    data: flags.Data = None,
     algorithm: Annotated[str | None, Option(help="idag, rice, idag+rice or erm.")] = None,
     test_domain: Annotated[str | None, Option(help="The domain to hold out.")] = None,
     train_domain: Annotated[
         list[str] | None, Option(help="Train on this domain; repeatable. Default: all the others.")
     ] = None,
-    backbone: Annotated[str | None, Option(help="linear, mlp or convnet.")] = None,
+    backbone: Annotated[
+        str | None,
+        Option(help="linear, mlp, convnet, resnet18, resnet50, dinov2-small or vit-base."),
+    ] = None,
+    weights: Annotated[
+        str | None, Option(help="A safetensors file, a Hugging Face repository, or none.")
+    ] = None,
+    frozen: Annotated[
+        bool, Option("--frozen", help="Train on the backbone's cached features: fast on a laptop.")
+    ] = False,
     steps: Annotated[int | None, Option(help="The step to stop at.")] = None,
     seed: Annotated[int | None, Option(help="Seeds the data, the split and the model.")] = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
-    data_dir: Annotated[str | None, Option(help="Where a named set's files are.")] = None,
+    select_by: Annotated[
+        str | None,
+        Option(help="accuracy, balanced_accuracy, auc, calibration_error, loss, rmse, mae or r2."),
+    ] = None,
+    data_dir: flags.DataDir = None,
+    skip_unreadable: flags.SkipUnreadable = False,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    ignore: flags.Ignore = None,
+    categorical: flags.Categorical = None,
+    missing: flags.Missing = None,
+    decimal: flags.Decimal = None,
+    task: Annotated[str | None, Option(help="classification or regression.")] = None,
+    positive: flags.Positive = None,
+    class_weights: Annotated[
+        list[str] | None, Option(metavar="WEIGHTS", help="balanced, or CLASS=WEIGHT; repeatable.")
+    ] = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings.")] = None,
     set_: Annotated[
         list[str] | None,
@@ -60,21 +84,67 @@ def train(
     from idag_bench.defaults import resolve
     from idag_bench.report import show_result
 
-    flags = {
-        "data": data,
-        "algorithm": algorithm,
-        "test_domain": test_domain,
-        "train_domains": train_domain or None,
-        "backbone": backbone,
-        "steps": steps,
-        "seed": seed,
-        "checkpoint_every": checkpoint_every,
-        "data_dir": data_dir,
-    }
     settings = read_toml(config) if config else {}
-    settings |= {key: value for key, value in flags.items() if value is not None}
-    result, _ = run.train(resolve(settings | read_assignments(set_ or [])), out)
+    settings |= flags.given(context.params, "out", "config", "set_") | read_assignments(set_ or [])
+    say("Reading the data")
+    result, _ = run.train(*resolve(settings), out)
     show_result(result)
+
+
+@app.command()
+def predict(
+    context: typer.Context,
+    run: Annotated[Path, Argument(help="A run folder.")],
+    inputs: Annotated[list[Path], Argument(help="Images, folders of them, tables or .npz files.")],
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Add a column for every class.")
+    ] = False,
+    class_shares: flags.ClassShares = None,
+    missing: flags.Missing = None,
+    decimal: flags.Decimal = None,
+) -> None:
+    """Print CSV: input,label,probability, with a row for each image or table row."""
+    from idag_bench import load_run, predict
+    from idag_bench.config import checked
+
+    model = load_run(run)
+    options = checked(flags.given(context.params, "run", "inputs", "probabilities", "class_shares"))
+    shares = predict.read_shares(model, class_shares or [])
+    predict.predict(model, inputs, options, shares, probabilities)
+
+
+@app.command()
+def evaluate(
+    context: typer.Context,
+    run: Annotated[Path, Argument(help="A run folder.")],
+    data: flags.Data,
+    test_domain: Annotated[
+        list[str] | None, Option(help="Score only this domain; repeatable.")
+    ] = None,
+    class_shares: flags.ClassShares = None,
+    json: Annotated[Path | None, Option(help="Also write the scores to this file.")] = None,
+    data_dir: flags.DataDir = None,
+    skip_unreadable: flags.SkipUnreadable = False,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    ignore: flags.Ignore = None,
+    missing: flags.Missing = None,
+    decimal: flags.Decimal = None,
+    positive: flags.Positive = None,
+) -> None:
+    """Score a run on labelled data, by domain. A table is read as it was for training."""
+    from idag_bench import load_run, predict
+    from idag_bench.config import checked
+    from idag_bench.report import show_scores
+    from idag_bench.run_folder import RunFolder, write_json
+
+    model, trained = load_run(run), RunFolder(run).description()["train_domains"]
+    options = checked(flags.given(context.params, "run", "test_domain", "class_shares", "json"))
+    shares = predict.read_shares(model, class_shares or [])
+    scores = predict.evaluate(model, options["data"], test_domain or [], options, shares)
+    show_scores(scores, {name: "trained on" if name in trained else "" for name in scores})
+    if json:
+        write_json(json, {"format_version": 1, "step": int(model.state.step), "scores": scores})
 
 
 @bench.command("dag")
@@ -92,9 +162,20 @@ def bench_dag(
     run_benchmark(nodes or [65, 257, 513, 1025, 2049], repeats, json)
 
 
+def _mistakes() -> tuple[type[Exception], ...]:
+    """The errors that a user can mend, imported only once there is one."""
+    from idag_data import InputError
+    from idag_jax.backbones.weights import WeightsError
+    from idag_jax.training.checkpoint import CheckpointError
+
+    return InputError, WeightsError, CheckpointError, OSError
+
+
 def main() -> None:
     try:
         app(prog_name="idag")
-    except (InputError, OSError) as error:
+    except Exception as error:
+        if not isinstance(error, _mistakes()):
+            raise
         say(f"Error: {error}")
         sys.exit(1)

@@ -1,15 +1,17 @@
 """A run's settings, and how they are read from TOML and from `--set`."""
 
 import dataclasses
+import re
 import tomllib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from idag_data.errors import InputError, choose
+from idag_data.options import Options
 from idag_jax import IdagConfig
 from idag_jax.training.config import check_fields
 from rice_jax import RiceConfig
@@ -22,9 +24,12 @@ Settings = dict[str, Any]
 class ModelConfig:
     """The backbone's options."""
 
+    weights: str = "default"
     widths: tuple[int, ...] | None = None
     dropout: float = 0.0
     instance_norm: bool = True
+    freeze_statistics: bool = True
+    dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -35,17 +40,18 @@ class ModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig:
+class RunConfig(Options):
     """Everything that decides a run. docs/training.md describes each key."""
 
     data: str
     algorithm: str
     backbone: str
-    data_dir: str | None = None
+    frozen: bool = False
+    augment: bool = True
+    class_weights: tuple[str, ...] = ()
     test_domain: str | None = None
     train_domains: tuple[str, ...] = ()
     validation_share: float = 0.2
-    seed: int = 0
 
     steps: int = 5001
     batch_size: int = 64
@@ -54,6 +60,9 @@ class RunConfig:
     decay_steps: int = 0
 
     selection: Literal["validation", "last"] = "validation"
+    select_by: Literal[
+        "accuracy", "balanced_accuracy", "auc", "calibration_error", "loss", "rmse", "mae", "r2"
+    ] = "accuracy"
     validate_every: int = 250
     checkpoint_every: int = 500
     log_every: int = 10
@@ -69,6 +78,8 @@ class RunConfig:
                 raise ValueError(f"{name} must be at least 1, and below 2³¹.")
         if self.seed >= 2**31:
             raise ValueError("seed must be below 2³¹.")
+        if not 8 <= self.image_size <= 1024:
+            raise ValueError("image_size must be from 8 to 1,024.")
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
@@ -156,3 +167,21 @@ def _build(config: Any, settings: Settings, prefix: str) -> Any:
 
 def build_config(settings: Settings) -> RunConfig:
     return _build(RunConfig, checked(settings), "")
+
+
+def data_options(settings: Settings) -> Options:
+    return _build(Options, settings, "")
+
+
+def class_numbers(
+    assignments: Sequence[str], classes: Sequence[str], option: str
+) -> dict[str, float]:
+    """Reads CLASS=NUMBER entries, given one at a time or with commas between them."""
+    numbers = {}
+    for assignment in assignments:
+        for entry in assignment.split(",") if assignment.count("=") > 1 else [assignment]:
+            name, _, text = entry.rpartition("=")
+            if not name or not re.fullmatch(r"\s*\d*\.?\d+(e-?\d)?\s*", text):
+                raise InputError(f"{option} takes CLASS=NUMBER, not {entry!r}.")
+            numbers[choose(name, classes, "class")] = float(text)
+    return numbers

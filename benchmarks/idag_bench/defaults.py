@@ -1,34 +1,101 @@
-"""Fills in what a user left unsaid, with settings that suit the data."""
+"""Fills in what a user left unsaid, with settings that suit the data and the backbone."""
+
+import dataclasses
 
 from idag_bench.catalog import ALGORITHMS, BACKBONES
-from idag_bench.config import RunConfig, Settings, build_config
-from idag_data.errors import InputError, choose
+from idag_bench.config import RunConfig, Settings, build_config, checked, data_options
+from idag_data import Dataset
+from idag_data.errors import InputError, choose, listed
+from idag_data.folders import BENCHMARKS
+from idag_data.images import ImageFiles
+from idag_data.sources import read_source, set_name
+from idag_data.tables.source import TableRows
+from idag_jax.backbones.pretrained import PUBLISHED
 
-_PALETTE: Settings = {
-    "backbone": "convnet",
+
+def _decaying(steps: int, validate_every: int) -> Settings:
+    return {"steps": steps, "decay_steps": steps, "validate_every": validate_every}
+
+
+_CONVNET: Settings = {"backbone": "convnet", "batch_size": 32, "learning_rate": 3e-3}
+_PALETTE = _CONVNET | {"rice.consistency_weight": 0.25}
+_DIGITS: dict[str | None, Settings] = {
+    "colored-mnist": {"backbone": "mlp", "model.dropout": 0.3, "idag.max_penalty": 1e8}
+    | _decaying(3000, 250),
+    "palette-mnist": _PALETTE | _decaying(4000, 500),
+    "palette-digits": _PALETTE | _decaying(600, 100),
+    "rotated-mnist": _CONVNET | _decaying(3000, 500) | {"batch_size": 16},
+}
+_SMALL_IMAGES = _CONVNET | _decaying(2000, 100)
+_TABLE: Settings = {
+    "backbone": "mlp",
+    "model.widths": (64,),
+    "steps": 1500,
     "batch_size": 32,
-    "learning_rate": 3e-3,
-    "rice.consistency_weight": 0.25,
+    "validate_every": 50,
+    "select_by": "loss",
+    "idag.warmup_steps": 0,
 }
-_BY_DATA: dict[str, Settings] = {
-    "colored-mnist": {"backbone": "mlp", "idag.max_penalty": 1e8},
-    "palette-mnist": _PALETTE | {"steps": 4000, "decay_steps": 4000, "validate_every": 500},
-    "palette-digits": _PALETTE | {"steps": 600, "decay_steps": 600, "validate_every": 100},
-    "rotated-mnist": {"backbone": "convnet", "batch_size": 16, "learning_rate": 3e-3}
-    | {"steps": 3000, "decay_steps": 3000, "validate_every": 500},
-}
+_FINE_TUNED: Settings = {"batch_size": 32, "learning_rate": 5e-5, "idag.bottleneck": 512}
+_FROZEN = _decaying(1000, 100) | {"batch_size": 32, "idag.bottleneck": 512}
+_SMALL_IMAGE_SIZE = 64
 
 
-def resolve(settings: Settings) -> RunConfig:
-    """The user's settings over the data's defaults, with every name checked."""
+def _for_pretrained(name: str | None, frozen: bool) -> Settings:
+    if frozen:
+        return _FROZEN | {"backbone": "resnet50" if name in BENCHMARKS else "dinov2-small"}
+    if name in BENCHMARKS:
+        return _FINE_TUNED | {"backbone": "resnet50", "validate_every": 300}
+    return _FINE_TUNED | {"backbone": "resnet18", "steps": 1000, "validate_every": 100}
+
+
+def _defaults(settings: Settings, name: str | None, dataset: Dataset) -> Settings:
+    x = next(iter(dataset.domains.values())).x
+    backbone, frozen = settings.get("backbone"), settings.get("frozen", False)
+    if isinstance(x, TableRows):
+        if frozen or backbone not in (None, "linear", "mlp"):
+            raise InputError("A table takes --backbone linear or mlp, and no --frozen.")
+        return _TABLE | ({"learning_rate": 1e-2} if backbone == "linear" else {})
+    if frozen or backbone in PUBLISHED or (backbone is None and isinstance(x, ImageFiles)):
+        return _for_pretrained(name, frozen)
+    return _DIGITS.get(name, _SMALL_IMAGES)
+
+
+def _check(config: RunConfig, dataset: Dataset) -> None:
+    if config.backbone not in PUBLISHED and (config.frozen or config.model.weights != "default"):
+        raise InputError(f"--frozen and --weights need a pretrained backbone: {listed(PUBLISHED)}.")
+    if config.frozen and config.model.weights == "none":
+        raise InputError("--frozen needs weights: random features would teach nothing.")
+    for_numbers = config.select_by in ("rmse", "mae", "r2")
+    if config.select_by != "loss" and for_numbers == bool(dataset.classes):
+        raise InputError(f"{config.select_by} is not a score of {config.task}.")
+    if config.class_weights and not dataset.classes:
+        raise InputError("--class-weights does not apply to regression.")
+
+
+def resolve(settings: Settings) -> tuple[RunConfig, Dataset]:
+    """Loads the data, and lays the user's settings over its defaults."""
     for key in ("data", "algorithm"):
         if key not in settings:
             raise InputError(f"Give --{key}, or set {key} in the --config file.")
-    data = choose(settings["data"], _BY_DATA, "data set")
-    settings = _BY_DATA[data] | settings
-    names = {
-        "data": data,
-        "algorithm": choose(settings["algorithm"], ALGORITHMS, "algorithm"),
-        "backbone": choose(settings["backbone"], BACKBONES, "backbone"),
-    }
-    return build_config(settings | names)
+    settings = checked(settings)
+    settings["algorithm"] = choose(settings["algorithm"], ALGORITHMS, "algorithm")
+    if "backbone" in settings:
+        settings["backbone"] = choose(settings["backbone"], BACKBONES, "backbone")
+        if settings["backbone"] not in PUBLISHED:
+            settings.setdefault("image_size", _SMALL_IMAGE_SIZE)
+    if settings.get("model.weights") == "none":
+        settings.setdefault("model.freeze_statistics", False)
+    build_config({"backbone": ""} | settings)  # Finds a bad value before the slow part.
+
+    options = data_options(settings)
+    name = set_name(settings["data"], options)
+    dataset = read_source(settings["data"], options)
+    task = (
+        {"task": "classification"}
+        if dataset.classes
+        else {"task": "regression", "select_by": "loss"}
+    )
+    config = build_config(_defaults(settings, name, dataset) | task | settings)
+    _check(config, dataset)
+    return dataclasses.replace(config, data=name or config.data), dataset

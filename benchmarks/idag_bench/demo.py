@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import idag_data
 from idag_bench import figures, run
 from idag_bench.console import show_table
 from idag_bench.defaults import resolve
@@ -17,13 +16,13 @@ def run_demo(out: Path, steps: int | None) -> None:
     length = {} if steps is None else {"steps": steps}
     results, states, records = {}, {}, {}
     for title, algorithm in _METHODS.items():
-        config = resolve(settings | length | {"algorithm": algorithm})
-        results[title], fitted = run.train(config, out / algorithm)
+        config, dataset = resolve(settings | length | {"algorithm": algorithm})
+        results[title], fitted = run.train(config, dataset, out / algorithm)
         states[title], records[title] = fitted.selected, RunFolder(out / algorithm).records()
 
     picture = out / "demo.png"
     graph = states["iDAG"].params["graph"].matrix
-    figures.demo(idag_data.load(_DATA), records, results, graph).savefig(picture, dpi=110)
+    figures.demo(dataset, records, results, graph).savefig(picture, dpi=110)
     print(
         "A small demonstration, not a benchmark: 1,797 handwritten digits and one seed.\n"
         "In training, colour gives the digit away. In the unseen domain it says nothing.\n"

@@ -1,4 +1,4 @@
-"""The progress bar of a training run."""
+"""Progress bars."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,28 +9,34 @@ from idag_bench.console import console, say
 
 
 @contextlib.contextmanager
-def training_progress(name: str, start: int, steps: int) -> Iterator[Callable[[dict], None]]:
-    """Yields the function to call with each record. A log file gets ten lines in place of a bar."""
+def counting(name: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yields a function that takes the count so far and figures to show beside it.
+
+    A log file gets ten lines in place of a bar.
+    """
     output = console(stderr=True)
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
-        TextColumn("{task.fields[figures]}"),
+        TextColumn("{task.fields[figures]}", markup=False),
         TimeRemainingColumn(elapsed_when_finished=True),
         console=output,
         disable=not output.is_terminal,
         refresh_per_second=4,
+        speed_estimate_period=600,
     )
-    task = bar.add_task(name, total=steps, completed=start, figures="compiling")
+    task = bar.add_task(name, total=total, completed=start, figures="compiling")
+    if bar.disable:
+        say(f"{name} {start}/{total}  compiling")
 
-    def advance(record: dict) -> None:
-        step, before = record["step"], bar.tasks[0].completed
-        figures = "  ".join(f"{key} {record[key]:.3g}" for key in ("loss", "h") if key in record)
-        bar.update(task, completed=step, figures=figures)
-        if bar.disable and step * 10 // steps > before * 10 // steps:
+    def advance(count: int, figures: str) -> None:
+        before = bar.tasks[0].completed
+        bar.update(task, completed=count, figures=figures)
+        if bar.disable and count * 10 // total > before * 10 // total:
             left = bar.tasks[0].time_remaining
-            say(f"{name} step {step}/{steps}  {figures}" + (f"  {left:.0f} s left" if left else ""))
+            parts = (f"{name} {count}/{total}", figures, f"{left:.0f} s left" if left else "")
+            say("  ".join(filter(None, parts)))
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield advance

@@ -1,8 +1,71 @@
-"""A run's result, for reading in a terminal."""
+"""Data and results, for reading in a terminal."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from idag_bench.console import show_table
+from idag_bench.console import say, show_table
+from idag_data import Dataset, Split
+from idag_data.checks import class_counts, warnings_about
+
+_MOST_CLASSES_ACROSS = 12
+_MOST_WARNINGS = 30
+_SCORES = {
+    "accuracy": ("accuracy", ".1%"),
+    "majority_rate": ("majority", ".1%"),
+    "balanced_accuracy": ("balanced", ".1%"),
+    "auc": ("AUC", ".3f"),
+    "calibration_error": ("calibration error", ".3f"),
+    "rmse": ("RMSE", ".4g"),
+    "mae": ("MAE", ".4g"),
+    "r2": ("R²", ".3f"),
+}
+
+
+def _counts(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
+    if not dataset.classes:
+        labels = [examples.y for examples in dataset.domains.values()]
+        return ["label's mean", "spread"], [[f"{y.mean():.4g}", f"{y.std():.4g}"] for y in labels]
+    counts = class_counts(dataset)
+    if len(dataset.classes) <= _MOST_CLASSES_ACROSS:
+        return list(dataset.classes), [[f"{count:,}" for count in own] for own in counts]
+    rows = [[f"{value:,}" for value in ((own > 0).sum(), own.min(), own.max())] for own in counts]
+    return ["classes", "smallest", "largest"], rows
+
+
+def show_data(dataset: Dataset, split: Split) -> None:
+    """Counts by domain and class, then the warnings."""
+    header, counts = _counts(dataset)
+    roles = dict.fromkeys(split.train, "train") | dict.fromkeys(split.test, "test")
+    rows = [
+        [name, roles.get(name, "unused"), f"{len(examples):,}", *own]
+        for (name, examples), own in zip(dataset.domains.items(), counts, strict=True)
+    ]
+    show_table(["domain", "role", "examples", *header], rows, text_columns=2, stderr=True)
+    found = warnings_about(dataset)
+    if len(split.train) == 1:
+        found.append("Only one domain trains, so nothing shows what changes between domains.")
+    for warning in found[:_MOST_WARNINGS]:
+        say(f"Warning: {warning}")
+    if len(found) > _MOST_WARNINGS:
+        say(f"There are {len(found) - _MOST_WARNINGS} more warnings of these kinds.")
+
+
+def show_scores(by_domain: Mapping[str, Any], roles: Mapping[str, str]) -> None:
+    """Each domain's scores, with their 95% intervals on the line below."""
+    shown = {key: style for key, style in _SCORES.items() if key in next(iter(by_domain.values()))}
+
+    def cell(values: Any, spec: str) -> str:
+        return "" if any(map(math.isnan, values)) else "–".join(format(v, spec) for v in values)
+
+    rows = []
+    for name, each in by_domain.items():
+        values = [cell([each[key]], spec) or "undefined" for key, (_, spec) in shown.items()]
+        bounds = [cell(each["intervals"].get(key, ()), spec) for key, (_, spec) in shown.items()]
+        rows.append([name, roles[name], f"{each['examples']:,}", *values])
+        rows.append(["", "95% interval", "", *(bound.replace("%–", "–") for bound in bounds)])
+    header = ["domain", "role", "examples", *(title for title, _ in shown.values())]
+    show_table(header, rows, text_columns=2)
 
 
 def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
@@ -25,19 +88,12 @@ def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
 
 
 def show_result(result: dict[str, Any]) -> None:
-    models = {f"step {result['step']} (selected)": result}
-    if result["last"]["step"] != result["step"]:
-        models[f"step {result['last']['step']} (last)"] = result["last"]
-    print(f"Accuracy of {result['algorithm']} on {result['data']}")
-    rows = [
-        [
-            name,
-            "unseen" if name == result["test_domain"] else "validation",
-            f"{scores['examples']:,}",
-            *(f"{model['accuracy'][name]:.1%}" for model in models.values()),
-        ]
-        for name, scores in result["scores"].items()
-    ]
-    show_table(["domain", "role", "examples", *models], rows, text_columns=2)
+    by = f"by validation {result['select_by']}" if result["selection"] == "validation" else "last"
+    print(f"{result['algorithm']} on {result['data']}, step {result['step']} (selected: {by})")
+    roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
+    show_scores(result["scores"], roles)
     if result["graph"]:
+        models = {f"step {result['step']} (selected)": result}
+        if result["last"]["step"] != result["step"]:
+            models[f"step {result['last']['step']} (last)"] = result["last"]
         _show_graphs(result, models)

@@ -1,5 +1,7 @@
 """One training run, from its config to its result."""
 
+import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,45 +11,131 @@ import numpy as np
 
 import idag_data
 import idag_jax
-from idag_bench.catalog import build_algorithm, uses_views
+from idag_bench.catalog import build_algorithm, build_backbone, uses_views
 from idag_bench.config import RunConfig
 from idag_bench.console import say
 from idag_bench.graph_summary import summarize_graph
-from idag_bench.progress import training_progress
+from idag_bench.preparation import Preparation, prepare
+from idag_bench.progress import counting
+from idag_bench.report import show_data
 from idag_bench.run_folder import RunFolder
-from idag_data import Examples, InputError, Split
+from idag_data import Dataset, Examples, InputError, Split
+from idag_data.checks import fingerprint
+from idag_data.pipeline import input_batches
 from idag_jax import Algorithm, State
-from idag_jax.training.checkpoint import CheckpointError
+from idag_jax.backbones.pretrained import PUBLISHED
+from idag_jax.backbones.weights import find_weights
+from idag_jax.training import scores
+from idag_jax.training.evaluate import predict_all
 
-Scores = dict[str, dict[str, float]]
-
-
-def _score(algorithm: Algorithm, state: State, domains: Mapping[str, Examples]) -> Scores:
-    return {
-        name: idag_jax.evaluate(algorithm, state, idag_data.evaluation_batches(examples))
-        for name, examples in domains.items()
-    }
+Scores = dict[str, dict[str, Any]]
 
 
-def _mean_accuracy(scores: Scores) -> float:
-    return float(np.mean([each["accuracy"] for each in scores.values()]))
+def _mean(by_domain: Scores, name: str) -> float:
+    """Over the domains in which the score is defined."""
+    values = [each[name] for each in by_domain.values() if not math.isnan(each.get(name, math.nan))]
+    return float(np.mean(values)) if values else math.nan
 
 
-def _describe(algorithm: Algorithm, state: State, split: Split) -> dict[str, Any]:
-    seen, unseen = _score(algorithm, state, split.validation), _score(algorithm, state, split.test)
-    test = next(iter(unseen.values()), {})
-    return {
-        "step": int(state.step),
-        "test_accuracy": test.get("accuracy"),
-        "test_loss": test.get("loss"),
-        "validation_accuracy": _mean_accuracy(seen),
-        "accuracy": {name: each["accuracy"] for name, each in (seen | unseen).items()},
-        "scores": seen | unseen,
-        "graph": summarize_graph(state),
-    }
+@dataclasses.dataclass(frozen=True)
+class _Training:
+    config: RunConfig
+    folder: RunFolder
+    preparation: Preparation
+    split: Split
+    algorithm: Algorithm
+
+    def score(self, state: State, domains: Mapping[str, Examples], intervals: bool) -> Scores:
+        found: Scores = {}
+        for name, examples in domains.items():
+            outputs = predict_all(self.algorithm.predict, state, input_batches(examples.x))
+            measure = scores.with_intervals if intervals else scores.scores
+            found[name] = measure(
+                self.algorithm.task, self.preparation.in_units(outputs), examples.y
+            )
+        return found
+
+    def validate(self, state: State) -> float:
+        config, step = self.config, int(state.step)
+        by_domain = self.score(state, self.split.validation, intervals=False)
+        self.folder.append({"step": step, "validation": by_domain})
+        if config.selection == "last":
+            return step
+        if "graph" in state.params and step <= config.idag.warmup_steps:
+            return math.nan  # Never selected: without its graph, the model is not yet iDAG.
+        sign = -1 if config.select_by in scores.LOWER_IS_BETTER else 1
+        return sign * _mean(by_domain, config.select_by)
+
+    def describe(self, state: State) -> dict[str, Any]:
+        seen = self.score(state, self.split.validation, intervals=True)
+        unseen = self.score(state, self.split.test, intervals=True)
+        test = next(iter(unseen.values()), {})
+        return {
+            "step": int(state.step),
+            "test_accuracy": test.get("accuracy"),
+            "test_loss": test.get("loss"),
+            "validation_accuracy": _mean(seen, "accuracy"),
+            "accuracy": {name: each.get("accuracy") for name, each in (seen | unseen).items()},
+            "scores": seen | unseen,
+            "graph": summarize_graph(state),
+        }
+
+    def fit(self, start: int) -> idag_jax.FitResult:
+        config, checkpoints = self.config, self.folder.checkpoints
+        say(f"Resuming at step {start}" if start else "Starting the input pipeline")
+        batches = idag_data.training_batches(
+            {name: self.preparation.for_training(each) for name, each in self.split.train.items()},
+            config.batch_size,
+            seed=config.seed,
+            views=uses_views(config),
+            augmented=config.augment,
+        )
+        with counting(f"{config.algorithm} step", config.steps, start) as advance:
+
+            def log(record: dict[str, float]) -> None:
+                self.folder.append(record)
+                figures = (f"{key} {record[key]:.3g}" for key in ("loss", "h") if key in record)
+                advance(int(record["step"]), "  ".join(figures))
+
+            try:
+                return idag_jax.fit(
+                    self.algorithm,
+                    batches,
+                    steps=config.steps,
+                    seed=config.seed,
+                    validate=self.validate,
+                    validate_every=config.validate_every,
+                    checkpoint_dir=checkpoints.folder,
+                    checkpoint_every=config.checkpoint_every,
+                    log=log,
+                    log_every=config.log_every,
+                )
+            except idag_jax.NonFiniteError as error:
+                saved = checkpoints.steps()
+                left = (
+                    f"The last good checkpoint is step {saved[-1]}."
+                    if saved
+                    else "Nothing was saved."
+                )
+                raise InputError(f"{error} {left} Try a lower learning_rate.") from error
 
 
-def _check_runnable(config: RunConfig, algorithm: Algorithm, split: Split) -> None:
+def _weights(config: RunConfig, folder: RunFolder, start: int) -> Path | None:
+    """The file that the backbone starts from. A resumed run has its own."""
+    if config.backbone not in PUBLISHED or config.model.weights == "none":
+        return None
+    if start:
+        return folder.weights if config.frozen else None
+    source = config.model.weights
+    source = PUBLISHED[config.backbone].repository if source == "default" else source
+    say(f"Getting the weights {source}")
+    if not config.frozen and jax.default_backend() == "cpu":
+        say("Fine-tuning on a CPU takes seconds a step. With --frozen the whole run takes minutes.")
+    return find_weights(source)
+
+
+def _check_fit(config: RunConfig, split: Split) -> None:
+    """Finds what would fail later, before anything slow is done or anything is written."""
     devices = jax.local_device_count()
     if config.batch_size % devices:
         raise InputError(f"batch_size must be a multiple of {devices}, the number of devices.")
@@ -56,19 +144,23 @@ def _check_runnable(config: RunConfig, algorithm: Algorithm, split: Split) -> No
             f"{config.algorithm} needs views, and these training domains have none "
             "that do not come from the test domain."
         )
-    x = next(idag_data.evaluation_batches(next(iter(split.train.values())), 1))["x"]
+    shape = idag_data.fit_encoding(examples.x for examples in split.train.values()).shape
+    x, key = jax.ShapeDtypeStruct((1, *shape), np.float32), jax.random.key(0)
     try:
-        jax.eval_shape(algorithm.init, jax.random.key(0), {"x": x[:, None]})
+        if config.frozen:
+            x, _ = jax.eval_shape(build_backbone(config, None).init_with_output, key, x)
+        batch = {"x": jax.ShapeDtypeStruct((1, *x.shape), np.float32)}
+        jax.eval_shape(build_algorithm(config, idag_jax.Regression()).init, key, batch)
     except ValueError as error:
         raise InputError(f"{config.backbone} does not fit this data: {error}") from error
 
 
-def train(config: RunConfig, out: Path) -> tuple[dict[str, Any], idag_jax.FitResult]:
-    """Trains, or resumes, the run in `out`. The test domain is read only once training is over."""
-    folder = RunFolder(out)
-    start = folder.check_resumable(config)
-    say(f"Loading {config.data}")
-    dataset = idag_data.load(config.data, data_dir=config.data_dir, seed=config.seed)
+def train(
+    config: RunConfig, dataset: Dataset, out: Path
+) -> tuple[dict[str, Any], idag_jax.FitResult]:
+    """Trains, or resumes, the run in `out`. The test domain is scored only after training."""
+    folder, digest = RunFolder(out), fingerprint(dataset)
+    start = folder.check_resumable(config, digest)
     split = idag_data.split(
         dataset,
         test_domain=config.test_domain,
@@ -76,49 +168,23 @@ def train(config: RunConfig, out: Path) -> tuple[dict[str, Any], idag_jax.FitRes
         validation_share=config.validation_share,
         seed=config.seed,
     )
-    algorithm = build_algorithm(config, idag_jax.Classification(len(dataset.classes)))
-    _check_runnable(config, algorithm, split)
+    show_data(dataset, split)
+    _check_fit(config, split)
+    if not uses_views(config):
+        split = split.map(lambda examples: dataclasses.replace(examples, views={}))
+    weights = _weights(config, folder, start)
+    preparation, split = prepare(config, dataset.classes, split, weights)
+    algorithm = build_algorithm(config, preparation.task, weights)
+    training = _Training(config, folder, preparation, split, algorithm)
+
     domains = {"train_domains": list(split.train), "test_domain": next(iter(split.test), None)}
-    folder.begin(config, {"classes": dataset.classes, **domains}, start)
+    facts = domains | dataclasses.asdict(preparation) | {"data_fingerprint": digest}
+    folder.begin(config, facts, start)
+    if config.frozen and weights and not start:
+        folder.keep_weights(weights)
+    fitted = training.fit(start)
 
-    def validate(state: State) -> float:
-        scores = _score(algorithm, state, split.validation)
-        folder.append({"step": int(state.step), "validation": scores})
-        return _mean_accuracy(scores) if config.selection == "validation" else int(state.step)
-
-    say(f"Resuming at step {start}" if start else "Starting the input pipeline and compiling")
-    batches = idag_data.training_batches(
-        split.train, config.batch_size, seed=config.seed, views=uses_views(config)
-    )
-    with training_progress(config.algorithm, start, config.steps) as advance:
-
-        def log(record: dict[str, float]) -> None:
-            folder.append(record)
-            advance(record)
-
-        try:
-            fitted = idag_jax.fit(
-                algorithm,
-                batches,
-                steps=config.steps,
-                seed=config.seed,
-                validate=validate,
-                validate_every=config.validate_every,
-                checkpoint_dir=folder.checkpoints.folder,
-                checkpoint_every=config.checkpoint_every,
-                log=log,
-                log_every=config.log_every,
-            )
-        except CheckpointError as error:
-            raise InputError(str(error)) from error
-        except idag_jax.NonFiniteError as error:
-            saved = folder.checkpoints.steps()
-            left = (
-                f"The last good checkpoint is step {saved[-1]}." if saved else "Nothing was saved."
-            )
-            raise InputError(f"{error} {left} Try a lower learning_rate.") from error
-
-    last = _describe(algorithm, fitted.state, split)
+    last = training.describe(fitted.state)
     same = int(fitted.selected.step) == last["step"]
     peaks = [record["peak_h"] for record in folder.records() if "peak_h" in record]
     result = {
@@ -127,7 +193,8 @@ def train(config: RunConfig, out: Path) -> tuple[dict[str, Any], idag_jax.FitRes
         "seed": config.seed,
         **domains,
         "selection": config.selection,
-        **(last if same else _describe(algorithm, fitted.selected, split)),
+        "select_by": config.select_by,
+        **(last if same else training.describe(fitted.selected)),
         "peak_h": max([*peaks, last["graph"]["h"]]) if last["graph"] else None,
         "last": last,
     }

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import platform
+import shutil
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from idag_jax.training.checkpoint import Checkpoints
 FORMAT_VERSION = 1
 
 _LIBRARIES = ("idag-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_MAY_CHANGE = {"steps", "checkpoint_every", "log_every", "data_dir"}
+_MAY_CHANGE = {"steps", "checkpoint_every", "log_every", "data", "data_dir", "skip_unreadable"}
 
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are written as null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -42,6 +45,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.weights = self.path / "backbone.safetensors"
         self._config = self.path / "config.json"
         self._metrics = self.path / "metrics.jsonl"
         self._result = self.path / "result.json"
@@ -59,11 +63,14 @@ class RunFolder:
     def config(self) -> RunConfig:
         return build_config(flatten(self.description()["config"]))
 
-    def check_resumable(self, config: RunConfig) -> int:
-        """The step that training goes on from. Refuses a folder that holds anything else's work."""
+    def check_resumable(self, config: RunConfig, fingerprint: str) -> int:
+        """The step that training goes on from. Refuses a folder that holds anything else's work.
+
+        The data may have moved, but not changed.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
-        ours = (self._config, self._metrics, self._result, self.checkpoints.folder)
+        ours = (self._config, self._metrics, self._result, self.weights, self.checkpoints.folder)
         if not any(path.exists() for path in ours):
             return 0
         saved, wanted = (flatten(dataclasses.asdict(each)) for each in (self.config(), config))
@@ -77,6 +84,11 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
                 "Repeat those to resume it, or choose another --out."
+            )
+        if step and fingerprint != self.description()["data_fingerprint"]:
+            raise InputError(
+                f"{self.path} holds a run on other data: examples or labels have changed since. "
+                "Choose another --out."
             )
         if step > config.steps:
             raise InputError(f"{self.path} has reached step {step}, past --steps {config.steps}.")
@@ -95,6 +107,12 @@ class RunFolder:
         write_json(self._config, description)
         kept = (json.dumps(record) + "\n" for record in self.records() if record["step"] <= step)
         write_text(self._metrics, "".join(kept))
+
+    def keep_weights(self, weights: Path) -> None:
+        """A frozen backbone is in no checkpoint, so the run keeps a copy of its file."""
+        partial = self.weights.with_suffix(".partial")
+        shutil.copyfile(weights, partial)
+        partial.replace(self.weights)
 
     def append(self, record: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

@@ -1,6 +1,7 @@
 """Data for domain generalization: source → split → batches."""
 
 from idag_data.dataset import Dataset, Examples
+from idag_data.encoding import fit_encoding
 from idag_data.errors import InputError
 from idag_data.pipeline import evaluation_batches, training_batches
 from idag_data.sources import load
@@ -12,6 +13,7 @@ __all__ = [
     "InputError",
     "Split",
     "evaluation_batches",
+    "fit_encoding",
     "load",
     "split",
     "training_batches",

@@ -1,21 +1,32 @@
 """What every source produces."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from idag_data.errors import InputError
+
+
+class Rows(Protocol):
+    """Inputs that can be counted and subset: an array, `ImageFiles` or `TableRows`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Any, /) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Examples:
     """One domain's examples, or some of them."""
 
-    x: NDArray[Any]
-    """[rows, ...]. Pixels may be uint8, and then reach the model divided by 255."""
+    x: Rows
+    """Pixels may be uint8, and then reach the model divided by 255."""
     y: NDArray[Any]
-    views: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """Arrays paired with `x` row by row, each under the name of the domain whose look it has."""
+    views: Mapping[str, Rows] = field(default_factory=dict)
+    """Inputs paired with `x` row by row, each under the name of the domain whose look it has."""
     twins: str | None = None
     """Domains with the same value show the same objects row by row, and are split alike."""
 
@@ -33,3 +44,17 @@ class Dataset:
 
     domains: dict[str, Examples]
     classes: tuple[str, ...]
+    """Empty if the labels are numbers to regress on."""
+    notices: tuple[str, ...] = ()
+    """What the source left out or found odd."""
+
+
+def by_domain(
+    examples: Examples, domain: NDArray[np.integer], names: tuple[str, ...]
+) -> dict[str, Examples]:
+    """Deals the rows out to `names`. A row whose domain is −1 goes nowhere."""
+    rows = {name: np.flatnonzero(domain == index) for index, name in enumerate(names)}
+    domains = {name: examples.take(own) for name, own in rows.items() if len(own)}
+    if not domains:
+        raise InputError("No example has both a label and a domain.")
+    return domains

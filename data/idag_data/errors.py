@@ -1,6 +1,7 @@
 """Mistakes that a user can mend, worded so that they can."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 
 _MOST_NAMES_SHOWN = 20
@@ -16,13 +17,18 @@ def listed(names: Iterable[object]) -> str:
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + more
 
 
+def fold(name: str) -> str:
+    """One spelling for names that differ only in letter case, spaces or underscores."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+
+
 def choose(name: str, options: Iterable[str], kind: str) -> str:
-    """The option that `name` means, whatever its letter case, or an error with the nearest ones."""
+    """The option that `name` means, however it is typed, or an error with the nearest ones."""
     options = list(options)
     if name in options:
         return name
-    folded = {option.casefold(): option for option in options}
-    wanted = name.strip().casefold()
+    folded = {fold(option): option for option in options}
+    wanted = fold(name)
     if wanted in folded and len(folded) == len(options):
         return folded[wanted]
     close = [key for key in folded if key.endswith(f".{wanted}")]

@@ -6,10 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from idag_data.dataset import Examples
+from idag_data import augment
+from idag_data.dataset import Examples, Rows
+from idag_data.errors import InputError
+from idag_data.images import ImageFiles, open_image, resized
+from idag_data.tables.source import TableRows
 
 Batch = dict[str, Any]
+
+_VALUES_IN_AN_EVALUATION_BATCH = 16 * 224 * 224 * 3
+_MOST_ROWS_IN_AN_EVALUATION_BATCH = 256
 
 
 @functools.cache
@@ -37,9 +45,9 @@ def _rows_at(step: Any, size: int, batch_size: int, seed: int, domain: int) -> A
     return tf.random_index_shuffle(index=positions % size, seed=seeds, max_index=last, rounds=8)
 
 
-def _reader(examples: Examples, num_views: int) -> Callable[[Any], Batch]:
+def _array_reader(examples: Examples, num_views: int) -> Callable[[Any], Batch]:
     tf = tensorflow()
-    arrays = [examples.x, *(examples.views.values() if num_views else ())]
+    arrays = map(_array, [examples.x, *(examples.views.values() if num_views else ())])
     tensors = [(tf.constant(array), _scale(array)) for array in arrays]
     labels = tf.constant(examples.y)
 
@@ -54,37 +62,118 @@ def _reader(examples: Examples, num_views: int) -> Callable[[Any], Batch]:
     return read
 
 
+def _map(dataset: Any, function: Callable[..., Any]) -> Any:
+    tf = tensorflow()
+    return dataset.map(tf.autograph.experimental.do_not_convert(function), tf.data.AUTOTUNE)
+
+
+def _array_stream(domains: list[Examples], num_views: int) -> Callable[[Any], Any]:
+    tf = tensorflow()
+    readers = [_array_reader(examples, num_views) for examples in domains]
+
+    def gather(step: Any, rows: Any) -> Batch:
+        parts = [read(rows[:, domain]) for domain, read in enumerate(readers)]
+        return {name: tf.stack([part[name] for part in parts], axis=1) for name in parts[0]}
+
+    return lambda steps: _map(steps, gather)
+
+
+def _image_stream(
+    domains: list[Examples], batch_size: int, seed: int, augmented: bool
+) -> Callable[[Any], Any]:
+    """Pillow decodes, because TensorFlow's decoder misreads rotation, palettes and transparency."""
+    tf = tensorflow()
+    files: list[Any] = [examples.x for examples in domains]
+    paths, size = np.concatenate([each.paths for each in files]), files[0].size
+    labels = tf.constant(np.concatenate([examples.y for examples in domains]))
+    offsets = np.cumsum([0, *map(len, files)])[:-1]
+    count = batch_size * len(domains)
+
+    def deal(step: Any, rows: Any) -> tuple[Any, Any]:
+        shape = [count, augment.CROP_DRAWS + augment.COLOUR_DRAWS]
+        draws = tf.random.stateless_uniform(shape, [tf.constant(seed, tf.int64), step])
+        return tf.reshape(rows + offsets, [count]), draws
+
+    def decode(row: int, draws: NDArray[np.floating]) -> tuple[NDArray[np.uint8], str]:
+        try:
+            if augmented:
+                return augment.read_cropped(paths[row], size, draws), ""
+            return resized(open_image(paths[row], size), size, size), ""
+        except InputError as error:  # Raised here, it would come out buried in TensorFlow's own.
+            return np.zeros((size, size, 3), np.uint8), str(error)
+
+    def read(row: Any, draws: Any) -> Batch:
+        crop, colour = draws[: augment.CROP_DRAWS], draws[augment.CROP_DRAWS :]
+        pixels, problem = tf.numpy_function(decode, [row, crop], (tf.uint8, tf.string))
+        x = tf.cast(tf.ensure_shape(pixels, (size, size, 3)), tf.float32) * _scale(np.uint8())
+        x = augment.flip_and_jitter(tf, x, colour) if augmented else x
+        return {"x": x, "y": tf.gather(labels, row), "problem": problem}
+
+    def unflatten(batch: Batch) -> Batch:
+        shape = (batch_size, len(domains))
+        return batch | {k: tf.reshape(batch[k], shape + batch[k].shape[1:]) for k in ("x", "y")}
+
+    return lambda steps: _map(_map(steps, deal).unbatch(), read).batch(count).map(unflatten)
+
+
+def _checked(batch: Batch) -> Batch:
+    for problem in filter(None, batch.pop("problem", ())):
+        raise InputError(f"An image has become unreadable: {problem.decode()}")
+    return batch
+
+
 def training_batches(
-    domains: Mapping[str, Examples], batch_size: int, *, seed: int = 0, views: bool = False
+    domains: Mapping[str, Examples],
+    batch_size: int,
+    *,
+    seed: int = 0,
+    views: bool = False,
+    augmented: bool = True,
 ) -> Callable[[int], Iterator[Batch]]:
     """A function from a first step to an endless stream of [batch_size, domain, ...] batches.
 
     Every domain gives `batch_size` examples to every batch, and each of its examples once an epoch.
     A batch depends on the seed and the step alone, so the stream starts anywhere at once. With
-    `views`, batches also carry the examples' `views` and `view_mask`.
+    `views`, batches also carry the examples' `views` and `view_mask`. Image files are streamed from
+    disk and `augmented`; arrays are used as they are.
     """
     tf = tensorflow()
-    num_views = max(len(examples.views) for examples in domains.values()) if views else 0
-    readers = [(_reader(examples, num_views), len(examples)) for examples in domains.values()]
+    parts = list(domains.values())
+    if isinstance(parts[0].x, ImageFiles):
+        stream = _image_stream(parts, batch_size, seed, augmented)
+    else:
+        stream = _array_stream(parts, max(len(part.views) for part in parts) if views else 0)
 
-    def batch_at(step: Any) -> Batch:
-        parts = [
-            read(_rows_at(step, size, batch_size, seed, domain))
-            for domain, (read, size) in enumerate(readers)
-        ]
-        return {name: tf.stack([part[name] for part in parts], axis=1) for name in parts[0]}
+    def rows_at(step: Any) -> tuple[Any, Any]:
+        rows = [_rows_at(step, len(part), batch_size, seed, i) for i, part in enumerate(parts)]
+        return step, tf.stack(rows, axis=1)
 
     def batches(start_step: int = 0) -> Iterator[Batch]:
-        steps = tf.data.Dataset.range(start_step, 2**40)
-        mapped = steps.map(tf.autograph.experimental.do_not_convert(batch_at), tf.data.AUTOTUNE)
-        return mapped.prefetch(2).as_numpy_iterator()
+        steps = _map(tf.data.Dataset.range(start_step, 2**40), rows_at)
+        return map(_checked, stream(steps).prefetch(2).as_numpy_iterator())
 
     return batches
 
 
-def evaluation_batches(examples: Examples, batch_size: int = 256) -> Iterator[Batch]:
-    """Every example once, in order, as [rows, ...] arrays. The last batch may be short."""
-    for start in range(0, len(examples), batch_size):
-        rows = slice(start, start + batch_size)
-        x = examples.x[rows]
-        yield {"x": x.astype(np.float32) * _scale(x), "y": examples.y[rows]}
+def _array(x: Rows) -> NDArray[Any]:
+    if isinstance(x, TableRows):
+        raise InputError("A table must be encoded first: see idag_data.fit_encoding.")
+    return x.pixels() if isinstance(x, ImageFiles) else np.asarray(x)
+
+
+def input_batches(x: Rows, batch_size: int | None = None) -> Iterator[NDArray[np.float32]]:
+    """Every input once, in order and unaugmented. By default, large inputs come a few at a time."""
+    if batch_size is None:
+        fitting = _VALUES_IN_AN_EVALUATION_BATCH // max(_array(x[:1]).size, 1)
+        batch_size = min(max(fitting, 1), _MOST_ROWS_IN_AN_EVALUATION_BATCH)
+    for start in range(0, len(x), batch_size):
+        values = _array(x[start : start + batch_size])
+        yield values.astype(np.float32) * _scale(values)
+
+
+def evaluation_batches(examples: Examples, batch_size: int | None = None) -> Iterator[Batch]:
+    """`input_batches` with their labels, as [rows, ...] arrays. The last batch may be short."""
+    start = 0
+    for x in input_batches(examples.x, batch_size):
+        yield {"x": x, "y": examples.y[start : start + len(x)]}
+        start += len(x)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,10 @@ class Split:
     train: dict[str, Examples]
     validation: dict[str, Examples]
     test: dict[str, Examples]
+
+    def map(self, function: Callable[[Examples], Examples]) -> "Split":
+        parts = (self.train, self.validation, self.test)
+        return Split(*({name: function(each) for name, each in part.items()} for part in parts))
 
 
 def _hold_out(name: str, examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:

@@ -1,4 +1,4 @@
-"""Sets from TensorFlow Datasets."""
+"""Access to TensorFlow Datasets."""
 
 from pathlib import Path
 from typing import Any
@@ -7,12 +7,17 @@ from idag_data.errors import InputError
 from idag_data.pipeline import tensorflow
 
 
-def prepared(name: str, data_dir: Path | None, advice: str) -> Any:
-    """The set's builder. It downloads from the set's own source if need be, never from a bucket."""
+def library() -> Any:
     tensorflow()
     import tensorflow_datasets as tfds
 
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # try_gcs=False leaves metadata look-ups on.
+    return tfds
+
+
+def prepared(name: str, data_dir: Path | None, advice: str) -> Any:
+    """The set's builder. It downloads from the set's own source if need be, never from a bucket."""
+    tfds = library()
     try:
         builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)
         if not builder.is_prepared():

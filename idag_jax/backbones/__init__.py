@@ -2,5 +2,6 @@
 
 from idag_jax.backbones.convnet import ConvNet
 from idag_jax.backbones.mlp import MLP
+from idag_jax.backbones.pretrained import pretrained
 
-__all__ = ["MLP", "ConvNet"]
+__all__ = ["MLP", "ConvNet", "pretrained"]

@@ -1,8 +1,10 @@
 """A small convolutional network for digits."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
@@ -18,6 +20,7 @@ class ConvNet(nn.Module):
     instance_norm: bool = True
     """After the first convolution. It takes out each image's colours and contrast."""
     dropout: float = 0.0
+    dtype: Any = None
 
     @nn.compact
     def __call__(
@@ -29,7 +32,7 @@ class ConvNet(nn.Module):
         for layer, width in enumerate(self.widths):
             normed = self.instance_norm and layer == 0
             padding = "SAME" if layer and min(shape[1:3]) < 28 else "VALID"
-            x = nn.Conv(width, (3, 3), padding=padding, use_bias=not normed)(x)
+            x = nn.Conv(width, (3, 3), padding=padding, use_bias=not normed, dtype=self.dtype)(x)
             x = nn.InstanceNorm()(x) if normed else x
             x = nn.relu(_max_pool(x) if layer in (0, 2) else x)
             if not x.size:
@@ -38,7 +41,15 @@ class ConvNet(nn.Module):
 
 
 def _max_pool(x: Array) -> Array:
-    """2×2 pooling as a reshape, whose gradient is far cheaper on CPUs than a window's."""
+    """2×2 pooling by selection, whose gradient is far cheaper on CPUs than a window's.
+
+    Not `max`: its gradient counts the entries equal to the maximum, and when XLA recomputes them
+    with other rounding it divides by zero.
+    """
     rows, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return x.reshape(rows, height // 2, 2, width // 2, 2, channels).max((2, 4))
+    x = x.reshape(rows, height // 2, 2, width // 2, 2, channels)
+    for axis in (2, 3):
+        first, second = jnp.unstack(x, axis=axis)
+        x = jnp.where(first >= second, first, second)
+    return x

@@ -1,6 +1,7 @@
 """The multilayer perceptron."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 from jaxtyping import Array, Float
@@ -14,10 +15,13 @@ class MLP(nn.Module):
 
     widths: Sequence[int] = (390, 390)
     dropout: float = 0.0
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Float[Array, "rows features"]:
         x = x.reshape(len(x), -1)
         for width in self.widths:
-            x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(nn.Dense(width)(x)))
+            x = nn.Dropout(self.dropout, deterministic=not train)(
+                nn.relu(nn.Dense(width, dtype=self.dtype)(x))
+            )
         return x

@@ -43,10 +43,10 @@ def _header(selection: Selection) -> dict[str, Any]:
     }
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # Slow to import, and many programs never save.
+def _orbax() -> Any:
+    import orbax.checkpoint  # Slow to import, and many programs never save.
 
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler())
+    return orbax.checkpoint
 
 
 class Checkpoints:
@@ -60,29 +60,41 @@ class Checkpoints:
 
     def save(self, state: State, selection: Selection) -> None:
         path = self.folder / str(int(state.step))
-        _checkpointer().save(path, _leaves(state) | _header(selection), force=True)
+        _orbax().PyTreeCheckpointer().save(path, _leaves(state) | _header(selection), force=True)
 
     def keep_last_two_and(self, *selected: int) -> None:
         for step in set(self.steps()[:-2]) - set(selected):
             shutil.rmtree(self.folder / str(step))
 
-    def restore(self, step: int, like: State) -> tuple[State, Selection]:
-        """The state saved at `step`, placed as `like` is, on however many devices."""
-        path = self.folder / str(step)
+    def _read(self, step: int, wanted: dict[str, Any]) -> dict[str, Any]:
+        ocp, path = _orbax(), self.folder / str(step)
+        wanted = dict.fromkeys([*wanted, *_header(Selection())], 0)
+        as_numpy = dict.fromkeys(wanted, ocp.RestoreArgs(restore_type=np.ndarray))
         try:
-            saved = _checkpointer().restore(path, _leaves(like) | _header(Selection()))
+            arguments = ocp.args.PyTreeRestore(wanted, restore_args=as_numpy, partial_restore=True)
+            saved = ocp.PyTreeCheckpointer().restore(path, args=arguments)
         except Exception as error:  # Orbax raises a bare Exception for a damaged file.
             cause = str(error).partition("\n")[0][:300]
-            raise CheckpointError(
-                f"The checkpoint {path} is damaged, or belongs to another model: {cause}"
-            ) from error
+            raise CheckpointError(f"The checkpoint {path} is damaged: {cause}") from error
         if saved["format_version"] > FORMAT_VERSION:
             raise CheckpointError(f"The checkpoint {path} needs a newer release of idag-jax.")
-        for name, leaf in _leaves(like).items():
-            if saved[name].shape != leaf.shape:
+        return saved
+
+    def selection(self, step: int) -> Selection:
+        saved = self._read(step, {})
+        return Selection(int(saved["selection.step"]), float(saved["selection.score"]))
+
+    def restore(self, step: int, like: State) -> State:
+        """The leaves that `like` has, from the checkpoint at `step`, as NumPy arrays."""
+        saved = self._read(step, _leaves(like))
+
+        def leaf_at(path: Any, leaf: Any) -> Any:
+            value = saved[_name(path)] if leaf.size else np.zeros(leaf.shape, leaf.dtype)
+            if not isinstance(value, np.ndarray) or value.shape != leaf.shape:
                 raise CheckpointError(
-                    f"The checkpoint {path} belongs to another model: "
-                    f"its {name} has shape {saved[name].shape}, not {leaf.shape}."
+                    f"The checkpoint {self.folder / str(step)} belongs to another model: "
+                    f"it has no {_name(path)} of shape {leaf.shape}."
                 )
-        state = jax.tree.map_with_path(lambda path, leaf: saved.get(_name(path), leaf), like)
-        return state, Selection(saved["selection.step"], saved["selection.score"])
+            return value
+
+        return jax.tree.map_with_path(leaf_at, like)

@@ -1,29 +1,29 @@
 """Outputs and scores for held-out data, with every example counted once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_jax.tasks import Classification, Task
 from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.scores import scores
 from idag_jax.training.sharding import Layout
 
 
 def predict_all(
-    algorithm: Algorithm,
-    state: State,
+    predict: Callable[[Any, Any], Any],
+    state: Any,
     inputs: Iterable[Any],
     devices: Sequence[Any] | None = None,
 ) -> NDArray[np.floating]:
-    """The outputs for a stream of [rows, ...] arrays of any lengths.
+    """``predict(state, x)`` for a stream of [rows, ...] arrays of any lengths.
 
     Short arrays are padded to the longest so far, so that a last, smaller one compiles nothing.
     """
     layout = Layout(devices)
-    predict = jax.jit(algorithm.predict)
+    predict = jax.jit(predict)
     state = jax.device_put(state, layout.replicated)
     outputs: list[Any] = []
     size = 0
@@ -38,14 +38,6 @@ def predict_all(
     return np.concatenate([np.asarray(values)[:rows] for values, rows in outputs])
 
 
-def _scores(task: Task, outputs: NDArray[np.floating], y: NDArray[Any]) -> dict[str, float]:
-    losses = np.asarray(task.loss(jax.numpy.asarray(outputs), jax.numpy.asarray(y)), np.float64)
-    scores = {"examples": len(y), "loss": float(losses.mean())}
-    if isinstance(task, Classification):
-        scores["accuracy"] = float(np.mean(outputs.argmax(-1) == y))
-    return scores
-
-
 def evaluate(
     algorithm: Algorithm,
     state: State,
@@ -53,7 +45,10 @@ def evaluate(
     *,
     devices: Sequence[Any] | None = None,
 ) -> dict[str, float]:
-    """`examples`, mean `loss` and, for classification, `accuracy`.
+    """`examples`, `loss`, and the scores of the task.
+
+    Classification: `accuracy`, `majority_rate`, `balanced_accuracy`, `auc`, `calibration_error`.
+    Regression: `rmse`, `mae`, `r2`.
 
     Here a batch has no domain axis: `x` is [rows, ...], and `y` and an optional `mask` are [rows].
     """
@@ -65,5 +60,5 @@ def evaluate(
             labels.append(np.asarray(batch["y"])[kept])
             yield np.asarray(batch["x"])[kept]
 
-    outputs = predict_all(algorithm, state, inputs(), devices)
-    return _scores(algorithm.task, outputs, np.concatenate(labels))
+    outputs = predict_all(algorithm.predict, state, inputs(), devices)
+    return scores(algorithm.task, outputs, np.concatenate(labels))

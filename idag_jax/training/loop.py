@@ -119,9 +119,10 @@ def fit(
 
     selected, selection = None, Selection()
     if checkpoints and saved:
-        state, selection = checkpoints.restore(step, state)
+        state = copy(jax.device_put(checkpoints.restore(step, state), layout.replicated))
+        selection = checkpoints.selection(step)
         if selection.step >= 0:
-            selected, _ = checkpoints.restore(selection.step, state)
+            selected = jax.device_put(checkpoints.restore(selection.step, state), layout.replicated)
 
     take_step = jax.jit(algorithm.step, donate_argnums=0, out_shardings=layout.replicated)
     outer = jax.jit(algorithm.outer, donate_argnums=0, out_shardings=layout.replicated)

@@ -7,7 +7,7 @@ from idag_bench.config import build_config, flatten, read_assignments, read_toml
 from idag_bench.defaults import resolve
 from idag_data import InputError
 
-BASE = {"data": "colored-mnist", "algorithm": "idag"}
+BASE = {"data": "palette-digits", "algorithm": "idag"}
 
 
 def test_typed_values_get_their_keys_types():
@@ -65,6 +65,6 @@ def test_mistakes_are_explained(assignment, message):
 
 
 def test_a_resolved_config_survives_json():
-    config = resolve(BASE | {"model.widths": [3], "idag.bottleneck": 7, "test_domain": "None"})
-    assert config.idag.max_penalty == 1e8
+    config, _ = resolve(BASE | {"model.widths": [3], "idag.bottleneck": 7, "test_domain": "None"})
+    assert config.rice.consistency_weight == 0.25
     assert build_config(flatten(json.loads(json.dumps(dataclasses.asdict(config))))) == config

@@ -1,0 +1,127 @@
+"""From a split to what an algorithm trains on, and the record of how."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from idag_bench.config import RunConfig, class_numbers
+from idag_bench.frozen import cached_features
+from idag_data import Examples, InputError, Split, fit_encoding
+from idag_data.dataset import Rows
+from idag_data.encoding import Encoding
+from idag_jax import Classification, Regression
+from idag_jax.tasks import Task
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """All that was fitted on the training split, apart from the model."""
+
+    classes: tuple[str, ...]
+    encoding: Encoding
+    feature_scale: float = 1.0
+    """Divides a frozen backbone's features."""
+    class_weights: tuple[float, ...] | None = None
+    class_shares: tuple[float, ...] = ()
+    """As training saw them: with the domains balanced and the classes weighted."""
+    target_mean: float = 0.0
+    target_spread: float = 1.0
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Preparation":
+        fields = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
+        fields = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        fields["encoding"] = Encoding.from_json(stored["encoding"])
+        return cls(**fields)
+
+    @property
+    def task(self) -> Task:
+        return (
+            Classification(len(self.classes), self.class_weights) if self.classes else Regression()
+        )
+
+    def for_training(self, examples: Examples) -> Examples:
+        if self.classes:
+            return examples
+        y = (examples.y - self.target_mean) / self.target_spread
+        return dataclasses.replace(examples, y=y.astype(np.float32))
+
+    def in_units(self, outputs: Any) -> Any:
+        """Undoes the target's standardisation; logits pass unchanged."""
+        return outputs if self.classes else outputs * self.target_spread + self.target_mean
+
+
+def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
+    def apply(examples: Examples) -> Examples:
+        x = function(examples.x)
+        views = {look: function(view) for look, view in examples.views.items()}
+        return dataclasses.replace(examples, x=x, views=views)
+
+    return split.map(apply)
+
+
+def _frozen(
+    config: RunConfig, weights: Path, split: Split, shape: tuple[int, ...]
+) -> tuple[Split, float]:
+    inputs: list[Rows] = []
+
+    def collect(x: Rows) -> Rows:
+        inputs.append(x)
+        return x
+
+    _map_inputs(split, collect)
+    features = iter(cached_features(config, weights, shape, inputs))
+    split = _map_inputs(split, lambda _: next(features))
+    scale = (
+        float(np.sqrt(np.mean([np.mean(np.asarray(e.x) ** 2) for e in split.train.values()])))
+        or 1.0
+    )
+    return _map_inputs(split, lambda x: np.asarray(x) / scale), scale
+
+
+def _class_weights(config: RunConfig, classes: tuple[str, ...], shares: NDArray[Any]) -> Any:
+    """Scaled so that the mean weight of a training example is 1."""
+    if not config.class_weights:
+        return None
+    if [word.casefold() for word in config.class_weights] == ["balanced"]:
+        weights = 1 / np.where(shares > 0, shares, 1)
+    else:
+        given = class_numbers(config.class_weights, classes, "--class-weights, if not balanced,")
+        weights = np.array([given.get(name, 1.0) for name in classes])
+    if not weights.all():
+        raise InputError("A class's weight must be above 0.")
+    return weights / (weights @ shares)
+
+
+def _fit_labels(config: RunConfig, classes: tuple[str, ...], split: Split) -> dict[str, Any]:
+    labels = [examples.y for examples in split.train.values()]
+    pooled = np.concatenate(labels)
+    if len(np.unique(pooled)) < 2:
+        only = classes[pooled[0]] if classes else pooled[0]
+        raise InputError(
+            f"Every training example has the label {only}, so there is nothing to learn."
+        )
+    if not classes:
+        return {"target_mean": float(pooled.mean()), "target_spread": float(pooled.std())}
+    shares = np.mean([np.bincount(y, minlength=len(classes)) / len(y) for y in labels], axis=0)
+    weights = _class_weights(config, classes, shares)
+    if weights is None:
+        return {"class_shares": tuple(shares)}
+    return {"class_shares": tuple(shares * weights), "class_weights": tuple(weights)}
+
+
+def prepare(
+    config: RunConfig, classes: tuple[str, ...], split: Split, weights: Path | None
+) -> tuple[Preparation, Split]:
+    """Fits the preprocessing on the training part, and encodes the inputs of all three."""
+    labels = _fit_labels(config, classes, split)
+    encoding = fit_encoding(examples.x for examples in split.train.values())
+    split, scale = _map_inputs(split, encoding), 1.0
+    if config.frozen and weights:
+        split, scale = _frozen(config, weights, split, encoding.shape)
+    return Preparation(classes, encoding, scale, **labels), split

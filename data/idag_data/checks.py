@@ -1,0 +1,70 @@
+"""What a user should know about their data before training on it."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from idag_data.dataset import Dataset, Rows
+from idag_data.errors import listed
+from idag_data.images import ImageFiles
+from idag_data.tables.checks import table_warnings
+from idag_data.tables.source import TableRows
+
+_WIDEST_GAP_IN_SHARES = 0.3
+
+
+def class_counts(dataset: Dataset) -> NDArray[np.integer]:
+    """[domain, class]"""
+    size = len(dataset.classes)
+    return np.array([np.bincount(each.y, minlength=size) for each in dataset.domains.values()])
+
+
+def _class_warnings(dataset: Dataset) -> Iterator[str]:
+    counts, names = class_counts(dataset), list(dataset.domains)
+    for name, own in zip(names, counts, strict=True):
+        if absent := [dataset.classes[index] for index in np.flatnonzero(own == 0)]:
+            yield f"Domain {name} has no example of class {listed(absent)}."
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    gaps = np.ptp(shares, axis=0)
+    widest = len(gaps) - 1 - int(np.argmax(gaps[::-1].round(6)))
+    if gaps[widest] > _WIDEST_GAP_IN_SHARES:
+        share = shares[:, widest]
+        yield (
+            f"Class shares differ widely: {dataset.classes[widest]} is {share.min():.0%} of "
+            f"{names[share.argmin()]} and {share.max():.0%} of {names[share.argmax()]}. Accuracy "
+            "will mislead, so read the balanced accuracy and the AUC."
+        )
+
+
+def warnings_about(dataset: Dataset) -> list[str]:
+    """The source's notices, then what is odd about the classes, the columns and the files."""
+    found = [*dataset.notices, *(_class_warnings(dataset) if dataset.classes else ())]
+    inputs = {name: examples.x for name, examples in dataset.domains.items()}
+    if frames := {name: x.frame for name, x in inputs.items() if isinstance(x, TableRows)}:
+        found += table_warnings(frames)
+    if files := [x for x in inputs.values() if isinstance(x, ImageFiles)]:
+        repeats = pd.Series(np.concatenate([x.digests for x in files])).duplicated()
+        if repeats.any():
+            first = np.concatenate([x.paths for x in files])[repeats][0]
+            found.append(f"{repeats.sum():,} images duplicate another file, such as {first}.")
+    return found
+
+
+def _content(x: Rows) -> bytes | NDArray[np.generic]:
+    if isinstance(x, ImageFiles):
+        return "".join(x.digests).encode()
+    if isinstance(x, TableRows):
+        return x.frame.to_csv(index=False, header=False, lineterminator="\n").encode()
+    return np.ascontiguousarray(x)
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """A digest of the examples and their labels, wherever they are stored."""
+    digest = hashlib.sha256(repr((list(dataset.domains), dataset.classes)).encode())
+    for examples in dataset.domains.values():
+        digest.update(_content(examples.x))  # type: ignore[arg-type]
+        digest.update(examples.y.tobytes())
+    return digest.hexdigest()

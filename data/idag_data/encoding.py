@@ -1,0 +1,116 @@
+"""Preprocessing that is fitted on the training split and stored with a run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from idag_data.dataset import Rows
+from idag_data.errors import InputError, listed
+from idag_data.images import ImageFiles
+from idag_data.tables.cells import Kind
+from idag_data.tables.source import TableRows
+
+MAX_FEATURES = 20_000
+
+
+@dataclass(frozen=True)
+class Column:
+    """A number is standardised; a category becomes centred indicators.
+
+    Either way a blank or an unseen category is encoded as zeros: the training average.
+    """
+
+    name: str
+    kind: Kind
+    mean: float = 0.0
+    spread: float = 0.0
+    """0 for a column that did not vary in training, which is then always encoded as 0."""
+    shares: dict[str, float] | None = None
+
+    @property
+    def features(self) -> list[str]:
+        return [self.name] if self.shares is None else [f"{self.name}={key}" for key in self.shares]
+
+    def encode(self, values: pd.Series) -> NDArray[np.floating]:
+        if self.shares is None:
+            scaled = (values.to_numpy(float) - self.mean) / (self.spread or np.inf)
+            return np.nan_to_num(scaled)[:, None]
+        codes = pd.Index(list(self.shares)).get_indexer(pd.Index(values))[:, None]
+        centred = (codes == np.arange(len(self.shares))) - np.array([*self.shares.values()], "f")
+        return np.where(codes < 0, 0, centred)
+
+
+def _fit_column(name: str, values: pd.Series) -> Column:
+    if not pd.api.types.is_numeric_dtype(values):
+        shares = values[values != ""].value_counts(normalize=True).sort_index()
+        return Column(name, "category", shares={str(k): float(v) for k, v in shares.items()})
+    if values.nunique() < 2:
+        return Column(name, "number")
+    return Column(name, "number", float(values.mean()), float(values.std(ddof=0)))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """From a source's inputs to what the pipeline takes."""
+
+    kind: Literal["images", "array", "table"]
+    shape: tuple[int, ...]
+    """Of one encoded example."""
+    scale: float = 1.0
+    """Divides an array that is not uint8."""
+    columns: tuple[Column, ...] = ()
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Encoding":
+        columns = tuple(Column(**column) for column in stored["columns"])
+        return cls(stored["kind"], tuple(stored["shape"]), stored["scale"], columns)
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return {column.name: column.kind for column in self.columns}
+
+    def __call__(self, x: Rows) -> Rows:
+        if isinstance(x, TableRows) != (self.kind == "table"):
+            raise InputError(f"This model takes {'table rows' if self.columns else 'images'}.")
+        if isinstance(x, TableRows):
+            if list(x.frame.columns) != list(self.kinds):
+                raise InputError(f"This model takes the columns {listed(self.kinds)}.")
+            encoded = [column.encode(x.frame[column.name]) for column in self.columns]
+            return np.concatenate(encoded, axis=1, dtype=np.float32)
+        if isinstance(x, ImageFiles):
+            return x if self.kind == "images" else self.match_channels(x.pixels(*self.shape[:2]))
+        array = np.asarray(x)
+        if array.shape[1:] != self.shape:
+            raise InputError(
+                f"This model takes examples of shape {self.shape}, not {array.shape[1:]}."
+            )
+        return array if array.dtype == np.uint8 else (array / self.scale).astype(np.float32)
+
+    def match_channels(self, rgb: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if self.shape[-1] not in (1, 3):
+            raise InputError(f"This model takes arrays of shape {self.shape}, not image files.")
+        if self.shape[-1] == 3:
+            return rgb
+        return (rgb @ [[0.299], [0.587], [0.114]]).round().astype(np.uint8)
+
+
+def fit_encoding(inputs: Iterable[Any]) -> Encoding:
+    """`inputs` are the training split's, and no others."""
+    parts = list(inputs)
+    if isinstance(parts[0], ImageFiles):
+        return Encoding("images", (parts[0].size, parts[0].size, 3))
+    if isinstance(parts[0], TableRows):
+        frame = pd.concat(part.frame for part in parts)
+        columns = tuple(_fit_column(name, frame[name]) for name in frame.columns)
+        width = sum(len(column.features) for column in columns)
+        if not 0 < width <= MAX_FEATURES:
+            raise InputError(f"The columns make {width:,} features, not 1 to {MAX_FEATURES:,}.")
+        return Encoding("table", (width,), columns=columns)
+    largest = max(max(float(part.max()), -float(part.min())) for part in parts)
+    return Encoding(
+        "array", parts[0].shape[1:], 255.0 if parts[0].dtype == np.uint8 else max(largest, 1)
+    )

@@ -1,0 +1,138 @@
+"""Folders of images: a user's own, and the benchmark sets as they are distributed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from idag_data.dataset import Dataset
+from idag_data.errors import InputError, fold, listed
+from idag_data.images import check_images, images_under, is_hidden, is_image
+from idag_data.labels import labelled
+from idag_data.options import Options
+
+_MOST_FILES_NAMED = 50
+
+
+class Entry(NamedTuple):
+    """An image file and what it is filed under."""
+
+    path: Path
+    label: str
+    domain: str
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+
+
+def _loose_images(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if is_image(path) and not path.is_dir())
+
+
+def _entries(folder: Path, domain: str) -> list[Entry]:
+    return [
+        Entry(path, sub.name, domain) for sub in _subfolders(folder) for path in images_under(sub)
+    ]
+
+
+def image_dataset(
+    entries: Sequence[Entry], options: Options, training: bool, notices: Iterable[str] = ()
+) -> Dataset:
+    """Checks every file, and gives all domains one list of classes."""
+    notes = list(notices)
+    files, problems = check_images([entry.path for entry in entries], options.image_size)
+    if problems:
+        named = "\n  ".join(list(problems.values())[:_MOST_FILES_NAMED])
+        count = f"{len(problems):,} of {len(entries):,} images"
+        if not options.skip_unreadable:
+            raise InputError(
+                f"{count} cannot be read:\n  {named}\nMend them, or pass --skip-unreadable."
+            )
+        notes.append(f"Skipped {count}, which cannot be read:\n  {named}")
+    kept = np.array([row for row in range(len(entries)) if row not in problems], int)
+    labels, domains = ([getattr(entries[row], key) for row in kept] for key in ("label", "domain"))
+    return labelled(files[kept], labels, domains, options, notices=notes, training=training)
+
+
+def load_folder(root: Path, options: Options, training: bool) -> Dataset:
+    """`domain/class/image`, or `class/image` as a single domain."""
+    domains = {folder: _entries(folder, folder.name) for folder in _subfolders(root)}
+    if sum(map(len, domains.values())) < sum(len(_loose_images(folder)) for folder in domains):
+        domains = {root: _entries(root, root.resolve().name)}
+    entries = [entry for own in domains.values() for entry in own]
+    if not entries:
+        raise InputError(f"{root} holds no images laid out as domain/class/image.")
+    only, *others = domains
+    if not others and only != root and not any(map(_loose_images, _subfolders(only))):
+        return load_folder(only, options, training)  # An archive's wrapping folder.
+    notices = [
+        f"{folder} holds no images in class folders." for folder, own in domains.items() if not own
+    ]
+    if loose := [path for folder in sorted({root, *domains}) for path in _loose_images(folder)]:
+        notices.append(f"Left out images that are in no class folder: {listed(loose)}.")
+    return image_dataset(entries, options, training, notices)
+
+
+class Benchmark(NamedTuple):
+    """What to fetch, and each domain's name followed by the other names that its folder has."""
+
+    source: str
+    domains: tuple[tuple[str, ...], ...]
+
+
+BENCHMARKS = {
+    "pacs": Benchmark(
+        "PACS (Li, Yang, Song and Hospedales, 2017)",
+        (("art_painting",), ("cartoon",), ("photo",), ("sketch",)),
+    ),
+    "vlcs": Benchmark(
+        "VLCS (Fang, Xu and Rockmore, 2013)",
+        (("Caltech101", "CALTECH"), ("LabelMe",), ("SUN09", "SUN"), ("VOC2007", "PASCAL")),
+    ),
+    "office-home": Benchmark(
+        "Office-Home (Venkateswara, Eusebio, Chakraborty and Panchanathan, 2017)",
+        (("Art",), ("Clipart",), ("Product",), ("Real World", "RealWorld")),
+    ),
+    "domain-net": Benchmark(
+        "the six archives of DomainNet (Peng and others, 2019)",
+        (("clipart",), ("infograph",), ("painting",), ("quickdraw",), ("real",), ("sketch",)),
+    ),
+}
+
+
+def _places(folder: Path, depth: int) -> Iterator[Path]:
+    level = [folder]
+    for _ in range(depth):
+        yield from level
+        level = [sub for parent in level for sub in _subfolders(parent)]
+
+
+def _benchmark_entries(folder: Path, domain: str) -> list[Entry]:
+    """VLCS's first release has `full`, which `train` and `crossval` repeat, and `test`."""
+    parts = [folder / "full", folder / "test"] if (folder / "full").is_dir() else [folder]
+    return [entry for part in parts if part.is_dir() for entry in _entries(part, domain)]
+
+
+def load_benchmark(name: str, options: Options, training: bool) -> Dataset:
+    """Finds the domains' folders in `data_dir`, or up to two folders below it."""
+    benchmark = BENCHMARKS[name]
+    root = None if options.data_dir is None else Path(options.data_dir).expanduser()
+    for place in _places(root, 3) if root and root.is_dir() else ():
+        present = {fold(folder.name): folder for folder in _subfolders(place)}
+        found = {
+            names[0]: present[fold(spelling)]
+            for names in benchmark.domains
+            for spelling in names
+            if fold(spelling) in present
+        }
+        if len(found) == len(benchmark.domains):
+            entries = [e for domain, own in found.items() for e in _benchmark_entries(own, domain)]
+            return image_dataset(entries, options, training)
+    raise InputError(
+        (f"{name} is not in {root}. " if root else f"{name} is not downloaded for you. ")
+        + f"Get {benchmark.source}, unpack it so that the folders "
+        f"{listed(names[0] for names in benchmark.domains)} lie side by side, and pass their "
+        "parent as --data-dir."
+    )

@@ -1,0 +1,132 @@
+"""`tfds:NAME`: any classification set of TensorFlow Datasets, with all its splits pooled."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from idag_data.cache import cache_folder
+from idag_data.dataset import Dataset
+from idag_data.errors import InputError, choose, listed
+from idag_data.folders import Entry, image_dataset
+from idag_data.labels import labelled
+from idag_data.options import Options
+from idag_data.tables.cells import Kind
+from idag_data.tables.source import table_dataset
+from idag_data.tfds import library, prepared
+
+_ADVICE = "If you have it already, pass its TensorFlow Datasets folder as --data-dir."
+_LARGEST_IN_MEMORY = 64 * 64 * 3
+_BY_CONFIG = "config"
+
+
+def _leaves(features: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested features, or a batch of them, under names such as `attributes/smiling`."""
+    if not isinstance(features, Mapping | library().features.FeaturesDict):
+        return {prefix.rstrip("/"): features}
+    return {
+        k: v for name, sub in features.items() for k, v in _leaves(sub, f"{prefix}{name}/").items()
+    }
+
+
+def _builders(name: str, options: Options) -> list[Any]:
+    """One for the set or, when its configs are the domains, one for each of those."""
+    if not re.fullmatch(r"\w+(/[\w.=,-]+)?(:[\d.*]+)?", name):
+        raise InputError(f"{name!r} is not NAME, NAME/CONFIG or NAME:VERSION.")
+    folder = None if options.data_dir is None else Path(options.data_dir).expanduser()
+    configs = []
+    if "/" not in name and options.domain in (None, _BY_CONFIG):
+        root = (folder or Path(library().core.constants.DATA_DIR)) / name
+        configs = sorted({path.parent.parent.name for path in root.glob("*/*/dataset_info.json")})
+        if not configs and not root.is_dir():
+            first = prepared(name, folder, _ADVICE)
+            configs = [config.name for config in first.BUILDER_CONFIGS]
+    return [prepared(each, folder, _ADVICE) for each in [f"{name}/{c}" for c in configs] or [name]]
+
+
+def _cells(feature: Any, values: Any) -> list[Any]:
+    if isinstance(feature, library().features.ClassLabel):
+        return [feature.int2str(int(value)) if value >= 0 else "" for value in values]
+    return [
+        value.decode(errors="replace") if isinstance(value, bytes) else value for value in values
+    ]
+
+
+def _batches(builder: Any, names: list[str], undecoded: str | None = None) -> Any:
+    decoders = {undecoded: library().decode.SkipDecoding()} if undecoded else None
+    for split in sorted(builder.info.splits):
+        examples = builder.as_dataset(split=split, decoders=decoders)
+        wanted = examples.map(lambda example: {name: _leaves(example)[name] for name in names})
+        yield from wanted.batch(256).as_numpy_iterator()
+
+
+def _frame(builder: Any, names: list[str]) -> pd.DataFrame:
+    """The named features as columns; a vector makes several."""
+    features, parts = _leaves(builder.info.features), []
+    for batch in _batches(builder, names):
+        columns = {}
+        for name, values in batch.items():
+            for index, column in enumerate(values.reshape(len(values), -1).T):
+                columns[f"{name}{index}" if values.ndim > 1 else name] = _cells(
+                    features[name], column
+                )
+        parts.append(pd.DataFrame(columns))
+    return pd.concat(parts).assign(**{_BY_CONFIG: getattr(builder.builder_config, "name", "all")})
+
+
+def _exported(builder: Any, image: str) -> list[Path]:
+    """TFRecords cannot be read at random, so the encoded images are copied to the cache, once."""
+    files = sorted(Path(builder.data_dir).iterdir())
+    stamp = json.dumps([image, *([str(f), f.stat().st_size, f.stat().st_mtime_ns] for f in files)])
+    folder = cache_folder() / f"tfds-{hashlib.sha256(stamp.encode()).hexdigest()[:16]}"
+    count = builder.info.splits.total_num_examples
+    paths = [folder / str(row // 1000) / str(row) for row in range(count)]
+    if not (folder / "complete").exists():
+        encoded = (each for batch in _batches(builder, [image], image) for each in batch[image])
+        for path, content in zip(paths, encoded, strict=True):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        (folder / "complete").touch()
+    return paths
+
+
+def load_tfds(name: str, options: Options, kinds: Mapping[str, Kind] | None) -> Dataset:
+    """The domains are the feature that `options.domain` names, or else the set's configs."""
+    builders, types = _builders(name, options), library().features
+    info = builders[0].info
+    features = _leaves(info.features)
+    supervised = [key for key in info.supervised_keys or () if isinstance(key, str)]
+    labels = [key for key, feature in features.items() if isinstance(feature, types.ClassLabel)]
+    guesses = supervised[1:] or [key for key in labels if key == "label"]
+    guesses = guesses or [key for key in labels if key != options.domain]
+    if not options.label and len(guesses) != 1:
+        raise InputError(f"Name the feature to predict with --label. Features: {listed(features)}.")
+    label = choose(options.label or guesses[0], features, "feature")
+    domain = choose(options.domain or _BY_CONFIG, [*features, _BY_CONFIG], "feature")
+    named = [key for key in (label, domain) if key in features]
+    if nested := [key for key in named if features[key].shape]:
+        raise InputError(f"Feature {nested[0]!r} must have one value for each example.")
+
+    images = [key for key, feature in features.items() if isinstance(feature, types.Image)]
+    if not images:
+        fixed = [key for key, feature in features.items() if None not in feature.shape]
+        frame = pd.concat([_frame(builder, fixed) for builder in builders], ignore_index=True)
+        frame = frame if domain == _BY_CONFIG else frame.drop(columns=_BY_CONFIG)
+        options = dataclasses.replace(options, label=label, domain=domain)
+        return table_dataset(frame, f"tfds:{name}", options, kinds)
+
+    image = next(key for key in (*supervised[:1], "image", *images) if key in images)
+    frame = pd.concat([_frame(builder, named) for builder in builders]).astype(str)
+    shape, training = features[image].shape, kinds is None
+    if None not in shape and np.prod(shape) <= _LARGEST_IN_MEMORY:
+        x = np.concatenate([batch[image] for b in builders for batch in _batches(b, [image])])
+        return labelled(x, frame[label], frame[domain], options, training=training)
+    paths = [path for builder in builders for path in _exported(builder, image)]
+    entries = list(map(Entry, paths, frame[label], frame[domain]))
+    return image_dataset(entries, options, training)

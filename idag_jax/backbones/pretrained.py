@@ -1,0 +1,114 @@
+"""Image backbones with published weights, each behind its own normalisation."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from idag_jax.backbones.resnet import ResNet
+from idag_jax.backbones.vit import ViT
+from idag_jax.backbones.weights import find_weights, read_weights
+
+Colour = tuple[float, float, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    """A network, where its weights are, and how its inputs were normalised."""
+
+    network: ResNet | ViT
+    repository: str
+    mean: Colour = (0.485, 0.456, 0.406)
+    std: Colour = (0.229, 0.224, 0.225)
+    renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+PUBLISHED = {
+    "resnet18": Published(ResNet(), "timm/resnet18.a1_in1k"),
+    "resnet50": Published(ResNet((3, 4, 6, 3), bottleneck=True), "timm/resnet50.a1_in1k"),
+    "dinov2-small": Published(
+        ViT(width=384, heads=6, patch=14, grid=37, layer_scale=True, epsilon=1e-6),
+        "facebook/dinov2-small",
+    ),
+    "vit-base": Published(
+        ViT(),
+        "google/vit-base-patch16-224",
+        mean=(0.5, 0.5, 0.5),
+        std=(0.5, 0.5, 0.5),
+        renames={
+            "layernorm.": "vit.layernorm.",
+            "embeddings.cls": "vit.embeddings.cls",
+            "embeddings.position": "vit.embeddings.position",
+            "embeddings.patch": "vit.embeddings.patch",
+            "encoder.": "vit.encoder.",
+            "norm1": "layernorm_before",
+            "norm2": "layernorm_after",
+            "mlp.fc1": "intermediate.dense",
+            "mlp.fc2": "output.dense",
+        },
+    ),
+}
+
+
+class Pretrained(nn.Module):
+    """Takes grey or RGB pixels in [0, 1]. `init` gives the published weights, also when nested."""
+
+    network: nn.Module
+    mean: Colour
+    std: Colour
+    image_size: int | None
+    dropout: float
+    initial_variables: Callable[[], Any] | None
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool = False) -> Float[Array, "rows features"]:
+        if x.ndim != 4 or x.shape[-1] not in (1, 3):
+            raise ValueError(f"It takes grey or RGB images, not inputs of shape {x.shape[1:]}.")
+        if self.is_initializing() and self.initial_variables:
+            for collection, variables in self.initial_variables().items():
+                self.put_variable(collection, "network", variables)
+        if self.image_size and x.shape[1:3] != (self.image_size,) * 2:
+            x = jax.image.resize(
+                x, (len(x), self.image_size, self.image_size, x.shape[-1]), "linear"
+            )
+        features = self.network((x - jnp.array(self.mean)) / jnp.array(self.std), train)
+        return nn.Dropout(self.dropout, deterministic=not train)(features)
+
+
+def pretrained(
+    name: Literal["resnet18", "resnet50", "dinov2-small", "vit-base"] | str,
+    *,
+    weights: str | Path | None = "default",
+    image_size: int | None = None,
+    dropout: float = 0.0,
+    freeze_statistics: bool = True,
+    dtype: Any = None,
+) -> nn.Module:
+    """A backbone for images with values in [0, 1], of shape [rows, height, width, 1 or 3].
+
+    Args:
+        name: The network.
+        weights: A safetensors file, a repository of the Hugging Face hub, "default" for the
+            network's usual one, or None for random weights.
+        image_size: If given, images of another size are resized to this.
+        dropout: On the features.
+        freeze_statistics: Whether a ResNet keeps its batch statistics while it trains.
+        dtype: What to compute in, such as `jnp.bfloat16`. Weights and features stay float32.
+    """
+    if name not in PUBLISHED:
+        raise ValueError(f"Unknown backbone {name!r}. Choices: {', '.join(PUBLISHED)}.")
+    published = PUBLISHED[name]
+    network = published.network.clone(dtype=dtype)
+    if isinstance(network, ResNet):
+        network = network.clone(freeze_statistics=freeze_statistics)
+    initial = None
+    if weights is not None:
+        path = find_weights(published.repository if weights == "default" else weights)
+        variables = read_weights(path, network, published.renames)
+        initial = lambda: jax.tree.map(jnp.asarray, variables)  # noqa: E731
+    return Pretrained(network, published.mean, published.std, image_size, dropout, initial)

@@ -1,0 +1,120 @@
+"""Scores of a model's outputs on one domain, and their 95% intervals. NaN means undefined."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import logsumexp, softmax
+
+from idag_jax.tasks import Classification, Task
+
+Floats = NDArray[np.float64]
+Interval = tuple[float, float]
+
+LOWER_IS_BETTER = ("loss", "calibration_error", "rmse", "mae")
+
+_Z = 1.959964
+_CALIBRATION_BINS = 10
+_RESAMPLES = 200
+
+
+def _recalls(right: NDArray[np.bool_], y: NDArray[Any]) -> tuple[Floats, Floats]:
+    """Hits and examples, for each class that is present."""
+    counts = np.bincount(y).astype(float)
+    return np.bincount(y, right)[counts > 0].astype(float), counts[counts > 0]
+
+
+def _auc(log_probabilities: Floats, y: NDArray[Any]) -> tuple[float, float]:
+    """The mean one-against-the-rest AUC of the classes present, and DeLong's variance of it."""
+    present = np.unique(y)
+    if len(present) < 2:
+        return np.nan, np.nan
+    areas, influence = [], np.zeros(len(y))
+    for label in present:
+        own, score = y == label, log_probabilities[:, label]
+        for side, beats in ((own, True), (~own, False)):
+            others = np.sort(score[~side])
+            ranks = others.searchsorted(score[side]) + others.searchsorted(score[side], "right")
+            share = ranks / (2 * len(others))
+            placement = share if beats else 1 - share
+            influence[side] += (placement - placement.mean()) / side.sum()
+        areas.append(placement.mean())
+    return float(np.mean(areas)), float(np.sum((influence / len(present)) ** 2))
+
+
+def _log_probabilities(outputs: Floats) -> Floats:
+    return outputs - logsumexp(outputs, axis=1, keepdims=True)
+
+
+def _per_example(task: Task, outputs: Floats, y: NDArray[Any]) -> Floats:
+    """The columns that `_averages` needs, so that a resample costs little."""
+    if not isinstance(task, Classification):
+        return np.column_stack([outputs[:, 0] - y, y])
+    losses = -_log_probabilities(outputs)[np.arange(len(y)), y]
+    return np.column_stack([losses, softmax(outputs, axis=1).max(1), outputs.argmax(1) == y])
+
+
+def _averages(task: Task, table: Floats) -> dict[str, float]:
+    if not isinstance(task, Classification):
+        error, y = table.T
+        loss = np.mean(error**2)
+        r2 = 1 - loss / y.var() if y.var() else np.nan
+        return {"loss": loss, "rmse": np.sqrt(loss), "mae": np.abs(error).mean(), "r2": r2}
+    losses, confidence, right = table.T
+    bins = np.minimum(np.nan_to_num(confidence) * _CALIBRATION_BINS, _CALIBRATION_BINS - 1)
+    gaps = np.bincount(bins.astype(int), confidence - right)
+    return {"loss": losses.mean(), "calibration_error": np.abs(gaps).sum() / len(table)}
+
+
+def scores(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, float]:
+    """In float64. Class weights play no part, not even in the loss."""
+    outputs, y = np.asarray(outputs, np.float64), np.ravel(y)
+    found = _averages(task, _per_example(task, outputs, y))
+    if isinstance(task, Classification):
+        hits, counts = _recalls(outputs.argmax(1) == y, y)
+        found |= {
+            "accuracy": hits.sum() / len(y),
+            "majority_rate": counts.max() / len(y),
+            "balanced_accuracy": float(np.mean(hits / counts)),
+            "auc": _auc(_log_probabilities(outputs), y)[0],
+        }
+    return {"examples": len(y), **{name: float(value) for name, value in found.items()}}
+
+
+def _wilson(share: float, count: float) -> Interval:
+    half = _Z * np.sqrt(share * (1 - share) * count + _Z**2 / 4)
+    centre = share * count + _Z**2 / 2
+    return max((centre - half) / (count + _Z**2), 0), min((centre + half) / (count + _Z**2), 1)
+
+
+def intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Interval]:
+    """Wilson's intervals for the shares, at the sample size that their variance amounts to.
+
+    So a perfect score on few examples is not shown as certain. The other scores get ±1.96 bootstrap
+    standard errors.
+    """
+    outputs, y = np.asarray(outputs, np.float64), np.ravel(y)
+    table, rng = _per_example(task, outputs, y), np.random.default_rng(0)
+    resampled = [_averages(task, rng.choice(table, len(table))) for _ in range(_RESAMPLES)]
+    found = {}
+    for name, value in _averages(task, table).items():
+        half = _Z * np.std([each[name] for each in resampled]) if len(y) > 1 else np.nan
+        low, high = (-np.inf, 1) if name == "r2" else (0, np.inf)
+        found[name] = tuple(np.clip([value - half, value + half], low, high))
+    if isinstance(task, Classification):
+        hits, counts = _recalls(outputs.argmax(1) == y, y)
+        smoothed = (hits + 1) / (counts + 2)
+        variance = np.sum(smoothed * (1 - smoothed) / counts) / len(counts) ** 2
+        auc, auc_variance = _auc(_log_probabilities(outputs), y)
+        found |= {
+            "accuracy": _wilson(hits.sum() / len(y), len(y)),
+            "balanced_accuracy": _wilson(
+                float(np.mean(hits / counts)), smoothed.mean() * (1 - smoothed.mean()) / variance
+            ),
+            "auc": _wilson(auc, auc * (1 - auc) / auc_variance if auc_variance else counts.min()),
+        }
+    return {name: (float(low), float(high)) for name, (low, high) in found.items()}
+
+
+def with_intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Any]:
+    return {**scores(task, outputs, y), "intervals": intervals(task, outputs, y)}

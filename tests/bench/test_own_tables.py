@@ -1,0 +1,120 @@
+import io
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from idag_bench import load_run
+from idag_bench.predict import as_text
+from tests.support import write_hospitals
+
+TABLE = ["--data", "patients.csv", "--domain", "dataset", "--ignore", "id", "--missing", "chol=0"]
+BINARY = ["--label", "num", "--positive", "1,2,3,4"]
+
+
+@pytest.fixture
+def train(idag, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_hospitals(tmp_path / "patients.csv")
+
+    def run(*arguments):
+        outcome = idag(
+            "train", *TABLE, "--algorithm", "erm", "--steps", 200, "--out", "run", *arguments
+        )
+        result = tmp_path / "run/result.json"
+        return json.loads(result.read_text()) if outcome.code == 0 else outcome.err
+
+    return run
+
+
+def table(outcome):
+    assert outcome.code == 0, outcome.err
+    return pd.read_csv(io.StringIO(outcome.out))
+
+
+def test_train_evaluate_and_predict_agree(train, idag, tmp_path):
+    result = train(*BINARY, "--test-domain", "Hungary", "--algorithm", "idag", "--select-by", "auc")
+    assert result["scores"]["Hungary"]["auc"] > 0.9
+    frame = pd.read_csv("patients.csv")
+    frame[frame.dataset == "Hungary"].drop(columns="dataset").to_csv("site.csv", index=False)
+    idag("evaluate", "run", "--data", "site.csv", "--json", "scores.json")
+    scores = json.loads((tmp_path / "scores.json").read_text())["scores"]["all"]
+    assert scores["loss"] == pytest.approx(result["test_loss"], rel=1e-5)
+
+    clean = table(idag("predict", "run", "patients.csv", "--probabilities"))
+    assert clean.input[0] == "patients.csv:2"
+    right = (clean.label == "positive") == (frame.num > 0)
+    assert right[frame.dataset == "Hungary"].mean() == result["test_accuracy"]
+    model = load_run("run")
+    np.testing.assert_allclose(model(frame)[:, 1], clean.probability_positive, atol=1e-5)
+    np.testing.assert_allclose(model(frame.iloc[0].to_dict()), model(frame)[:1], atol=1e-5)
+
+    other = frame[["oldpeak", "cp", "chol", "age"]].rename(columns=str.upper).assign(note="12 kg")
+    other.replace({"CHOL": {0: np.nan}}).to_csv("other.csv", sep=";", decimal=",", index=False)
+    assert table(idag("predict", "run", "other.csv")).probability.equals(clean.probability)
+
+    frame[:1].assign(cp="new").to_csv("new.csv", index=False)
+    frame[:1].drop(columns="age").to_csv("short.csv", index=False)
+    outcome = idag("predict", "run", "short.csv", "new.csv")
+    assert (outcome.code, len(outcome.out.splitlines())) == (1, 2)
+    assert "unseen in training, taken as blank: new" in outcome.err
+    assert "short.csv lacks columns that the model needs: age" in outcome.err
+
+    seen = np.mean(
+        [(frame.num[frame.dataset == site] > 0).mean() for site in result["train_domains"]]
+    )
+    moved = table(
+        idag("predict", "run", "patients.csv", "--probabilities", "--class-shares", "positive=0.1")
+    )
+    odds = [t.probability_positive / t.probability_negative for t in (moved, clean)]
+    np.testing.assert_allclose(odds[0] / odds[1], (0.1 / 0.9) / (seen / (1 - seen)), rtol=0.03)
+
+
+def test_regression_is_in_the_labels_units(train, idag):
+    frame = pd.read_csv("patients.csv")
+    frame.assign(num=5000 + 10.5 * frame.age).to_csv("patients.csv", index=False)
+    result = train(
+        "--label", "num", "--test-domain", "Hungary", "--backbone", "linear", "--steps", 500
+    )
+    assert result["test_accuracy"] is None
+    assert result["scores"]["Hungary"]["rmse"] < 10
+    predicted = table(idag("predict", "run", "patients.csv")).label
+    np.testing.assert_allclose(predicted, 5000 + 10.5 * frame.age, atol=25)
+
+
+def test_balanced_weights_lift_the_rare_class(train):
+    frame = pd.read_csv("patients.csv")
+    means = []
+    for out, weights in (("plain", []), ("weighted", ["--class-weights", "balanced"])):
+        train("--label", "num", "--positive", ">2", "--set", "selection=last", *weights)
+        means.append(load_run("run")(frame)[:, 1].mean())
+        shares = load_run("run").preparation.class_shares
+        shutil.move("run", out)
+    assert means[1] > 1.3 * means[0]
+    assert shares == pytest.approx((0.5, 0.5))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "--label"),
+        ([*BINARY, "--frozen"], "A table takes --backbone linear or mlp"),
+        ([*BINARY, "--select-by", "rmse"], "not a score of classification"),
+        ([*BINARY, "--class-weights", "positve=2"], "Did you mean positive"),
+        (["--label", "num", "--positive", ">9"], "nothing to learn"),
+    ],
+)
+def test_mistakes_leave_nothing(train, tmp_path, arguments, message):
+    assert message in train(*arguments).splitlines()[-1]
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_is_no_run_is_explained(idag, tmp_path):
+    assert "is not a run" in idag("predict", tmp_path, "a.csv").err
+
+
+def test_names_do_not_become_formulas():
+    names = ["=1+1", "@x", "-2+cmd|a", "-1", "+", "HIV+"]
+    assert list(map(as_text, names)) == ["'=1+1", "'@x", "'-2+cmd|a", "-1", "+", "HIV+"]

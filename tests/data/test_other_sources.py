@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+
+import idag_data
+from idag_data import InputError
+from idag_data.tfds import library
+
+
+def test_npz_vectors_and_images(tmp_path):
+    x = np.arange(4 * 3 * 8 * 8, dtype=np.uint8).reshape(4, 3, 8, 8)
+    np.savez(tmp_path / "a.npz", X=x, y=np.array([b"b", b"a", b"a", b"b"]), domain=[10, 2, 10, 2.0])
+    dataset = idag_data.load(tmp_path / "a.npz")
+    assert (list(dataset.domains), dataset.classes) == (["2", "10"], ("a", "b"))
+    np.testing.assert_array_equal(dataset.domains["2"].x[1, ..., 2], x[3, 2])
+    assert dataset.domains["2"].y.tolist() == [0, 1]
+
+    np.savez(tmp_path / "b.npz", x=np.eye(3), y=[[0.5], [1.5], [-2]])
+    dataset = idag_data.load(tmp_path / "b.npz")
+    assert list(dataset.domains["all"].x.frame) == ["x0", "x1", "x2"]
+    assert dataset.domains["all"].y.tolist() == [0.5, 1.5, -2]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": np.eye(2), "labels": [0, 1]}, "lacks the array y. It has: x, labels"),
+        ({"x": np.eye(2), "y": np.eye(2)}, "one value for each of x's 2 rows"),
+        ({"x": np.eye(2), "y": np.array([{}, {}])}, "plain arrays"),
+        ({"x": [[np.inf], [0]], "y": [0, 1]}, "not finite"),
+    ],
+)
+def test_a_wrong_npz_is_explained(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(InputError, match=message):
+        idag_data.load(tmp_path / "a.npz")
+
+
+def store(folder, features, examples, config=None):
+    tfds = library()
+    features = features | {"label": tfds.features.ClassLabel(names=["dark", "light"])}
+    tfds.dataset_builders.store_as_tfds_dataset(
+        "made_up",
+        "1.0.0",
+        tfds.features.FeaturesDict(features),
+        {"train": list(enumerate(examples[2:])), "test": list(enumerate(examples[:2]))},
+        config=config,
+        data_dir=folder,
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+    )
+
+
+def shaded(size):
+    return [
+        {"image": np.full((size, size, 3), 255 * (i % 2), np.uint8), "label": i % 2}
+        for i in range(8)
+    ]
+
+
+def assert_labels_match_shades(dataset, sizes):
+    assert {name: len(examples) for name, examples in dataset.domains.items()} == sizes
+    assert dataset.classes == ("dark", "light")
+    for examples in dataset.domains.values():
+        batch = next(idag_data.evaluation_batches(examples))
+        np.testing.assert_allclose(batch["x"].mean((1, 2, 3)), batch["y"], atol=1e-5)
+
+
+def test_tfds_configs_as_domains(tmp_path):
+    for config, size in (("photo", 9), ("sketch", 12)):
+        store(tmp_path, {"image": library().features.Image()}, shaded(size), config)
+    for _ in ("copied to the cache", "read from it"):
+        dataset = idag_data.load("tfds:made_up", data_dir=tmp_path, image_size=8)
+        assert_labels_match_shades(dataset, {"photo": 8, "sketch": 8})
+    assert list(idag_data.load("tfds:made_up/photo", data_dir=tmp_path).domains) == ["photo"]
+
+
+def test_a_tfds_feature_as_the_domain(tmp_path):
+    types = library().features
+    features = {"image": types.Image(shape=(8, 8, 3)), "meta": {"camera": types.Text()}}
+    store(
+        tmp_path, features, [e | {"meta": {"camera": "ab"[i > 2]}} for i, e in enumerate(shaded(8))]
+    )
+    dataset = idag_data.load("tfds:made_up", data_dir=tmp_path, domain="meta/camera")
+    assert_labels_match_shades(dataset, {"a": 3, "b": 5})
+    with pytest.raises(InputError, match="Did you mean meta/camera"):
+        idag_data.load("tfds:made_up", data_dir=tmp_path, domain="camera")
+
+
+def test_a_tfds_set_without_images_is_a_table(tmp_path):
+    features = {"size": library().features.Tensor(shape=(2,), dtype=np.float32), "site": np.int64}
+    store(
+        tmp_path, features, [{"size": [i % 2, 7], "site": i // 4, "label": i % 2} for i in range(8)]
+    )
+    examples = idag_data.load("tfds:made_up", data_dir=tmp_path, domain="site").domains["1"]
+    assert examples.x.frame.to_dict("list") == {"size0": examples.y.tolist(), "size1": [7] * 4}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("tfds:space:name", "is not NAME"),
+        ("absent.csv", "no file or folder"),
+        ("pcas", "mean pacs"),
+    ],
+)
+def test_unknown_data_is_explained(data, message):
+    with pytest.raises(InputError, match=message):
+        idag_data.load(data)

@@ -1,0 +1,87 @@
+import json
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import idag_jax
+from idag_jax.backbones import pretrained
+from idag_jax.backbones.pretrained import PUBLISHED
+from idag_jax.backbones.weights import WeightsError
+from tests.support import assert_trees_equal
+from tests.tiny_backbones import pattern
+
+# Some features of `pattern`, as timm's ResNets and transformers' ViTs compute them in PyTorch.
+PYTORCH = json.loads(Path(__file__).with_name("pytorch_features.json").read_text())
+
+
+def features(backbone, x):
+    return jax.jit(backbone.init_with_output)(jax.random.key(0), x)[0]
+
+
+def error(values, expected):
+    return np.linalg.norm(values - np.array(expected)) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_tiny_networks_give_pytorchs_features(tiny_backbones, name):
+    expected = PYTORCH["tiny"][name]
+    assert error(features(pretrained(name), pattern(64))[0], expected) < 1e-4
+    halved = features(pretrained(name, dtype=jnp.bfloat16), pattern(64))[0]
+    assert halved.dtype == np.float32
+    assert 1e-4 < error(halved, expected) < 0.1
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_weights_give_pytorchs_features(name):
+    try:
+        backbone = pretrained(name)
+    except WeightsError:
+        pytest.skip("needs the weights in the Hugging Face cache")
+    indices, expected = PYTORCH["published"][name]
+    assert error(np.asarray(features(backbone, pattern(224)))[0, indices], expected) < 1e-3
+
+
+def test_weights_arrive_inside_a_users_module(tiny_backbones):
+    class Doubled(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return 2 * pretrained("resnet18")(x)
+
+    assert error(features(Doubled(), pattern(64))[0] / 2, PYTORCH["tiny"]["resnet18"]) < 1e-4
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_fine_tuning_in_bfloat16_keeps_a_float32_state(tiny_backbones, freeze):
+    backbone = pretrained("resnet18", freeze_statistics=freeze, dropout=0.1, dtype=jnp.bfloat16)
+    algorithm = idag_jax.idag(backbone, task=idag_jax.Classification(2), optimizer=optax.sgd(0.1))
+    batch = {"x": np.stack([pattern(32), 1 - pattern(32)]), "y": np.array([[0], [1]])}
+    before = algorithm.init(jax.random.key(0), batch)
+    after, metrics = jax.jit(algorithm.step)(before, batch)
+    assert {leaf.dtype for leaf in jax.tree.leaves((after.params, metrics))} == {np.dtype("f")}
+    same = jax.tree.map(np.array_equal, before.model_state, after.model_state)
+    assert set(jax.tree.leaves(same)) == {freeze}
+    moved = jax.tree.map(np.array_equal, before.params["network"], after.params["network"])
+    assert not any(jax.tree.leaves(moved))
+
+
+def test_grey_pictures_are_their_rgb_selves(tiny_backbones):
+    backbone, grey = pretrained("resnet18", image_size=32), pattern(16)[..., :1]
+    assert_trees_equal(features(backbone, grey), features(backbone, grey.repeat(3, -1)))
+
+
+def test_weights_that_cannot_be_used_are_explained(tiny_backbones, tiny_weights, tmp_path):
+    (tmp_path / "cut.safetensors").write_bytes(tiny_weights["resnet18"].read_bytes()[:999])
+    for weights, message in (
+        (tiny_weights["vit-base"], "another network's weights: it has no"),
+        (tiny_weights["resnet50"], "another network's weights"),
+        (tmp_path / "cut.safetensors", "not a whole safetensors file"),
+        ("here/absent.safetensors", "no weights file"),
+        ("someone/not-cached", "could not be downloaded.*--weights FILE"),
+    ):
+        with pytest.raises(WeightsError, match=message):
+            pretrained("resnet18", weights=weights)
