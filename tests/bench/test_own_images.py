@@ -35,7 +35,7 @@ def train(idag, tmp_path, monkeypatch):
     [
         ["--frozen", "--algorithm", "idag"],
         ["--backbone", "resnet18"],
-        ["--backbone", "linear"],
+        ["--backbone=convnet", "--set=model.widths=8", "--set=model.instance_norm=false"],
     ],
 )
 def test_a_moved_run_predicts_without_its_data(train, idag, tmp_path, monkeypatch, arguments):
