@@ -13,24 +13,23 @@ from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax import dag
 from idag_jax.contrastive import contrastive_loss
-from idag_jax.model import Featurizer, init_linear
+from idag_jax.model import Featurizer, check_width, init_linear
 from idag_jax.numerics import masked_mean, norm, normalize
 from idag_jax.prototypes import (
-    Members,
+    Prototypes,
     class_mean_code,
+    class_members,
     init_prototypes,
     is_seen,
-    rank_bins,
+    num_prototypes,
     update_prototypes,
 )
-from idag_jax.tasks import Classification, Task
+from idag_jax.tasks import Task
 from idag_jax.training.config import Config
-from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, State
+from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, Metrics, State
 from idag_jax.training.step import Features, Head, Outcome, assemble
 
 Mask = Float[Array, " features"]
-
-MAX_FEATURES = 4096  # A step's cost grows with the cube of this.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,23 +73,19 @@ class IdagConfig(Config):
 
 
 @dataclass(frozen=True)
-class _Idag:
+class IdagMethod:
+    """What follows the features in Algorithm 1."""
+
     task: Task
     config: IdagConfig
 
     @property
     def classes(self) -> int:
-        if isinstance(self.task, Classification):
-            return self.task.num_classes
-        return self.config.regression_bins
+        return num_prototypes(self.task, self.config.regression_bins)
 
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         (_, domains, width), dtype = features.shape, features.dtype
-        if width > MAX_FEATURES:
-            raise ValueError(
-                f"The graph takes at most {MAX_FEATURES:,} features, not {width:,}: "
-                "set a smaller bottleneck."
-            )
+        check_width(features)
         first, second = jax.random.split(key)
         params = {
             "graph": dag.init_adjacency(width, dtype),
@@ -106,11 +101,23 @@ class _Idag:
         _, mask = dag.acyclicity_and_mask(state.params["graph"].matrix)
         return lambda features: state.params["classifier"](features * mask)
 
-    def members(self, batch: Batch, dtype: Any) -> Members:
-        labels, mask = batch["y"], batch["mask"]
-        if not isinstance(self.task, Classification):
-            labels = rank_bins(labels.reshape(mask.shape), mask, self.classes)
-        return jax.nn.one_hot(labels, self.classes, dtype=dtype) * mask[..., None]
+    def contrast(
+        self, state: State, features: Features, mask: Mask, batch: Batch
+    ) -> tuple[Metrics, Prototypes]:
+        """Lines 5-12 and 17-18: both contrastive losses, against the updated prototypes."""
+        raw, masked = normalize(features), normalize(features * mask)
+        members = class_members(self.task, batch, self.classes, features.dtype)
+        momentum, temperature = state.hyper["prototype_momentum"], state.hyper["temperature"]
+        banks = update_prototypes(state.extra["prototypes"], raw, masked, members, momentum)
+        return {
+            "in_domain": contrastive_loss(raw, banks.in_domain, members, temperature),
+            "cross_domain": contrastive_loss(
+                masked, banks.cross_domain[None], members, temperature
+            ),
+        }, banks
+
+    def after_warmup(self, state: State, loss: Scalar) -> Scalar:
+        return jnp.where(state.step >= self.config.warmup_steps, loss, 0)
 
     def reconstruction(self, params: Any, bank: Array, ancestors: Mask) -> Scalar:
         """Lines 13-14: each prototype from its other elements and its label, and the reverse."""
@@ -130,25 +137,18 @@ class _Idag:
         params, hyper, lagrangian = state.params, state.hyper, state.extra["lagrangian"]
         h, ancestors = dag.acyclicity_and_mask(params["graph"].matrix)
         mask = jax.lax.stop_gradient(ancestors) if self.config.detach_mask else ancestors
-        raw, masked = normalize(features), normalize(features * mask)
-        members = self.members(batch, features.dtype)
-        prototypes = update_prototypes(
-            state.extra["prototypes"], raw, masked, members, hyper["prototype_momentum"]
-        )
-        in_domain, cross_domain = prototypes.in_domain, prototypes.cross_domain[None]
-        terms = {
-            "in_domain": contrastive_loss(raw, in_domain, members, hyper["temperature"]),
-            "cross_domain": contrastive_loss(masked, cross_domain, members, hyper["temperature"]),
-            "reconstruction": self.reconstruction(params, in_domain, ancestors),
+        terms, prototypes = self.contrast(state, features, mask, batch)
+        terms |= {
+            "reconstruction": self.reconstruction(params, prototypes.in_domain, ancestors),
             "sparsity": params["graph"].l1_norm,
             "constraint": dag.constraint_loss(lagrangian, h),
         }
-        after_warmup = terms["constraint"] + sum(
+        later = terms["constraint"] + sum(
             hyper[f"{name}_weight"] * terms[name]
             for name in ("cross_domain", "reconstruction", "sparsity")
         )
         penalty = hyper["in_domain_weight"] * terms["in_domain"]
-        penalty += jnp.where(state.step >= self.config.warmup_steps, after_warmup, 0)
+        penalty += self.after_warmup(state, later)
         diagnostics = {"multiplier": lagrangian.multiplier, "penalty": lagrangian.penalty}
         return Outcome(
             head=lambda features: params["classifier"](features * mask),
@@ -198,7 +198,7 @@ def idag(
         extra_losses: Terms to add, such as `rice_jax.rice_loss(...)`.
     """
     config = config or IdagConfig()
-    method = _Idag(task, config)
+    method = IdagMethod(task, config)
     algorithm = assemble(
         Featurizer(backbone, config.bottleneck),
         method,

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+MAX_FEATURES = 4096
 _WIDEST_WITHOUT_BOTTLENECK = 512
+
+
+def check_width(features: Array) -> None:
+    """For methods whose cost grows with the cube of the number of features."""
+    if features.shape[-1] > MAX_FEATURES:
+        raise ValueError(
+            f"This method takes at most {MAX_FEATURES:,} features, not {features.shape[-1]:,}: "
+            "set a smaller bottleneck."
+        )
 
 
 def _mode(backbone: nn.Module, train: bool) -> dict[str, bool]:

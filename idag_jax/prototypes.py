@@ -8,6 +8,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
 from idag_jax.numerics import normalize
+from idag_jax.tasks import Classification, Task
+from idag_jax.training.contract import Batch
 
 Members = Float[Array, "batch domain classes"]
 """1 where an example belongs to a class. A masked example belongs to none."""
@@ -76,9 +78,20 @@ def class_mean_code(
     return centred / jnp.maximum(spread, 1e-6)
 
 
-def rank_bins(
+def _rank_bins(
     y: Float[Array, "batch domain"], mask: Bool[Array, "batch domain"], bins: int
 ) -> Int[Array, "batch domain"]:
     """Stand-in classes for a regression target: its quantile bin within the batch."""
     ordered = jnp.sort(jnp.where(mask, y, jnp.inf).ravel())
     return jnp.searchsorted(ordered, y) * bins // jnp.maximum(mask.sum(), 1)
+
+
+def num_prototypes(task: Task, regression_bins: int) -> int:
+    return task.num_classes if isinstance(task, Classification) else regression_bins
+
+
+def class_members(task: Task, batch: Batch, classes: int, dtype: DTypeLike) -> Members:
+    labels, mask = batch["y"], batch["mask"]
+    if not isinstance(task, Classification):
+        labels = _rank_bins(labels.reshape(mask.shape), mask, classes)
+    return jax.nn.one_hot(labels, classes, dtype=dtype) * mask[..., None]

@@ -17,7 +17,13 @@ from idag_jax.training.optimizer import coupled_adam
 
 BACKBONES = ("linear", "mlp", "convnet", *PUBLISHED)
 
-_BASES: dict[str, Callable[..., idag_jax.Algorithm]] = {"erm": idag_jax.erm, "idag": idag_jax.idag}
+_BASES: dict[str, tuple[Callable[..., idag_jax.Algorithm], str | None]] = {
+    "erm": (idag_jax.erm, None),
+    "idag": (idag_jax.idag, "idag"),
+    "idag-drift": (idag_jax.idag_drift, "drift"),
+    "idag-features": (idag_jax.idag_features, "idag"),
+}
+"""Each factory, and the section of the settings that is its config."""
 _WITH_RICE = {"rice": "erm", "idag+rice": "idag"}
 ALGORITHMS = (*_BASES, *_WITH_RICE)
 
@@ -57,14 +63,14 @@ def build_algorithm(
 ) -> idag_jax.Algorithm:
     """With `frozen`, the algorithm is given the backbone's features, not the inputs."""
     head = MLP(config.model.widths or (), config.model.dropout)
-    base = _WITH_RICE.get(config.algorithm, config.algorithm)
+    factory, section = _BASES[_WITH_RICE.get(config.algorithm, config.algorithm)]
     extra_losses: list[Any] = []
     if uses_views(config):
         extra_losses.append(rice_jax.rice_loss(task=task, config=config.rice))
-    return _BASES[base](
+    return factory(
         head if config.frozen else build_backbone(config, weights),
         task=task,
-        config=getattr(config, base, None),
+        config=section and getattr(config, section),
         optimizer=_optimizer(config),
         extra_losses=extra_losses,
     )

@@ -37,7 +37,9 @@ def train(
     context: typer.Context,
     out: Annotated[Path, Option(help="The run folder. The same command again resumes it.")],
     data: flags.Data = None,
-    algorithm: Annotated[str | None, Option(help="idag, rice, idag+rice or erm.")] = None,
+    algorithm: Annotated[
+        str | None, Option(help="idag, idag-drift, idag-features, rice, idag+rice or erm.")
+    ] = None,
     test_domain: Annotated[str | None, Option(help="The domain to hold out.")] = None,
     train_domain: Annotated[
         list[str] | None, Option(help="Train on this domain; repeatable. Default: all the others.")
@@ -135,8 +137,9 @@ def evaluate(
     """Score a run on labelled data, by domain. A table is read as it was for training."""
     from idag_bench import load_run, predict
     from idag_bench.config import checked
+    from idag_bench.files import write_json
     from idag_bench.report import show_scores
-    from idag_bench.run_folder import RunFolder, write_json
+    from idag_bench.run_folder import RunFolder
 
     model, trained = load_run(run), RunFolder(run).description()["train_domains"]
     options = checked(flags.given(context.params, "run", "test_domain", "class_shares", "json"))
@@ -145,6 +148,81 @@ def evaluate(
     show_scores(scores, {name: "trained on" if name in trained else "" for name in scores})
     if json:
         write_json(json, {"format_version": 1, "step": int(model.state.step), "scores": scores})
+
+
+@app.command()
+def discover(
+    context: typer.Context,
+    table: Annotated[Path, Argument(help="A .csv, .tsv, .parquet or .xlsx file.")],
+    out: Annotated[Path, Option(help="Folder for edges.csv, graph.png and discovery.json.")],
+    domain: flags.Domain = None,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="Find this column's causes, and fit it on them.")
+    ] = None,
+    score: Annotated[
+        str | None,
+        Option(help="invariance (the default with --domain), likelihood or least-squares."),
+    ] = None,
+    forbid: Annotated[
+        list[str] | None, Option(metavar="'A->B'", help="Rule an edge out; * is any column.")
+    ] = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="'A->B'", help="Insist on an edge.")
+    ] = None,
+    threshold: Annotated[float, Option(min=0, help="Drop edges no heavier than this.")] = 0.0,
+    bootstrap: Annotated[
+        int | None,
+        Option(min=0, help="Resamples for the confidence. Default: 100, or 20 over 30 variables."),
+    ] = None,
+    truth: Annotated[
+        Path | None, Option(help="A known graph to compare with: a table of cause and effect.")
+    ] = None,
+    search: Annotated[
+        bool, Option(help="Polish the continuous solver's graph by a search over orderings.")
+    ] = True,
+    seed: Annotated[int, Option(min=0, help="Seeds the search and the bootstrap.")] = 0,
+    ignore: flags.Ignore = None,
+    categorical: flags.Categorical = None,
+    missing: flags.Missing = None,
+    decimal: flags.Decimal = None,
+    positive: flags.Positive = None,
+) -> None:
+    """Learn which of a table's columns cause which."""
+    from idag_bench import discover
+    from idag_bench.config import checked, data_options
+    from idag_data.errors import choose
+    from idag_data.tables.variables import read_variables
+    from idag_jax.dag.discovery.inputs import MAX_VARIABLES, SCORES
+
+    reading = ("domain", "ignore", "categorical", "missing", "decimal", "positive")
+    given = flags.given({key: context.params[key] for key in reading} | {"label": target})
+    variables = read_variables(table, data_options(checked(given)), MAX_VARIABLES)
+    discover.discover(
+        variables,
+        out,
+        bootstrap,
+        truth,
+        score=score and choose(score, SCORES, "score"),
+        forbidden=discover.read_edges(forbid or [], variables),
+        required=discover.read_edges(require or [], variables),
+        threshold=threshold,
+        search=search,
+        seed=seed,
+    )
+
+
+@bench.command("discovery")
+def bench_discovery(
+    nodes: Annotated[
+        list[int] | None,
+        Option(min=5, max=500, help="A graph size; repeatable. Default: 20, 100 and 200."),
+    ] = None,
+    json: Annotated[Path | None, Option(help="Also write the figures to this file.")] = None,
+) -> None:
+    """Time DAG discovery and score its graphs, beside dagma if that is installed."""
+    from idag_bench.speed.discovery import run_benchmark
+
+    run_benchmark(nodes or [20, 100, 200], json)
 
 
 @bench.command("dag")

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from idag_data.errors import InputError, choose
 from idag_data.options import Options
-from idag_jax import IdagConfig
+from idag_jax import DriftConfig, IdagConfig
 from idag_jax.training.config import check_fields
 from rice_jax import RiceConfig
 
@@ -69,6 +69,7 @@ class RunConfig(Options):
 
     model: ModelConfig = field(default_factory=ModelConfig)
     idag: IdagConfig = field(default_factory=IdagConfig)
+    drift: DriftConfig = field(default_factory=DriftConfig)
     rice: RiceConfig = field(default_factory=RiceConfig)
 
     def __post_init__(self) -> None:

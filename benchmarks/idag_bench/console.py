@@ -1,5 +1,6 @@
 """Results go to stdout and progress to stderr. Neither reads a user's text as markup."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -9,6 +10,11 @@ from rich.table import Table
 
 def console(stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def as_text(cell: str) -> str:
+    """For a CSV file: an apostrophe keeps a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if re.match(r"[=@].|[+-].*([(|!*]|(?<!e)\+)", cell) else cell
 
 
 def say(message: str) -> None:

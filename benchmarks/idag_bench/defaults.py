@@ -23,7 +23,9 @@ _DIGITS: dict[str | None, Settings] = {
     "colored-mnist": {"backbone": "mlp", "model.dropout": 0.3, "idag.max_penalty": 1e8}
     | _decaying(3000, 250),
     "palette-mnist": _PALETTE | _decaying(4000, 500),
-    "palette-digits": _PALETTE | _decaying(600, 100),
+    "palette-digits": _PALETTE
+    | _decaying(400, 100)
+    | {"idag.warmup_steps": 100, "idag.outer_every": 25},
     "rotated-mnist": _CONVNET | _decaying(3000, 500) | {"batch_size": 16},
 }
 _SMALL_IMAGES = _CONVNET | _decaying(2000, 100)
@@ -37,7 +39,7 @@ _TABLE: Settings = {
     "idag.warmup_steps": 0,
 }
 _FINE_TUNED: Settings = {"batch_size": 32, "learning_rate": 5e-5, "idag.bottleneck": 512}
-_FROZEN = _decaying(1000, 100) | {"batch_size": 32, "idag.bottleneck": 512}
+_FROZEN = _decaying(1000, 100) | {"batch_size": 32, "idag.bottleneck": 256}
 _SMALL_IMAGE_SIZE = 64
 
 
@@ -59,6 +61,15 @@ def _defaults(settings: Settings, name: str | None, dataset: Dataset) -> Setting
     if frozen or backbone in PUBLISHED or (backbone is None and isinstance(x, ImageFiles)):
         return _for_pretrained(name, frozen)
     return _DIGITS.get(name, _SMALL_IMAGES)
+
+
+def _for_algorithm(settings: Settings, name: str | None, dataset: Dataset) -> Settings:
+    if settings["algorithm"] == "idag-drift" and name == "colored-mnist":
+        return {"selection": "last"}  # The paper's protocol; validation only sees the colour.
+    if settings["algorithm"] == "idag-features":
+        rows = max(map(len, dataset.domains.values())) * (1 - settings.get("validation_share", 0.2))
+        return {"idag.outer_every": max(int(rows / settings.get("batch_size", 64)), 100)}
+    return {}
 
 
 def _check(config: RunConfig, dataset: Dataset) -> None:
@@ -96,6 +107,8 @@ def resolve(settings: Settings) -> tuple[RunConfig, Dataset]:
         if dataset.classes
         else {"task": "regression", "select_by": "loss"}
     )
-    config = build_config(_defaults(settings, name, dataset) | task | settings)
+    defaults = _defaults(settings, name, dataset) | task
+    defaults |= _for_algorithm(defaults | settings, name, dataset)
+    config = build_config(defaults | settings)
     _check(config, dataset)
     return dataclasses.replace(config, data=name or config.data), dataset

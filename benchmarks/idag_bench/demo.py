@@ -5,7 +5,9 @@ from pathlib import Path
 from idag_bench import figures, run
 from idag_bench.console import show_table
 from idag_bench.defaults import resolve
+from idag_bench.learned import EDGE_THRESHOLD
 from idag_bench.run_folder import RunFolder
+from idag_jax import dag
 
 _DATA = "palette-digits"
 _METHODS = {"ERM": "erm", "iDAG": "idag", "RICE": "rice"}
@@ -21,7 +23,7 @@ def run_demo(out: Path, steps: int | None) -> None:
         states[title], records[title] = fitted.selected, RunFolder(out / algorithm).records()
 
     picture = out / "demo.png"
-    graph = states["iDAG"].params["graph"].matrix
+    graph = dag.prune(states["iDAG"].params["graph"].matrix, EDGE_THRESHOLD)
     figures.demo(dataset, records, results, graph).savefig(picture, dpi=110)
     print(
         "A small demonstration, not a benchmark: 1,797 handwritten digits and one seed.\n"

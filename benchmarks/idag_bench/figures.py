@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
-from idag_bench.graph_summary import EDGE_THRESHOLD
 from idag_data import Dataset
-from idag_jax import dag
 
 Records = list[dict[str, Any]]
+
+_MOST_NAMED_BARS = 30
 
 
 def _draw_examples(axes: Axes, dataset: Dataset, per_class: int = 2) -> None:
@@ -32,8 +32,7 @@ def _series(records: Records, key: str) -> tuple[list[int], list[Any]]:
     return [record["step"] for record in having], [record[key] for record in having]
 
 
-def _draw_adjacency(axes: Axes, adjacency: ArrayLike) -> None:
-    pruned = dag.prune(adjacency, EDGE_THRESHOLD)
+def _draw_adjacency(axes: Axes, pruned: NDArray[Any]) -> None:
     limit = float(np.quantile(np.abs(pruned[pruned != 0]), 0.9)) if pruned.any() else 1
     image = axes.imshow(pruned, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
     axes.figure.colorbar(image, ax=axes, shrink=0.8, extend="both", label="edge weight")
@@ -44,8 +43,36 @@ def _draw_adjacency(axes: Axes, adjacency: ArrayLike) -> None:
     axes.set(xlabel="cause", ylabel="effect", frame_on=False)
 
 
+def _draw_h(axes: Axes, records: Records) -> None:
+    axes.plot(*_series(records, "h"), color="C1")
+    axes.set_yscale("symlog", linthresh=1e-6)
+    axes.set(title="iDAG's acyclicity h; 0 is a DAG", xlabel="step", ylim=(0, None))
+
+
+def learned_graph(
+    pruned: NDArray[Any], mask: NDArray[Any], names: list[str], records: Records
+) -> Figure:
+    figure = Figure(figsize=(12, 8), layout="constrained")
+    (bars, graph), (constraint, penalty) = figure.subplots(2, 2)
+    order = np.argsort(-mask, kind="stable")
+    if len(mask) <= _MOST_NAMED_BARS:
+        bars.barh(np.arange(len(mask)), mask[order])
+        bars.set_yticks(np.arange(len(mask)), [names[i] for i in order], parse_math=False, size=8)
+        bars.invert_yaxis()
+    else:
+        bars.stairs(mask[order], fill=True)
+        bars.set_xlabel("features, strongest first")
+    bars.set_title("The mask: each feature's total effect on the label")
+    _draw_adjacency(graph, pruned)
+    graph.set_title("The graph, pruned to a DAG")
+    _draw_h(constraint, records)
+    penalty.semilogy(*_series(records, "penalty"))
+    penalty.set(title="The penalty c", xlabel="step")
+    return figure
+
+
 def demo(
-    dataset: Dataset, records: dict[str, Records], results: dict[str, Any], adjacency: ArrayLike
+    dataset: Dataset, records: dict[str, Records], results: dict[str, Any], pruned: NDArray[Any]
 ) -> Figure:
     figure = Figure(figsize=(14, 8), layout="constrained")
     figure.suptitle("idag demo: a small demonstration on 1,797 digits, with one seed")
@@ -71,10 +98,7 @@ def demo(
     accuracy.bar_label(bars, fmt="%.1f")
     accuracy.set(title="Accuracy on the unseen domain, %", ylim=(0, 105))
 
-    steps, h = _series(records["iDAG"], "h")
-    constraint.plot(steps, h, color="C1")
-    constraint.set_yscale("symlog", linthresh=1e-6)
-    constraint.set(title="iDAG's acyclicity h; 0 is a DAG", xlabel="step", ylim=(0, None))
-    _draw_adjacency(graph, adjacency)
+    _draw_h(constraint, records["iDAG"])
+    _draw_adjacency(graph, pruned)
     graph.set_title("iDAG's graph, pruned to a DAG")
     return figure

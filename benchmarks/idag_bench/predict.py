@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import itertools
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 from scipy.special import softmax
 
 from idag_bench.config import Settings, class_numbers
-from idag_bench.console import say
+from idag_bench.console import as_text, say
 from idag_bench.trained_model import TrainedModel
 from idag_data import Dataset, InputError
 from idag_data.arrays import as_rows, read_npz
@@ -37,11 +36,6 @@ def read_shares(model: TrainedModel, assignments: Sequence[str]) -> Shares:
     shares = class_numbers(assignments, model.classes, "--class-shares")
     model.prior_shift(shares)
     return shares
-
-
-def as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if re.match(r"[=@].|[+-].*[(|!+*]", cell) else cell
 
 
 def _note_new_categories(model: TrainedModel, rows: Rows) -> None:

@@ -22,12 +22,12 @@ def counting(name: str, total: int, start: int = 0) -> Iterator[Callable[[int, s
         TextColumn("{task.fields[figures]}", markup=False),
         TimeRemainingColumn(elapsed_when_finished=True),
         console=output,
-        disable=not output.is_terminal,
+        disable=not (output.is_terminal and total),
         refresh_per_second=4,
         speed_estimate_period=600,
     )
     task = bar.add_task(name, total=total, completed=start, figures="compiling")
-    if bar.disable:
+    if bar.disable and total:
         say(f"{name} {start}/{total}  compiling")
 
     def advance(count: int, figures: str) -> None:

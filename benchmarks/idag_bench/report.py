@@ -85,6 +85,20 @@ def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
         for key in graphs[0]["mask"]
     ]
     show_table(["", *models], rows)
+    parents = (f"{name} ({weight:.2g})" for name, weight in graphs[0]["strongest_parents"].items())
+    print(f"The label's strongest parents: {', '.join(parents) or 'none'}")
+    print("The run's graph.csv has every feature, and graph.png draws the mask, h and the penalty.")
+
+
+def _show_drift(drift: dict[str, Any]) -> None:
+    inputs, features = drift["input_directions"], drift["feature_directions"]
+    if not inputs + features:
+        print("\nNo drift looked like an effect of the label, so this model is ERM's.")
+        return
+    columns = f" (mostly {', '.join(drift['columns'])})" if drift["columns"] else ""
+    print(
+        f"\nDrifting directions removed: {inputs} from the inputs{columns}, {features} from the features."
+    )
 
 
 def show_result(result: dict[str, Any]) -> None:
@@ -92,6 +106,8 @@ def show_result(result: dict[str, Any]) -> None:
     print(f"{result['algorithm']} on {result['data']}, step {result['step']} (selected: {by})")
     roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
     show_scores(result["scores"], roles)
+    if result["drift"]:
+        _show_drift(result["drift"])
     if result["graph"]:
         models = {f"step {result['step']} (selected)": result}
         if result["last"]["step"] != result["step"]:

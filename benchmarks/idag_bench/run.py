@@ -14,7 +14,7 @@ import idag_jax
 from idag_bench.catalog import build_algorithm, build_backbone, uses_views
 from idag_bench.config import RunConfig
 from idag_bench.console import say
-from idag_bench.graph_summary import summarize_graph
+from idag_bench.learned import graph_of, save_graph, summarize_drift, summarize_graph
 from idag_bench.preparation import Preparation, prepare
 from idag_bench.progress import counting
 from idag_bench.report import show_data
@@ -25,6 +25,7 @@ from idag_data.pipeline import input_batches
 from idag_jax import Algorithm, State
 from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.backbones.weights import find_weights
+from idag_jax.drift import uncorrected
 from idag_jax.training import scores
 from idag_jax.training.evaluate import predict_all
 
@@ -45,6 +46,11 @@ class _Training:
     split: Split
     algorithm: Algorithm
 
+    @property
+    def feature_names(self) -> list[str]:
+        """Of the inputs, if they are a table's."""
+        return [name for column in self.preparation.encoding.columns for name in column.features]
+
     def score(self, state: State, domains: Mapping[str, Examples], intervals: bool) -> Scores:
         found: Scores = {}
         for name, examples in domains.items():
@@ -57,11 +63,12 @@ class _Training:
 
     def validate(self, state: State) -> float:
         config, step = self.config, int(state.step)
+        state = uncorrected(state) if config.algorithm == "idag-drift" else state
         by_domain = self.score(state, self.split.validation, intervals=False)
         self.folder.append({"step": step, "validation": by_domain})
         if config.selection == "last":
             return step
-        if "graph" in state.params and step <= config.idag.warmup_steps:
+        if graph_of(state) is not None and step <= config.idag.warmup_steps:
             return math.nan  # Never selected: without its graph, the model is not yet iDAG.
         sign = -1 if config.select_by in scores.LOWER_IS_BETTER else 1
         return sign * _mean(by_domain, config.select_by)
@@ -77,14 +84,16 @@ class _Training:
             "validation_accuracy": _mean(seen, "accuracy"),
             "accuracy": {name: each.get("accuracy") for name, each in (seen | unseen).items()},
             "scores": seen | unseen,
-            "graph": summarize_graph(state),
+            "graph": summarize_graph(state, self.feature_names),
+            "drift": summarize_drift(state, self.feature_names),
         }
 
     def fit(self, start: int) -> idag_jax.FitResult:
         config, checkpoints = self.config, self.folder.checkpoints
         say(f"Resuming at step {start}" if start else "Starting the input pipeline")
+        train = {name: self.preparation.for_training(e) for name, e in self.split.train.items()}
         batches = idag_data.training_batches(
-            {name: self.preparation.for_training(each) for name, each in self.split.train.items()},
+            train,
             config.batch_size,
             seed=config.seed,
             views=uses_views(config),
@@ -105,6 +114,7 @@ class _Training:
                     seed=config.seed,
                     validate=self.validate,
                     validate_every=config.validate_every,
+                    full_pass=lambda: idag_data.full_pass(train, jax.local_device_count()),
                     checkpoint_dir=checkpoints.folder,
                     checkpoint_every=config.checkpoint_every,
                     log=log,
@@ -198,5 +208,6 @@ def train(
         "peak_h": max([*peaks, last["graph"]["h"]]) if last["graph"] else None,
         "last": last,
     }
+    save_graph(fitted.selected, training.feature_names, folder.records(), folder.path)
     folder.finish(result)
     return result, fitted

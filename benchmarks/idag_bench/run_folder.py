@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import platform
 import shutil
 from importlib import metadata
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.config import RunConfig, build_config, flatten
+from idag_bench.files import finite, write_json, write_text
 from idag_data.errors import InputError
 from idag_jax.training.checkpoint import Checkpoints
 
@@ -17,26 +17,6 @@ FORMAT_VERSION = 1
 
 _LIBRARIES = ("idag-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _MAY_CHANGE = {"steps", "checkpoint_every", "log_every", "data", "data_dir", "skip_unreadable"}
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replaces the file whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(_finite(value), indent=2, ensure_ascii=False) + "\n")
 
 
 class RunFolder:
@@ -116,7 +96,7 @@ class RunFolder:
 
     def append(self, record: dict[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(_finite(record)) + "\n")
+            file.write(json.dumps(finite(record)) + "\n")
 
     def records(self) -> list[dict[str, Any]]:
         """The whole lines of metrics.jsonl: a killed run may have left half of one."""

@@ -3,7 +3,7 @@
 from idag_data.dataset import Dataset, Examples
 from idag_data.encoding import fit_encoding
 from idag_data.errors import InputError
-from idag_data.pipeline import evaluation_batches, training_batches
+from idag_data.pipeline import evaluation_batches, full_pass, training_batches
 from idag_data.sources import load
 from idag_data.splits import Split, split
 
@@ -14,6 +14,7 @@ __all__ = [
     "Split",
     "evaluation_batches",
     "fit_encoding",
+    "full_pass",
     "load",
     "split",
     "training_batches",

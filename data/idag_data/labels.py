@@ -51,7 +51,7 @@ def code_names(texts: Iterable[str]) -> Coded:
     return Coded(codes, tuple(spelling[key] for key in index))
 
 
-def _binary(
+def make_binary(
     labels: Coded, numbers: NDArray[np.floating] | None, positive: tuple[str, ...], strict: bool
 ) -> Coded:
     rule = re.fullmatch(r"([<>]=?) *(-?\d*\.?\d+)", positive[0].strip())
@@ -95,7 +95,7 @@ def labelled(
         raise InputError("--positive makes two classes, so it cannot go with --task regression.")
     y: NDArray[Any]
     if options.positive:
-        y, classes = _binary(coded, numbers, options.positive, strict=training)
+        y, classes = make_binary(coded, numbers, options.positive, strict=training)
     elif options.task == "regression" or (not options.task and _looks_continuous(numbers)):
         if numbers is None:
             raise InputError("--task regression needs labels that are numbers.")

@@ -1,6 +1,7 @@
 """From examples to batches. Training batches come through tf.data."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -161,11 +162,14 @@ def _array(x: Rows) -> NDArray[Any]:
     return x.pixels() if isinstance(x, ImageFiles) else np.asarray(x)
 
 
+def _fitting_rows(x: Rows) -> int:
+    fitting = _VALUES_IN_AN_EVALUATION_BATCH // max(_array(x[:1]).size, 1)
+    return min(max(fitting, 1), _MOST_ROWS_IN_AN_EVALUATION_BATCH)
+
+
 def input_batches(x: Rows, batch_size: int | None = None) -> Iterator[NDArray[np.float32]]:
     """Every input once, in order and unaugmented. By default, large inputs come a few at a time."""
-    if batch_size is None:
-        fitting = _VALUES_IN_AN_EVALUATION_BATCH // max(_array(x[:1]).size, 1)
-        batch_size = min(max(fitting, 1), _MOST_ROWS_IN_AN_EVALUATION_BATCH)
+    batch_size = batch_size or _fitting_rows(x)
     for start in range(0, len(x), batch_size):
         values = _array(x[start : start + batch_size])
         yield values.astype(np.float32) * _scale(values)
@@ -177,3 +181,18 @@ def evaluation_batches(examples: Examples, batch_size: int | None = None) -> Ite
     for x in input_batches(examples.x, batch_size):
         yield {"x": x, "y": examples.y[start : start + len(x)]}
         start += len(x)
+
+
+def full_pass(domains: Mapping[str, Examples], multiple_of: int = 1) -> Iterator[Batch]:
+    """Every example once and unaugmented, as [batch, domain, ...] batches with a `mask`."""
+    parts = list(domains.values())
+    size = max(_fitting_rows(parts[0].x) // multiple_of, 1) * multiple_of
+    for own in itertools.zip_longest(*(evaluation_batches(part, size) for part in parts)):
+        like = next(filter(None, own))
+        shape = (size, len(parts))
+        batch = {name: np.zeros(shape + like[name].shape[1:], like[name].dtype) for name in like}
+        batch["mask"] = np.zeros(shape, bool)
+        for domain, part in enumerate(own):
+            for name, values in (part | {"mask": np.ones(len(part["y"]))}).items() if part else ():
+                batch[name][: len(values), domain] = values
+        yield batch

@@ -5,6 +5,7 @@ As in the paper, ``v = A @ v``: ``A[i, j]`` is the effect of node j on node i.
 
 from idag_jax.dag.acyclicity import acyclicity, acyclicity_and_mask, total_effects
 from idag_jax.dag.adjacency import Adjacency, init_adjacency, project
+from idag_jax.dag.discovery.learn import LearnedDag, learn_dag
 from idag_jax.dag.graph import is_acyclic, prune
 from idag_jax.dag.lagrangian import (
     Lagrangian,
@@ -13,17 +14,21 @@ from idag_jax.dag.lagrangian import (
     init_lagrangian,
     update_lagrangian,
 )
+from idag_jax.dag.metrics import compare
 
 __all__ = [
     "Adjacency",
     "Lagrangian",
+    "LearnedDag",
     "Schedule",
     "acyclicity",
     "acyclicity_and_mask",
+    "compare",
     "constraint_loss",
     "init_adjacency",
     "init_lagrangian",
     "is_acyclic",
+    "learn_dag",
     "project",
     "prune",
     "total_effects",

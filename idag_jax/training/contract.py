@@ -38,7 +38,7 @@ class State(flax.struct.PyTreeNode):
     """The algorithm's own, such as prototypes and the Lagrangian."""
 
 
-def _unchanged(state: State) -> State:
+def _unchanged(state: State, *_: Any) -> State:
     return state
 
 
@@ -55,3 +55,12 @@ class Algorithm:
     outer: Callable[[State], State] = _unchanged
     """To be called after every `outer_every` steps."""
     outer_every: int = 100
+    summarize: Callable[[State, Batch], Any] | None = None
+    """For a method that needs a pass over the training split: sums that add up across batches."""
+    refit: Callable[[State, Any], State] = _unchanged
+    """Takes the total of `summarize`."""
+    refit_every: int | None = None
+    """`refit` is due before the first step, and then before every so many.
+
+    If None, it is due instead whenever the state is about to be used, and leaves training alone.
+    """

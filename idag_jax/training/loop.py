@@ -12,12 +12,14 @@ import numpy as np
 
 from idag_jax.training.checkpoint import CheckpointError, Checkpoints, Selection
 from idag_jax.training.contract import Algorithm, Batch, Metrics, State
+from idag_jax.training.refit import refitted
 from idag_jax.training.sharding import Layout
 
 Record = dict[str, float]
 Batches = Callable[[int], Iterable[Batch]] | Iterable[Batch]
 
 _MOST_STEPS_IN_FLIGHT = 8  # Each holds its batch in device memory.
+_STAND_IN_BATCHES = 200
 
 
 class NonFiniteError(FloatingPointError):
@@ -63,6 +65,16 @@ def _stream(batches: Batches, start: int, skip: int) -> Iterator[Batch]:
     return iter(batches(start)) if callable(batches) else itertools.islice(batches, skip, None)
 
 
+def _with_stand_in_pass(batches: Batches) -> tuple[Batches, Callable[[], Iterable[Batch]]]:
+    if callable(batches):
+        return batches, lambda: itertools.islice(batches(0), _STAND_IN_BATCHES)
+    rest = iter(batches)
+    first = list(
+        itertools.islice(rest, None if isinstance(batches, Sequence) else _STAND_IN_BATCHES)
+    )
+    return itertools.chain(first, rest), lambda: first
+
+
 def fit(
     algorithm: Algorithm,
     batches: Batches,
@@ -72,6 +84,7 @@ def fit(
     state: State | None = None,
     validate: Callable[[State], float] | None = None,
     validate_every: int = 100,
+    full_pass: Callable[[], Iterable[Batch]] | None = None,
     checkpoint_dir: str | Path | None = None,
     checkpoint_every: int = 500,
     log: Callable[[Record], None] | None = None,
@@ -88,6 +101,9 @@ def fit(
         seed: For `algorithm.init`.
         state: A state to go on from, in place of a new one. It is copied, not consumed.
         validate: Scores a state; higher is better. Called every `validate_every` steps and last.
+        full_pass: Gives every training example once, for an algorithm that has `summarize`. By
+            default `batches` serves if it is a list, and otherwise its first 200 batches do; examples
+            that these repeat make chance patterns look real.
         checkpoint_dir: Written every `checkpoint_every` steps, at a new best score, and last. The
             last two checkpoints and the selected one are kept.
         log: Receives `step` and the metrics' means since the last record (maxima, for those named
@@ -108,6 +124,8 @@ def fit(
     if steps is not None and steps < step:
         raise CheckpointError(f"Training has already reached step {step}, which is past {steps}.")
 
+    if algorithm.summarize and full_pass is None:
+        batches, full_pass = _with_stand_in_pass(batches)
     stream = _stream(batches, step, step - given)
     first = next(stream, None)
     if first is None and state is None:
@@ -126,10 +144,13 @@ def fit(
 
     take_step = jax.jit(algorithm.step, donate_argnums=0, out_shardings=layout.replicated)
     outer = jax.jit(algorithm.outer, donate_argnums=0, out_shardings=layout.replicated)
+    full_pass, every = full_pass if algorithm.summarize else None, algorithm.refit_every
     history: list[Record] = []
     window: list[Metrics] = []
     stream = itertools.islice(stream, None if steps is None else steps - step)
     for batch, following in itertools.pairwise(itertools.chain(stream, [None])):
+        if full_pass and (step % every == 0 if every else step == 0):
+            state = refitted(algorithm, state, full_pass, layout)
         state, metrics = take_step(state, layout.shard(batch))
         window.append(metrics)
         step += 1
@@ -148,6 +169,8 @@ def fit(
                 log(history[-1])
         if last or validating or saving:
             _check_finite(step, state)
+            if full_pass and not every:
+                state = refitted(algorithm, state, full_pass, layout)
         before = selection
         if validate and validating:
             score = float(validate(state))

@@ -111,7 +111,9 @@ def intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, I
             "balanced_accuracy": _wilson(
                 float(np.mean(hits / counts)), smoothed.mean() * (1 - smoothed.mean()) / variance
             ),
-            "auc": _wilson(auc, auc * (1 - auc) / auc_variance if auc_variance else counts.min()),
+            "auc": _wilson(
+                auc, auc * (1 - auc) / auc_variance if auc_variance else len(y) - counts.max()
+            ),
         }
     return {name: (float(low), float(high)) for name, (low, high) in found.items()}
 

@@ -75,6 +75,17 @@ def _without_padding(batch: Batch) -> dict[str, Array]:
     return arrays | {"mask": mask}
 
 
+def _evaluated(network: nn.Module, state: State, x: Array) -> Any:
+    return network.apply({"params": state.params["network"], **state.model_state}, x, False)
+
+
+def features_in_use(network: nn.Module, state: State, batch: Batch) -> tuple[Features, Batch]:
+    """For `summarize`: the features as `predict` sees them, and the batch with a `mask`."""
+    batch = _without_padding(batch)
+    flat = _evaluated(network, state, jax.lax.collapse(batch["x"], 0, 2))
+    return flat.reshape(*batch["x"].shape[:2], -1), batch
+
+
 def assemble(
     network: nn.Module,
     method: Method,
@@ -165,8 +176,6 @@ def assemble(
         ), metrics
 
     def predict(state: State, x: Array) -> Array:
-        variables = {"params": state.params["network"], **state.model_state}
-        features: Any = network.apply(variables, jnp.asarray(x), False)
-        return method.head(state)(features)
+        return method.head(state)(_evaluated(network, state, jnp.asarray(x)))
 
     return Algorithm(task=task, init=init, step=step, predict=predict)

@@ -1,9 +1,6 @@
 """`idag bench dag`: the time and the error of h with its gradient, in float32."""
 
 import importlib.util
-import os
-import platform
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +8,9 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-from idag_bench.console import say, show_table
-from idag_bench.run_folder import write_json
+from idag_bench.console import say
 from idag_bench.speed.dag_contenders import LAYER, Matrices, Timing, time_jax, time_torch
-from idag_bench.speed.timing import in_own_process
-from idag_data import InputError
+from idag_bench.speed.timing import check_writable, in_own_process, publish
 
 
 def example_matrices(nodes: int) -> Matrices:
@@ -74,8 +69,7 @@ def _rows(nodes: int, matrices: Matrices, timings: list[Timing]) -> list[dict[st
 
 
 def run_benchmark(sizes: list[int], repeats: int, json_path: Path | None) -> None:
-    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
-        raise InputError(f"--json must name a file in a folder that exists, not {json_path}.")
+    check_writable(json_path)
     libraries = {"jax": time_jax}
     if importlib.util.find_spec("torch"):
         libraries["torch"] = time_torch
@@ -100,23 +94,5 @@ def run_benchmark(sizes: list[int], repeats: int, json_path: Path | None) -> Non
         "h_error": ("h error", ".0e"),
         "gradient_error": ("∇ error", ".0e"),
     }
-    machine = {
-        "platform": platform.platform(),
-        "cpus": os.cpu_count(),
-        "devices": sorted({row["device"] for row in rows}),
-        "versions": {library: metadata.version(library) for library in libraries},
-    }
     print(f"h and its gradient in float32 on {', '.join(sorted({row['device'] for row in rows}))}")
-    show_table(
-        [title for title, _ in columns.values()],
-        [
-            [
-                "" if row[key] is None else format(row[key], spec)
-                for key, (_, spec) in columns.items()
-            ]
-            for row in rows
-        ],
-        text_columns=2,
-    )
-    if json_path:
-        write_json(json_path, {"format_version": 1, "machine": machine, "results": rows})
+    publish(rows, columns, list(libraries), json_path)

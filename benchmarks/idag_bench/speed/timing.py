@@ -1,11 +1,19 @@
-"""How every benchmark measures."""
+"""How every benchmark measures and reports."""
 
 import multiprocessing
+import os
+import platform
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from pathlib import Path
 from typing import Any
+
+from idag_bench.console import show_table
+from idag_bench.files import write_json
+from idag_data import InputError
 
 _SECONDS_FOR_A_SLOW_CASE = 3.0
 _FEWEST_REPEATS = 3
@@ -31,3 +39,29 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """JAX's and PyTorch's thread pools disturb each other, so each gets a fresh process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def check_writable(json_path: Path | None) -> None:
+    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
+        raise InputError(f"--json must name a file in a folder that exists, not {json_path}.")
+
+
+def publish(
+    rows: list[dict[str, Any]],
+    columns: dict[str, tuple[str, str]],
+    libraries: list[str],
+    json_path: Path | None,
+) -> None:
+    """Prints the `columns`, each with a title and a format, and saves all with the machine's facts."""
+    show_table(
+        [title for title, _ in columns.values()],
+        [
+            ["" if r[key] is None else format(r[key], spec) for key, (_, spec) in columns.items()]
+            for r in rows
+        ],
+        text_columns=sum(isinstance(rows[0][key], str) for key in columns),
+    )
+    if json_path:
+        versions = {library: metadata.version(library) for library in libraries}
+        machine = {"platform": platform.platform(), "cpus": os.cpu_count(), "versions": versions}
+        write_json(json_path, {"format_version": 1, "machine": machine, "results": rows})

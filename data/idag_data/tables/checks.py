@@ -22,27 +22,31 @@ def _is_row_id(column: pd.Series) -> bool:
 
 
 def _flat(column: pd.Series) -> str | None:
-    values = column[column.notna() & (column != "")].unique()
+    values = column[column.notna() & (column != "")]
     if not len(values):
         return "empty"
-    if len(values) == 1 and len(column) >= _FEWEST_ROWS_TO_JUDGE:
-        return f"always {values[0]!r}" if column.dtype == object else f"always {values[0]:g}"
-    return None
+    if values.nunique() > 1 or len(column) < _FEWEST_ROWS_TO_JUDGE:
+        return None
+    if len(values) < _FEWEST_ROWS_TO_JUDGE:
+        return "nearly empty"
+    return f"always {values.iloc[0]!r}" if column.dtype == object else f"always {values.iloc[0]:g}"
+
+
+def row_id_warnings(frames: Mapping[str, pd.DataFrame]) -> dict[str, str]:
+    """By column. Ids may count the whole table, or start again in each domain."""
+    whole = pd.concat(frames.values())
+    return {
+        name: f"Column {name!r} looks like a row id, which can give away the domain or the label. "
+        f"Leave it out with --ignore '{name}'."
+        for name in whole
+        if _is_row_id(whole[name]) or all(_is_row_id(frame[name]) for frame in frames.values())
+    }
 
 
 def table_warnings(frames: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     """`frames` holds each domain's typed columns."""
-    whole = pd.concat(frames.values())
-    ids = [
-        name
-        for name in whole
-        if _is_row_id(whole[name]) or all(_is_row_id(frame[name]) for frame in frames.values())
-    ]
-    for name in ids:
-        yield (
-            f"Column {name!r} looks like a row id, which can give away the domain or the label. "
-            f"Leave it out with --ignore '{name}'."
-        )
+    whole, ids = pd.concat(frames.values()), row_id_warnings(frames)
+    yield from ids.values()
     for name in whole:
         if everywhere := _flat(whole[name]):
             yield f"Column {name!r} is {everywhere}, so it says nothing."
@@ -51,8 +55,8 @@ def table_warnings(frames: Mapping[str, pd.DataFrame]) -> Iterator[str]:
             if flat := _flat(frame[name]):
                 code = flat.removeprefix("always ").strip("'")
                 advice = f" If that means unknown, pass --missing '{name}={code}'."
-                yield f"Column {name!r} is {flat} in {domain}.{'' if flat == 'empty' else advice}"
-    content = whole.drop(columns=ids)
+                yield f"Column {name!r} is {flat} in {domain}.{advice if flat.startswith('always') else ''}"
+    content = whole.drop(columns=list(ids))
     repeats = content.duplicated()
     # Among a few categories, equal rows are expected and mean nothing.
     if repeats.any() and np.log(content.nunique().clip(1)).sum() > 2 * np.log(len(content)):

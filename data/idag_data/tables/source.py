@@ -64,6 +64,14 @@ def feature_columns(cells: Cells, options: Options, *others: str | None) -> Tabl
     return TableRows(frame)
 
 
+def read_label(cells: Cells, name: str, options: Options) -> tuple[pd.Series, Any]:
+    """The labels as text and, if that is what they are, as numbers."""
+    if options.task != "regression" and not cells.is_all_numbers(name):
+        return cells.text(name), None
+    numbers = cells.numbers(name)
+    return cells.text(name).where(numbers.notna(), ""), numbers.to_numpy()
+
+
 def table_dataset(
     frame: pd.DataFrame, source: object, options: Options, kinds: Mapping[str, Kind] | None = None
 ) -> Dataset:
@@ -80,10 +88,7 @@ def table_dataset(
     if domain and cells.find(domain) == label:
         raise InputError(f"Column {label!r} cannot be both the label and the domain.")
 
-    labels, numbers = cells.text(label), None
-    if options.task == "regression" or cells.is_all_numbers(label):
-        numbers = cells.numbers(label).to_numpy()
-        labels = labels.where(~pd.isna(numbers), "")
+    labels, numbers = read_label(cells, label, options)
     if kinds is None:
         x = feature_columns(cells, options, label, domain)
     else:

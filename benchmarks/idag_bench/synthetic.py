@@ -1,0 +1,94 @@
+"""Simulated data whose causes are known."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Sample = tuple[Floats, NDArray[np.integer]]
+"""Rows, and the domain of each."""
+
+CAUSE, EFFECT, LABEL = range(3)
+
+# ξ_y, and for each of three domains σ_x, ξ_s and σ_s. The label's own noise is 1.
+LABEL_SETTINGS = {
+    "equal noise": (1.0, (1.0, 1.0, 1.0), (0.5, 1.0, 1.5), (1.0, 1.0, 1.0)),
+    "quiet child": (1.0, (0.5, 1.0, 2.0), (0.8, 1.0, 1.2), (0.1, 0.2, 0.3)),
+    "weak link": (0.2, (0.5, 1.0, 2.0), (0.2, 0.4, 0.6), (0.2, 0.2, 0.2)),
+}
+
+
+def cause_label_effect(setting: str, rows: int, rng: np.random.Generator) -> Sample:
+    """iDAG's Eq. 17-19, with columns z_y, z_s and y, and `rows` from each domain."""
+    link, *by_domain = LABEL_SETTINGS[setting]
+    spread, slope, noise = (np.repeat(values, rows) for values in by_domain)
+    cause = spread * rng.standard_normal(len(spread))
+    label = link * cause + rng.standard_normal(len(spread))
+    effect = slope * label + noise * rng.standard_normal(len(spread))
+    return np.column_stack([cause, effect, label]), np.repeat(np.arange(3), rows)
+
+
+def random_dag(
+    kind: Literal["random", "scale-free"], nodes: int, rng: np.random.Generator
+) -> Floats:
+    """About two edges to a node, with weights of ±0.5 to ±2, in a shuffled order."""
+    edges = np.zeros((nodes, nodes), bool)
+    if kind == "random":
+        pairs = np.column_stack(np.tril_indices(nodes, -1))
+        edges[tuple(rng.permutation(pairs)[: 2 * nodes].T)] = True
+    else:
+        for node in range(1, nodes):  # Each new node is caused by two that are well connected.
+            degree = 1 + (edges.sum(0) + edges.sum(1))[:node]
+            edges[node, rng.choice(node, min(node, 2), replace=False, p=degree / degree.sum())] = (
+                True
+            )
+    weights = edges * rng.uniform(0.5, 2, edges.shape) * rng.choice([-1, 1], edges.shape)
+    order = rng.permutation(nodes)
+    return weights[np.ix_(order, order)]
+
+
+def sample(A: Floats, noise: Floats) -> Floats:
+    """Solves v = Av + noise for each row."""
+    return np.linalg.solve(np.eye(len(A)) - A, noise.T).T
+
+
+def shifted_domains(A: Floats, target: int, rows: int, rng: np.random.Generator) -> Sample:
+    """Three domains. In the later two, half of the other nodes get another mean and noise level."""
+    parts = [sample(A, rng.standard_normal((rows, len(A))))]
+    for _ in range(2):
+        moved = (rng.random(len(A)) < 0.5) & (np.arange(len(A)) != target)
+        spread = np.where(moved, 2 ** rng.uniform(-1, 1, len(A)), 1)
+        parts.append(
+            sample(A, rng.normal(moved * rng.standard_normal(len(A)), spread, (rows, len(A))))
+        )
+    return np.concatenate(parts), np.repeat(np.arange(3), rows)
+
+
+def flipping_effects(
+    strengths: Sequence[float],
+    rows: int,
+    rng: np.random.Generator,
+    *,
+    classes: int = 3,
+    causes: int = 5,
+    effects: int = 5,
+    jitter: float = 0.0,
+) -> tuple[Floats, NDArray[np.integer], float]:
+    """Vectors that mix a label's causes with its effects, which each domain scales by its strength.
+
+    Gives x as [rows, domain, features], y as [rows, domain], and the best accuracy that the causes
+    allow. `jitter` also moves each class's effect at random from domain to domain.
+    """
+    shape = (rows, len(strengths))
+    cause = rng.standard_normal((*shape, causes))
+    logits = cause @ (2.5 * np.linalg.qr(rng.standard_normal((causes, classes)))[0])
+    y = np.argmax(logits + rng.gumbel(size=logits.shape), axis=-1)
+    means = np.linalg.qr(rng.standard_normal((effects, classes)))[0].T
+    means = means * np.reshape(strengths, (-1, 1, 1))
+    means += jitter * rng.standard_normal(means.shape)
+    effect = means[np.arange(len(strengths)), y] + rng.standard_normal((*shape, effects))
+    mixing = rng.standard_normal((causes + effects,) * 2)
+    x = np.concatenate([cause, effect], axis=-1) @ mixing / np.sqrt(len(mixing))
+    return x, y, float(np.mean(logits.argmax(-1) == y))

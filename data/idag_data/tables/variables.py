@@ -1,0 +1,136 @@
+"""A table as a complete matrix of numbers, which is what DAG discovery takes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from idag_data.errors import InputError
+from idag_data.labels import code_names, make_binary
+from idag_data.options import Options
+from idag_data.tables.cells import Cells
+from idag_data.tables.checks import row_id_warnings
+from idag_data.tables.reader import read_table
+from idag_data.tables.source import read_label
+
+MAX_LEVELS = 10
+_FEWEST_COMPLETE = 0.7
+
+
+@dataclass(frozen=True)
+class Variables:
+    """A column of categories gives an indicator `COLUMN=VALUE` for all but its commonest value."""
+
+    values: pd.DataFrame
+    column_of: dict[str, str]
+    domains: NDArray[np.str_] | None
+    target: str | None
+    notices: list[str]
+
+
+def _read_columns(
+    cells: Cells, names: list[str], options: Options, notices: list[str]
+) -> pd.DataFrame:
+    categorical = {cells.find(name) for name in options.categorical}
+    frame = cells.typed({n: "category" if n in categorical else cells.kind(n) for n in names})
+    frame = frame.mask(frame == "")
+    for name in names:
+        if frame[name].dtype == object and (levels := frame[name].nunique()) > MAX_LEVELS:
+            notices.append(
+                f"Left out {name!r}: it is text with {levels:,} values, over {MAX_LEVELS}."
+            )
+            del frame[name]
+    return frame
+
+
+def _target(cells: Cells, name: str, options: Options) -> NDArray[np.floating]:
+    """Numbers, or 0 and 1."""
+    labels, numbers = read_label(cells, name, options)
+    if numbers is not None and not options.positive:
+        return numbers
+    coded = code_names(labels)
+    coded = make_binary(coded, numbers, options.positive, True) if options.positive else coded
+    if len(coded.names) > 2:
+        raise InputError(
+            f"The target {name!r} has {len(coded.names)} classes. Make it binary with --positive."
+        )
+    return np.where(coded.codes < 0, np.nan, coded.codes)
+
+
+def _complete(
+    frame: pd.DataFrame, domain: pd.Series, target: str | None, notices: list[str]
+) -> pd.DataFrame:
+    """Drops the emptiest columns until most rows, and some of each domain, are complete."""
+
+    def enough() -> bool:
+        whole = frame.notna().all(axis=1)
+        return whole.mean() >= _FEWEST_COMPLETE and whole.groupby(domain).mean().min() >= 0.25
+
+    while len(frame.columns) > 2 and not enough():
+        empty = frame.drop(columns=[target] if target else []).isna()
+        name = (empty.mean() + empty.groupby(domain).mean().max()).idxmax()
+        notices.append(f"Left out {name!r}: {empty[name].mean():.0%} of it is empty.")
+        frame = frame.drop(columns=name)
+    return frame.dropna()
+
+
+def _indicators(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
+    values, column_of = {}, {}
+    for name, column in frame.items():
+        own = {name: column}
+        if column.dtype == object:
+            levels = column.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+            own = {f"{name}={level}": column == level for level in levels.index[1:]}
+        values |= own
+        column_of |= dict.fromkeys(own, name)
+    return pd.DataFrame(values).astype(float), column_of
+
+
+def _distinct(values: pd.DataFrame, target: str | None, notices: list[str]) -> pd.DataFrame:
+    same = np.abs(np.corrcoef(values.to_numpy(), rowvar=False)) > 1 - 1e-9
+    kept: list[int] = []
+    for index in sorted(range(len(same)), key=lambda index: values.columns[index] != target):
+        if twins := [values.columns[other] for other in kept if same[index, other]]:
+            notices.append(f"Left out {values.columns[index]!r}: it duplicates {twins[0]!r}.")
+        else:
+            kept.append(index)
+    return values.iloc[:, sorted(kept)]
+
+
+def read_variables(path: Path, options: Options, most: int) -> Variables:
+    """`options.label` is the target, if there is one. All that is left out is named."""
+    table = read_table(path, filter(None, (options.label, options.domain)))
+    cells, notices = Cells(table, path, options.missing, options.decimal), list[str]()
+    target, by = (cells.find(name) if name else None for name in (options.label, options.domain))
+    if target and target == by:
+        raise InputError(f"Column {target!r} cannot be both the target and the domain.")
+    left_out = {target, by, *map(cells.find, options.ignore)}
+    names = [name for name in table.columns if name not in left_out]
+    if len(names) > most:
+        raise InputError(f"{path} has {len(names):,} columns, and the limit is {most}.")
+    frame = _read_columns(cells, names, options, notices).reindex(table.index)
+    notices += row_id_warnings({"": frame}).values()
+    if target:
+        frame[target] = _target(cells, target, options)
+    codes, sites = code_names(cells.text(by) if by else ["all"] * len(table))
+    domain = pd.Series(codes, table.index)
+    frame = frame[[name for name in table.columns if name in frame]][domain >= 0]
+    frame = _complete(frame.dropna(subset=[target] if target else []), domain, target, notices)
+    if len(frame) < len(table):
+        notices.append(
+            f"Left out {len(table) - len(frame):,} of {len(table):,} rows, for empty cells."
+        )
+    for name in frame.columns[frame.nunique() < 2]:
+        if name == target:
+            raise InputError(f"The target {name!r} does not vary in the complete rows.")
+        notices.append(f"Left out {name!r}: it is constant.")
+        frame = frame.drop(columns=name)
+    if len(frame.columns) < 2:
+        raise InputError(
+            " ".join([f"{path} needs two columns that vary in complete rows.", *notices])
+        )
+    values, column_of = _indicators(frame)
+    domains = np.array(sites)[domain[frame.index]] if by else None
+    return Variables(_distinct(values, target, notices), column_of, domains, target, notices)

@@ -1,0 +1,1 @@
+"""DAG discovery on observed variables: moments → solver → search → equivalence class → tests."""

@@ -1,0 +1,113 @@
+"""The cost of giving a node a set of parents: its share of the score, plus a charge per weight.
+
+On a DAG each score is a sum over the nodes, with the weights in closed form. The charge is the
+extended Bayesian information criterion's. Sets of nodes are the bits of an integer.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from idag_jax.dag.discovery.problem import Floats, Problem
+from idag_jax.dag.discovery.regression import linear, logistic, with_intercept
+
+_QUIETEST_DOMAIN = 1e-4  # Of the pooled noise variance, or a constant column would gain no end.
+
+
+def members(nodes: int) -> list[int]:
+    found = []
+    while nodes:
+        found.append((nodes & -nodes).bit_length() - 1)
+        nodes &= nodes - 1
+    return found
+
+
+def as_set(flags: np.ndarray) -> int:
+    return sum(1 << int(node) for node in np.flatnonzero(flags))
+
+
+class Family(NamedTuple):
+    """A node with its parents."""
+
+    cost: float
+    varies: bool
+    """Whether its mechanism is better fitted to each domain apart."""
+    moves: tuple[int, ...]
+    """The one-node sets whose adding or dropping promises to lower the cost, the best first."""
+
+
+class Families:
+    """Fits each family once."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.moments = problem, problem.moments
+        self.rows, self.size = len(problem.X), len(problem.allowed)
+        self.per_weight = np.log(self.rows) / 2
+        self.per_edge = self.per_weight + np.log(self.size)
+        self.noise = 1.0
+        """For least squares, the common noise variance."""
+        self.required = [as_set(row) for row in problem.required]
+        self.fit = functools.cache(self._fit)
+
+    def _variances(self, covariance: Floats, node: int, parents: list[int]) -> Floats:
+        """The residual's variance with each variable added or dropped and, last, as it is."""
+        fit = linear(covariance, node, parents)
+        variance = fit.variance[..., None]
+        fit.variance_with[..., parents] = variance + fit.weights**2 / fit.inflation
+        return np.concatenate([fit.variance_with, variance], axis=-1)
+
+    def _logistic(self, y: Floats, parents: list[int]) -> Floats:
+        """As `_variances`, for the loss. Score and Wald statistics estimate the changes."""
+        X = self.problem.X
+        fit = logistic(X[:, parents], y)
+        weighted = X.T * (fit.chances * (1 - fit.chances))
+        overlap = weighted @ with_intercept(X[:, parents])
+        information = np.einsum("vr,rv->v", weighted, X) - np.sum(
+            overlap @ fit.covariance * overlap, 1
+        )
+        changes = -((X.T @ (y - fit.chances)) ** 2) / np.maximum(information, 1e-9)
+        changes[parents] = (fit.weights**2 / np.diag(fit.covariance))[:-1]
+        return fit.loss + np.append(changes, 0) / 2
+
+    def _fit(self, node: int, parent_set: int) -> Family:
+        problem, parents, counts = self.problem, members(parent_set), self.moments.counts
+        sizes = np.full(self.size + 1, len(parents) + 1)
+        sizes[parents], sizes[-1] = len(parents) - 1, len(parents)
+
+        pooled = self._variances(self.moments.pooled, node, parents)
+        if problem.score == "least-squares":
+            costs = self.rows / 2 * pooled / self.noise
+        elif node == problem.target and problem.binary_target is not None:
+            costs = self._logistic(problem.binary_target, parents)
+        else:
+            costs = self.rows / 2 * np.log(pooled)
+        varies = False
+        if problem.score == "invariance" and node != problem.target:
+            own = self._variances(self.moments.within, node, parents)
+            apart = counts / 2 @ np.log(np.maximum(own, _QUIETEST_DOMAIN * pooled))
+            apart += self.per_weight * (len(counts) - 1) * (sizes + 2)
+            apart[3 * sizes > counts.min()] = np.inf
+            costs, varies = np.minimum(costs, apart), bool(apart[-1] < costs[-1])
+        costs += self.per_edge * sizes
+
+        movable = problem.allowed[node] & ~problem.required[node]
+        movable &= (3 * sizes[:-1] <= self.rows) | (sizes[:-1] < len(parents))
+        better = np.flatnonzero(movable & (costs[:-1] < costs[-1]))
+        moves = tuple(1 << int(other) for other in better[np.argsort(costs[better], kind="stable")])
+        return Family(float(costs[-1]), varies, moves)
+
+    def best_parents(self, node: int, parents: int, candidates: int) -> tuple[int, float]:
+        """Greedy adding and dropping within `candidates`, from `parents` as far as they are in it."""
+        parents = (parents & candidates) | self.required[node]
+        family = self.fit(node, parents)
+        while True:
+            for move in family.moves:
+                if (
+                    move & candidates
+                    and (moved := self.fit(node, parents ^ move)).cost < family.cost
+                ):
+                    parents, family = parents ^ move, moved
+                    break
+            else:
+                return parents, family.cost

@@ -1,0 +1,186 @@
+"""`learn_dag`: the causal graph of a table's columns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from idag_jax.dag.discovery import scores
+from idag_jax.dag.discovery.equivalence import representative, settled_edges
+from idag_jax.dag.discovery.families import Families, as_set
+from idag_jax.dag.discovery.inputs import Pairs, Variable, state_problem, variable_names
+from idag_jax.dag.discovery.invariance import InvarianceTest, check_invariance, private_edges
+from idag_jax.dag.discovery.problem import Edges, Floats, Problem, Score
+from idag_jax.dag.discovery.regression import linear
+from idag_jax.dag.discovery.search import search as search_orderings
+from idag_jax.dag.discovery.search import topological_order
+from idag_jax.dag.discovery.solver import Solution, solve
+from idag_jax.dag.graph import prune
+
+_SOLVER_DUST = 0.05  # Weights that the penalty has all but removed, in the problem's own scale.
+
+
+@dataclass(frozen=True)
+class LearnedDag:
+    """What `learn_dag` returns. In every matrix, [i, j] is about the edge from j to i."""
+
+    names: tuple[str, ...]
+    score: Score
+    adjacency: Floats
+    """Regression weights in the columns' own units. Always acyclic."""
+    settled: Edges
+    """True for an edge whose direction the data determine."""
+    confidence: Floats | None
+    """The share of bootstrap resamples that have the edge, either way round if it is unsettled."""
+    private: Edges
+    """Edges that were dropped because some domain lacks them."""
+    invariance: InvarianceTest | None
+    """Given a target and domains."""
+    converged: bool
+    """Whether the continuous solver brought h to 1e-8, or to the 0.01 that the search needs."""
+    history: list[dict[str, float]]
+    """Its `score`, `h`, `multiplier`, `penalty` and `iterations` at each outer update."""
+
+    def parents(self, variable: Variable) -> tuple[str, ...]:
+        row = self.names.index(variable) if isinstance(variable, str) else variable
+        return tuple(self.names[cause] for cause in np.flatnonzero(self.adjacency[row]))
+
+
+def _solve(problem: Problem, sparsity: float, search: bool) -> Solution:
+    moments, size = problem.moments, len(problem.allowed)
+    shared = (
+        np.arange(size) == problem.target if problem.score == "invariance" else np.ones(size, bool)
+    )
+    ridge = np.eye(size) * 1e-4  # With few rows, the likelihood is otherwise unbounded.
+    shares = moments.counts / moments.counts.sum()
+    loss, data = (
+        (scores.least_squares, (moments.pooled,))
+        if problem.score == "least-squares"
+        else (scores.likelihood, (moments.pooled + ridge, moments.within + ridge, shares, shared))
+    )
+    weights = sparsity * ~problem.required
+    if search:  # It needs only an ordering, which is there long before the weights have converged.
+        return solve(loss, data, problem.allowed, weights, iterations=30, tolerance=1e-2)
+    return solve(loss, data, problem.allowed, weights, iterations=1000, tolerance=1e-8)
+
+
+def _pruned(problem: Problem, weights: Floats) -> Edges:
+    return prune(np.where(problem.required, np.inf, weights), _SOLVER_DUST) != 0
+
+
+def _quietest_first(covariance: Floats) -> tuple[list[int], float]:
+    """With equal noise, the next node is the one that those so far leave least unexplained."""
+    left, order, noise = covariance.copy(), [], []
+    for _ in range(len(left)):
+        node = min(set(range(len(left))) - set(order), key=lambda node: left[node, node])
+        order.append(node)
+        noise.append(max(left[node, node], 1e-10))
+        left -= np.outer(left[node], left[node]) / noise[-1]
+    return order, float(np.mean(noise))
+
+
+def _structure(
+    problem: Problem, start: Edges, search: bool, restarts: int, rng: np.random.Generator
+) -> tuple[Edges, Edges, Edges]:
+    """The edges, those that are settled, and those that were private to some domains."""
+    families, edges, size = Families(problem), start, len(start)
+    if search:
+        starts = [topological_order(start, range(size))]
+        if problem.score == "least-squares":
+            order, families.noise = _quietest_first(problem.moments.pooled)
+            starts, restarts = [*starts, order], 0
+        starts += [rng.permutation(size).tolist() for _ in range(restarts)]
+        edges = search_orderings(families, starts, rng)
+    varies = np.array([families.fit(node, as_set(row)).varies for node, row in enumerate(edges)])
+    settled = settled_edges(edges, ~problem.allowed.T, varies)
+    if search and problem.score != "least-squares":
+        edges = representative(edges, settled, problem.target if varies.any() else None)
+    if problem.score != "invariance":
+        return edges, settled, np.zeros_like(edges)
+    return edges, settled, private_edges(problem, edges)
+
+
+def _weights(problem: Problem, edges: Edges) -> Floats:
+    """For the invariance score, the mean over the domains; the target's are pooled."""
+    weights, moments = np.zeros(edges.shape), problem.moments
+    for node, row in enumerate(edges):
+        parents = np.flatnonzero(row).tolist()
+        weights[node, parents] = linear(moments.pooled, node, parents).weights
+        if problem.score == "invariance" and node != problem.target and parents:
+            own = linear(moments.within, node, parents)
+            weights[node, parents] = np.average(
+                own.weights, 0, moments.counts[:, None] / own.inflation
+            )
+    return weights
+
+
+def learn_dag(
+    X: Any,
+    domains: Any = None,
+    *,
+    target: Variable | None = None,
+    names: Sequence[str] | None = None,
+    score: Score | None = None,
+    forbidden: Pairs = (),
+    required: Pairs = (),
+    threshold: float = 0.0,
+    bootstrap: int = 0,
+    search: bool = True,
+    sparsity: float = 0.02,
+    seed: int = 0,
+    progress: Callable[[int], None] | None = None,
+) -> LearnedDag:
+    """Learns a linear DAG over the columns of `X`.
+
+    Args:
+        X: [rows, variables]: an array of any numeric type, or a data frame. It is not changed.
+        domains: Each row's domain.
+        target: The variable whose mechanism is the same in all domains, by name or by position.
+            If it takes two values, its mechanism is logistic.
+        names: By default a data frame's columns, or x0, x1, ….
+        score: By default "invariance" given domains and otherwise "likelihood" (Eq. 37), neither of
+            which depends on units. "least-squares" (Eq. 30) assumes equal noise variances.
+        forbidden: (cause, effect) pairs that must not be edges.
+        required: Pairs that must be.
+        threshold: Other edges whose weight is no larger than this are dropped.
+        bootstrap: How many resamples `confidence` is estimated from.
+        search: Whether a search over orderings polishes the continuous solver's result.
+        sparsity: The weight of the ℓ1 norm in the continuous solver.
+        seed: For the search and the bootstrap.
+        progress: Called with the number of resamples done.
+    """
+    if not min(threshold, bootstrap, sparsity) >= 0:
+        raise ValueError("threshold, bootstrap and sparsity must not be negative.")
+    names = variable_names(X, names)
+    problem, scales = state_problem(X, domains, names, score, target, forbidden, required)
+    rng, restarts = np.random.default_rng(seed), min(200 // len(names), 10)
+
+    def finish(problem: Problem, start: Edges, restarts: int) -> tuple[Floats, Edges, Edges]:
+        edges, settled, private = _structure(problem, start, search, restarts, rng)
+        weights = _weights(problem, edges) * scales[:, None] / scales
+        kept = edges & ~private & ((np.abs(weights) > threshold) | problem.required)
+        return np.where(kept, weights, 0), settled & kept, private
+
+    solution = _solve(problem, sparsity, search)
+    with threadpool_limits(1, "blas"):  # The matrices are tiny, and threads only slow them.
+        adjacency, settled, private = finish(
+            problem, _pruned(problem, solution.adjacency), restarts
+        )
+        votes = np.zeros_like(adjacency)
+        for done in range(bootstrap):
+            drawn = problem.resampled(rng)
+            start = adjacency if search else _solve(drawn, sparsity, search).adjacency
+            start = start != 0 if search else _pruned(drawn, start)
+            weights, firm, _ = finish(drawn, start, restarts // 4)
+            found = weights != 0
+            votes += found | (found & ~firm).T | (found.T & (adjacency != 0) & ~settled)
+            if progress:
+                progress(done + 1)
+        testable = problem.target is not None and problem.domain.any()
+        test = check_invariance(problem, adjacency != 0, names) if testable else None
+    confidence = votes / bootstrap if bootstrap else None
+    return LearnedDag(
+        names, problem.score, adjacency, settled, confidence, private, test, *solution[1:]
+    )

@@ -1,0 +1,67 @@
+"""One variable on others: linear from covariances, logistic from rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from idag_jax.dag.discovery.problem import Floats
+
+_RIDGE = 1e-2  # Keeps separable classes finite.
+
+
+class LinearFit(NamedTuple):
+    """Each array has the leading axes of the covariance."""
+
+    weights: Floats
+    variance: Floats
+    """Of the residual."""
+    inflation: Floats
+    """The parents' inverse covariance's diagonal: a weight's variance is this × variance / rows."""
+    variance_with: Floats
+    """For each variable, the residual's variance if it too were a parent."""
+
+
+def linear(covariance: Floats, node: int, parents: Sequence[int]) -> LinearFit:
+    rows = covariance[..., list(parents), :]
+    inverse = np.linalg.inv(rows[..., list(parents)])
+    slopes = inverse @ rows
+    weights = slopes[..., node]
+    unexplained = np.einsum("...ii->...i", covariance) - np.sum(slopes * rows, axis=-2)
+    unexplained = np.maximum(unexplained, 1e-12)
+    in_common = covariance[..., node, :] - np.sum(weights[..., None] * rows, axis=-2)
+    variance = unexplained[..., node]
+    with_each = np.maximum(variance[..., None] - in_common**2 / unexplained, 1e-12)
+    return LinearFit(weights, variance, np.einsum("...ii->...i", inverse), with_each)
+
+
+class LogisticFit(NamedTuple):
+    """The intercept comes last."""
+
+    weights: Floats
+    loss: float
+    """The negative log-likelihood."""
+    covariance: Floats
+    """Of the weights."""
+    chances: Floats
+
+
+def with_intercept(X: Floats) -> Floats:
+    return np.column_stack([X, np.ones(len(X))])
+
+
+def logistic(X: Floats, y: Floats) -> LogisticFit:
+    """Newton's method, on standardised columns."""
+    design, weights = with_intercept(X), np.zeros(X.shape[1] + 1)
+    for _ in range(30):
+        chances = expit(design @ weights)
+        curvature = (design.T * (chances * (1 - chances))) @ design + _RIDGE * np.eye(len(weights))
+        change = np.linalg.solve(curvature, design.T @ (y - chances) - _RIDGE * weights)
+        largest = np.abs(change).max()
+        weights += change / max(largest / 3, 1)
+        if largest < 1e-5:
+            break
+    logits = design @ weights
+    loss = float(np.sum(np.logaddexp(0, logits) - y * logits))
+    return LogisticFit(weights, loss, np.linalg.inv(curvature), expit(logits))

@@ -1,0 +1,33 @@
+"""The paper's scores as differentiable functions of the adjacency matrix. Lower is better."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Scalar
+
+from idag_jax.dag.expm import Matrix
+
+
+def residual_variances(A: Matrix, covariance: Float[Array, "*domains n n"]) -> Array:
+    """The variance of ``v − Av``, node by node."""
+    B = jnp.eye(len(A), dtype=A.dtype) - A
+    return jnp.sum(jnp.matmul(B, covariance, precision="highest") * B, axis=-1)
+
+
+def least_squares(A: Matrix, covariance: Matrix) -> Scalar:
+    """Eq. 30. It finds the true graph only if all noise variances are equal."""
+    return residual_variances(A, covariance).sum() / 2
+
+
+def likelihood(
+    A: Matrix,
+    pooled: Matrix,
+    within: Float[Array, "domains n n"],
+    shares: Float[Array, " domains"],
+    shared: Bool[Array, " n"],
+) -> Scalar:
+    """The negative of Eq. 37, for each row.
+
+    A node that is not `shared` has a mean and a noise variance of its own in each domain.
+    """
+    free = shares @ jnp.log(residual_variances(A, within))
+    spreads = jnp.where(shared, jnp.log(residual_variances(A, pooled)), free)
+    return spreads.sum() / 2 - jnp.linalg.slogdet(jnp.eye(len(A), dtype=A.dtype) - A)[1]

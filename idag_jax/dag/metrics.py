@@ -1,0 +1,30 @@
+"""How close a learned graph is to a known one."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class Comparison(NamedTuple):
+    """Precision and recall count an edge only in its right direction. With no edges they are 1."""
+
+    hamming_distance: int
+    """Edges to add, delete or reverse."""
+    precision: float
+    recall: float
+
+
+def compare(learned: ArrayLike, true: ArrayLike) -> Comparison:
+    """Of two adjacency matrices, whose non-zero entries are the edges."""
+    found, wanted = np.asarray(learned) != 0, np.asarray(true) != 0
+    if found.shape != wanted.shape or found.shape != found.shape[:1] * 2:
+        raise ValueError(
+            f"Expected square matrices of one size, not {found.shape}, {wanted.shape}."
+        )
+    wrong, right = found != wanted, int(np.sum(found & wanted))
+    return Comparison(
+        int(np.triu(wrong | wrong.T).sum()),
+        right / int(found.sum()) if found.any() else 1.0,
+        right / int(wanted.sum()) if wanted.any() else 1.0,
+    )

@@ -1,0 +1,174 @@
+"""`idag-drift`: what marks an effect of the label is that its prototypes move between domains.
+
+The network trains as under ERM. Drifting directions are removed from vector inputs before training,
+since strong effects would keep it from ever learning the causes, and from its features afterwards,
+where the head is then fitted anew.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from idag_jax.baselines.erm import ErmConfig, LinearHead
+from idag_jax.drift_directions import ClassMoments, Floats, find_drift
+from idag_jax.model import Featurizer, Linear, check_width
+from idag_jax.prototypes import class_members, num_prototypes
+from idag_jax.tasks import Classification, Task
+from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, State
+from idag_jax.training.step import Features, Head, Outcome, assemble, features_in_use
+
+_MOST_INPUTS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriftConfig(ErmConfig):
+    """`idag-drift`'s settings."""
+
+    noise_margin: float = 2.0
+    """How far, in the noise's own units, a direction must stand out beyond sampling noise."""
+    least_ratio: float = 8.0
+    """Drift that is no rescaling is removed only if the classes' contrast has this × its energy."""
+    regression_bins: int = 4
+
+
+class _Network(Featurizer):
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        if x.ndim == 2 and x.shape[1] <= _MOST_INPUTS:
+            dtype = jnp.promote_types(x.dtype, jnp.float32)
+            x = x @ self.variable("drift", "projection", jnp.eye, x.shape[1], None, 0, dtype).value
+        return super().__call__(x, train)
+
+
+def _moments(values: Array, members: Array) -> ClassMoments:
+    values = values * members.sum(-1, keepdims=True)
+    totals = jnp.einsum("bdc,bdf->dcf", members, values, precision="highest")
+    products = jnp.einsum("bdf,bdg->fg", values, values, precision="highest")
+    return ClassMoments(members.sum(0), totals, products)  # type: ignore[arg-type]
+
+
+def _discriminant(moments: ClassMoments, stable: Floats, weights: Any) -> tuple[Floats, Floats]:
+    """Linear discriminant analysis. It has no way to trade hidden drift for training accuracy."""
+    counts = moments.counts
+    means = moments.totals.sum(0) / np.maximum(counts.sum(0), 1)[:, None] @ stable
+    slopes = np.linalg.pinv(stable.T @ moments.within @ stable, 1e-8, hermitian=True) @ means.T
+    shares = np.mean(counts / np.maximum(counts.sum(1, keepdims=True), 1), axis=0) * (weights or 1)
+    return stable @ slopes, np.log(np.maximum(shares, 1e-30)) - np.sum(means * slopes.T, axis=1) / 2
+
+
+def _least_squares(
+    moments: ClassMoments, stable: Floats, with_target: Floats
+) -> tuple[Floats, Floats]:
+    rows = moments.counts.sum()
+    mean, target_mean = moments.totals.sum((0, 1)) / rows, with_target[-1:] / rows
+    covariance = stable.T @ (moments.products / rows - np.outer(mean, mean)) @ stable
+    in_common = stable.T @ (with_target[:-1] / rows - mean * target_mean)
+    kernel = stable @ np.linalg.pinv(covariance, 1e-8, hermitian=True) @ in_common[:, None]
+    return kernel, target_mean - mean @ kernel
+
+
+@dataclass(frozen=True)
+class _Drift(LinearHead):
+    config: DriftConfig
+    network: nn.Module
+
+    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
+        check_width(features)
+        params, _ = super().init(key, features)
+        return params, {
+            "stable_head": jax.tree.map(jnp.zeros_like, params["classifier"]),
+            "input_directions": jnp.zeros((), jnp.int32),
+            "feature_directions": jnp.zeros((), jnp.int32),
+        }
+
+    def head(self, state: State) -> Head:
+        heads = state.extra["stable_head"], state.params["classifier"]
+        refitted = state.extra["feature_directions"] > 0
+        return jax.tree.map(lambda stable, plain: jnp.where(refitted, stable, plain), *heads)
+
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
+        return Outcome(state.params["classifier"], 0.0, state.extra, {})
+
+    def summarize(self, state: State, batch: Batch) -> dict[str, Any]:
+        features, batch = features_in_use(self.network, state, batch)
+        classes = num_prototypes(self.task, self.config.regression_bins)
+        members = class_members(self.task, batch, classes, features.dtype)
+        sums: dict[str, Any] = {"features": _moments(features, members)}
+        if "drift" in state.model_state:
+            sums["inputs"] = _moments(batch["x"], members)
+        if not isinstance(self.task, Classification):
+            y = batch["y"].reshape(batch["mask"].shape)
+            sums["with_target"] = jnp.append(jnp.einsum("bd,bdf->f", y, features), y.sum())
+        return sums
+
+    def _refit(self, step: Any, hyper: Any, sums: Any, before: Any) -> Any:
+        sums = jax.tree.map(lambda total: np.asarray(total, np.float64), sums)
+        extra, projection = dict(before[0]), before[1]
+        settings = float(hyper["noise_margin"]), float(hyper["least_ratio"])
+        if step > 0:
+            extra["feature_directions"], _, stable = find_drift(sums["features"], *settings)
+            if isinstance(self.task, Classification):
+                head = _discriminant(sums["features"], stable, self.task.class_weights)
+            else:
+                head = _least_squares(sums["features"], stable, sums["with_target"])
+            extra["stable_head"] = Linear(*head)  # type: ignore[arg-type]
+        elif "inputs" in sums:
+            extra["input_directions"], matrix, _ = find_drift(sums["inputs"], *settings)
+            projection = {"projection": matrix}
+        return jax.tree.map(
+            lambda new, old: np.asarray(new, old.dtype), (extra, projection), before
+        )
+
+    def refit(self, state: State, sums: Any) -> State:
+        """At step 0 the inputs' projection, and later the head. The algebra runs on the host."""
+        before = state.extra, state.model_state.get("drift", {})
+        extra, projection = jax.pure_callback(
+            self._refit, before, state.step, state.hyper, sums, before, vmap_method="sequential"
+        )
+        model_state = state.model_state | ({"drift": projection} if projection else {})
+        return state.replace(extra=extra, model_state=model_state)
+
+
+def idag_drift(
+    backbone: nn.Module,
+    *,
+    task: Task,
+    num_domains: int | None = None,
+    config: DriftConfig | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    axis_name: str | None = None,
+    extra_losses: Sequence[ExtraLoss] = (),
+) -> Algorithm:
+    """Predicts without the label's effects. The arguments are those of `idag_jax.idag`.
+
+    It needs `summarize` and `refit` before the first step and before predicting, as `fit` does.
+    Where it finds nothing to remove, it is exactly ERM.
+    """
+    config = config or DriftConfig()
+    network = _Network(backbone, config.bottleneck)
+    method = _Drift(task, config, network)
+    algorithm = assemble(
+        network,
+        method,
+        task=task,
+        num_domains=num_domains,
+        config=config,
+        optimizer=optimizer,
+        axis_name=axis_name,
+        extra_losses=extra_losses,
+    )
+    return dataclasses.replace(algorithm, summarize=method.summarize, refit=method.refit)
+
+
+def uncorrected(state: State) -> State:
+    """The state with its trained head. Select by this: the shortcut would win any validation."""
+    count = jnp.zeros_like(state.extra["feature_directions"])
+    return state.replace(extra=state.extra | {"feature_directions": count})

@@ -1,0 +1,153 @@
+"""`idag-features` (appendix D.2): the DAG is solved on all features, not learned on prototypes."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+from idag_jax import dag
+from idag_jax.algorithm import IdagConfig, IdagMethod
+from idag_jax.dag.discovery.scores import residual_variances
+from idag_jax.dag.discovery.solver import solve
+from idag_jax.dag.expm import Matrix
+from idag_jax.model import Featurizer
+from idag_jax.prototypes import class_members
+from idag_jax.tasks import Classification, Task
+from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, State
+from idag_jax.training.step import Features, Head, Outcome, assemble, features_in_use
+
+_ITERATIONS = 10
+_TOLERANCE = 1e-3
+
+
+def _least_squares(A: Matrix, covariance: Matrix, with_label: Float[Array, "features k"]) -> Scalar:
+    """Eq. 30 for standardised features and a whitened label, which may be a vector.
+
+    Each feature meets the label along the direction in which the two covary. For two classes or a
+    number that is the usual score, and for more classes it does not depend on their order.
+    """
+    strength = jnp.linalg.norm(with_label, axis=1)
+    direction = with_label / jnp.maximum(strength, 1e-12)[:, None]
+    inner, children, parents = A[:-1, :-1], A[:-1, -1], A[-1, :-1]
+    left_for_label = jnp.sum((with_label - inner @ with_label) * direction, axis=1)
+    features = residual_variances(inner, covariance) + children * (children - 2 * left_for_label)
+    label = parents @ (covariance * (direction @ direction.T)) @ parents - 2 * parents @ strength
+    return (features.sum() + label) / 2
+
+
+def _standardised(products: Any, width: int) -> tuple[Any, Any, Any]:
+    """From the summed products of (features, label, 1): the score's data, and who varies at all."""
+    moments = np.asarray(products, np.float64) / products[-1, -1]
+    covariance = moments[:-1, :-1] - np.outer(moments[-1, :-1], moments[-1, :-1])
+    variances = np.diag(covariance)[:width]
+    alive = variances > 1e-6 * variances.max()
+    scales = alive / np.sqrt(np.where(alive, variances, 1))
+    spreads, axes = np.linalg.eigh(covariance[width:, width:])
+    real = spreads > 1e-6 * spreads[-1]
+    with_label = (
+        scales[:, None] * covariance[:width, width:] @ axes[:, real] / np.sqrt(spreads[real])
+    )
+    return covariance[:width, :width] * np.outer(scales, scales), with_label, alive
+
+
+@dataclass(frozen=True)
+class _Features(IdagMethod):
+    network: nn.Module
+
+    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
+        params, extra = super().init(key, features)
+        return {"classifier": params["classifier"]}, {
+            "prototypes": extra["prototypes"],
+            "graph": params["graph"],
+            "mask": jnp.ones(features.shape[-1], features.dtype),
+            "h": jnp.zeros((), features.dtype),
+            "penalty": jnp.ones((), features.dtype),
+        }
+
+    def head(self, state: State) -> Head:
+        return lambda features: state.params["classifier"](features * state.extra["mask"])
+
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
+        extra, hyper = state.extra, state.hyper
+        terms, prototypes = self.contrast(state, features, extra["mask"], batch)
+        penalty = hyper["in_domain_weight"] * terms["in_domain"]
+        penalty += self.after_warmup(state, hyper["cross_domain_weight"] * terms["cross_domain"])
+        diagnostics = {"h": extra["h"], "peak_h": extra["h"], "penalty": extra["penalty"]}
+        return Outcome(
+            self.head(state), penalty, extra | {"prototypes": prototypes}, terms | diagnostics
+        )
+
+    def project(self, params: Any) -> Any:
+        return params
+
+    def summarize(self, state: State, batch: Batch) -> Array:
+        features, batch = features_in_use(self.network, state, batch)
+        mask = batch["mask"][..., None]
+        label = batch["y"].reshape(mask.shape)
+        if isinstance(self.task, Classification):
+            label = class_members(self.task, batch, self.classes, features.dtype)
+        rows = jnp.concatenate([features, label, mask], axis=-1) * mask
+        return jnp.einsum("bdf,bdg->fg", rows, rows, precision="highest")
+
+    def refit(self, state: State, sums: Any) -> State:
+        """Runs SciPy's solver, from the last graph, so it cannot be traced."""
+        old, step = state.extra, int(state.step)
+        covariance, with_label, alive = _standardised(sums, len(old["mask"]))
+        if not step or step < self.config.warmup_steps or not alive.any():
+            return state
+        nodes = np.append(alive, True)
+        A, _, history = solve(
+            _least_squares,
+            (covariance, with_label),
+            np.outer(nodes, nodes) & ~np.eye(len(nodes), dtype=bool),
+            float(state.hyper["sparsity_weight"]),
+            iterations=_ITERATIONS,
+            tolerance=_TOLERANCE,
+            start=np.asarray(old["graph"].matrix, np.float64) if old["h"] else None,
+        )
+        graph = dag.Adjacency(
+            *(jnp.asarray(np.maximum(part, 0), old["h"].dtype) for part in (A, -A))
+        )
+        h, mask = dag.acyclicity_and_mask(graph.matrix)
+        # A solved graph's weights are small; at their own scale they would wipe out the head.
+        mask = mask / jnp.maximum(jnp.sqrt(jnp.mean(mask**2)), 1e-30)
+        penalty = jnp.asarray(history[-1]["penalty"], h.dtype)
+        return state.replace(extra=old | {"graph": graph, "mask": mask, "h": h, "penalty": penalty})
+
+
+def idag_features(
+    backbone: nn.Module,
+    *,
+    task: Task,
+    num_domains: int | None = None,
+    config: IdagConfig | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    axis_name: str | None = None,
+    extra_losses: Sequence[ExtraLoss] = (),
+) -> Algorithm:
+    """iDAG whose graph is solved every `config.outer_every` steps, which the paper sets to an epoch.
+
+    The arguments are those of `idag_jax.idag`. It needs `summarize` and `refit`, as `fit` calls them.
+    """
+    config = config or IdagConfig()
+    network = Featurizer(backbone, config.bottleneck)
+    method = _Features(task, config, network)
+    algorithm = assemble(
+        network,
+        method,
+        task=task,
+        num_domains=num_domains,
+        config=config,
+        optimizer=optimizer,
+        axis_name=axis_name,
+        extra_losses=extra_losses,
+    )
+    return dataclasses.replace(
+        algorithm, summarize=method.summarize, refit=method.refit, refit_every=config.outer_every
+    )
