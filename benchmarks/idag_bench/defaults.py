@@ -65,7 +65,8 @@ def _defaults(settings: Settings, name: str | None, dataset: Dataset) -> Setting
 
 def _for_algorithm(settings: Settings, name: str | None, dataset: Dataset) -> Settings:
     if settings["algorithm"] == "idag-drift" and name == "colored-mnist":
-        return {"selection": "last"}  # The paper's protocol; validation only sees the colour.
+        # Trained longer, the network memorises the label noise, which hides the drift.
+        return _decaying(1000, 250) | {"selection": "last"}
     if settings["algorithm"] == "idag-features":
         rows = max(map(len, dataset.domains.values())) * (1 - settings.get("validation_share", 0.2))
         return {"idag.outer_every": max(int(rows / settings.get("batch_size", 64)), 100)}
