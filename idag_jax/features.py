@@ -131,9 +131,9 @@ def idag_features(
     axis_name: str | None = None,
     extra_losses: Sequence[ExtraLoss] = (),
 ) -> Algorithm:
-    """iDAG whose graph is solved every `config.outer_every` steps, which the paper sets to an epoch.
+    """iDAG whose graph is solved every `config.outer_every` steps: in the paper, an epoch.
 
-    The arguments are those of `idag_jax.idag`. It needs `summarize` and `refit`, as `fit` calls them.
+    The arguments are those of `idag_jax.idag`. It needs `summarize` and `refit`, as in `fit`.
     """
     config = config or IdagConfig()
     network = Featurizer(backbone, config.bottleneck)

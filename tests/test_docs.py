@@ -10,7 +10,10 @@ from idag_bench.config import RunConfig, flatten
 from tests.support import ROOT, write_hospitals, write_pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHORT = ["--set", "steps=2", "--set", "batch_size=2", "--set", "image_size=32"]
+SHORT = {
+    "train": ["--set", "steps=2", "--set", "batch_size=2", "--set", "image_size=32"],
+    "discover": ["--bootstrap", "2"],
+}
 
 
 def blocks(page, language):
@@ -42,7 +45,7 @@ def test_examples_run(page, workspace, idag):
     for block in blocks(page, "toml"):
         (workspace / block.split()[1]).write_text(block)
     for command in commands(page):
-        outcome = idag(*command, *(SHORT if command[0] == "train" else []))
+        outcome = idag(*command, *SHORT.get(command[0], []))
         assert outcome.code == 0, outcome.err
     exec(compile("".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
 

@@ -109,8 +109,8 @@ def _verdict(graph: dag.LearnedDag, target: str) -> str:
     if test.passing is not None:
         return f"{failed}, but this set passes: {listed(test.passing) or 'no parents'}."
     return (
-        f"{failed}, and no set of parents passes ({test.sets_tried:,} tried). That points to hidden "
-        "causes or a shifted label: do not read these parents as the causes."
+        f"{failed}, and no set of parents passes ({test.sets_tried:,} tried). That points to "
+        "hidden causes or a shifted label: do not read these parents as the causes."
     )
 
 
@@ -125,9 +125,7 @@ def _show_target(graph: dag.LearnedDag, target: str, predictor: dict[str, Any]) 
     print(_verdict(graph, target))
     terms = "".join(f" {weight:+.4g}·{name}" for name, weight in predictor["weights"].items())
     left = f"logit({target})" if predictor["model"] == "logistic" else target
-    print(
-        f"\nPredictor, scored on the rows it was fitted to: {left} = {predictor['intercept']:.4g}{terms}"
-    )
+    print(f"\nPredictor, scored on its own rows: {left} = {predictor['intercept']:.4g}{terms}")
     show_scores(predictor["scores"], dict.fromkeys(predictor["scores"], "fitted"))
 
 

@@ -69,7 +69,7 @@ def save_graph(state: State, columns: list[str], records: figures.Records, folde
 
 
 def summarize_drift(state: State, columns: list[str]) -> dict[str, Any] | None:
-    """How many directions `idag-drift` removed and, for a table, the columns that they read most."""
+    """How many directions `idag-drift` removed and, for a table, the columns most in them."""
     if "input_directions" not in state.extra:
         return None
     summary: dict[str, Any] = {

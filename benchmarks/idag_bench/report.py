@@ -96,9 +96,7 @@ def _show_drift(drift: dict[str, Any]) -> None:
         print("\nNo drift looked like an effect of the label, so this model is ERM's.")
         return
     columns = f" (mostly {', '.join(drift['columns'])})" if drift["columns"] else ""
-    print(
-        f"\nDrifting directions removed: {inputs} from the inputs{columns}, {features} from the features."
-    )
+    print(f"\nDirections removed: {inputs} of the inputs{columns}, {features} of the features.")
 
 
 def show_result(result: dict[str, Any]) -> None:

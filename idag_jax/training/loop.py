@@ -102,8 +102,8 @@ def fit(
         state: A state to go on from, in place of a new one. It is copied, not consumed.
         validate: Scores a state; higher is better. Called every `validate_every` steps and last.
         full_pass: Gives every training example once, for an algorithm that has `summarize`. By
-            default `batches` serves if it is a list, and otherwise its first 200 batches do; examples
-            that these repeat make chance patterns look real.
+            default `batches` serves if it is a list, and otherwise its first 200 batches do;
+            examples that these repeat make chance patterns look real.
         checkpoint_dir: Written every `checkpoint_every` steps, at a new best score, and last. The
             last two checkpoints and the selected one are kept.
         log: Receives `step` and the metrics' means since the last record (maxima, for those named

@@ -118,3 +118,29 @@ def test_a_folder_that_is_no_run_is_explained(idag, tmp_path):
 def test_names_do_not_become_formulas():
     names = ["=1+1", "@x", "-2+cmd|a", "-1", "+", "HIV+"]
     assert list(map(as_text, names)) == ["'=1+1", "'@x", "'-2+cmd|a", "-1", "+", "HIV+"]
+
+
+@pytest.mark.parametrize("algorithm", ["idag", "idag-features"])
+def test_a_run_names_the_labels_parents(train, tmp_path, algorithm):
+    result = train(
+        *BINARY, "--backbone", "linear", "--algorithm", algorithm, "--set", "selection=last"
+    )
+    assert next(iter(result["graph"]["strongest_parents"])) == "age"
+    mask = pd.read_csv(tmp_path / "run/graph.csv", index_col="feature")["mask"]
+    assert mask["age"] > mask["cp=typical"] > mask["oldpeak"]
+    assert (tmp_path / "run/graph.png").exists()
+
+
+def test_drift_names_the_column_that_is_an_effect_and_predicts_without_it(train):
+    frame = pd.concat([pd.read_csv("patients.csv")] * 10).drop(columns="id").assign(id=0)
+    strength = frame.dataset.map(
+        {"Cleveland": 2, "Switzerland": 4, "VA Long Beach": 6, "Hungary": -4}
+    )
+    noise = np.random.default_rng(0).normal(size=len(frame))
+    frame = frame.assign(tablets=strength * ((frame.num > 0) - 0.5) + noise)
+    frame.to_csv("patients.csv", index=False)
+    result = train(*BINARY, "--algorithm", "idag-drift", "--test-domain", "Hungary")
+    assert result["drift"]["columns"][0] == "tablets"
+    unseen = frame[frame.dataset == "Hungary"]
+    right = np.mean(load_run("run")(unseen).argmax(1) == (unseen.num > 0))
+    assert right == result["test_accuracy"] > 0.75

@@ -1,4 +1,5 @@
 import json
+import sys
 
 
 def test_bench_dag_reports_every_case_with_its_error(idag, tmp_path):
@@ -16,3 +17,18 @@ def test_a_json_path_that_cannot_be_written_is_refused_before_timing(idag, tmp_p
     outcome = idag("bench", "dag", "--json", tmp_path / "absent" / "dag.json")
     assert outcome.code == 1
     assert "Timing" not in outcome.err
+
+
+def test_bench_discovery_scores_raw_and_standardised_graphs(idag, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "idag_bench.speed.discovery.in_own_process", lambda fit, *given: fit(*given)
+    )
+    monkeypatch.setitem(sys.modules, "dagma", None)
+    assert idag("bench", "discovery", "--nodes", 8, "--json", tmp_path / "out.json").code == 0
+    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    distance = {(r["graph"], r["data"], r["method"]): r["hamming_distance"] for r in rows}
+    assert distance["random", "raw", "least-squares"] == 0
+    assert (
+        distance["scale-free", "raw", "likelihood"]
+        == distance["scale-free", "standardised", "likelihood"]
+    )

@@ -2,7 +2,7 @@ from itertools import islice
 
 import numpy as np
 
-from idag_data import Examples, evaluation_batches, training_batches
+from idag_data import Examples, evaluation_batches, full_pass, training_batches
 from tests.support import assert_trees_equal
 
 
@@ -45,3 +45,11 @@ def test_training_and_evaluation_scale_pixels_alike():
     trained = next(training_batches({"only": pixels}, 256)(0))["x"][:, 0]
     np.testing.assert_allclose(evaluated, pixels.x / 255, rtol=1e-6)
     np.testing.assert_array_equal(np.sort(trained, axis=0), evaluated)
+
+
+def test_a_full_pass_has_every_example_once():
+    domains = {"big": numbered(600), "small": numbered(3)}
+    batches = list(full_pass(domains, multiple_of=3))
+    assert {batch["x"].shape for batch in batches} == {(255, 2, 1)}
+    x, mask = (np.concatenate([batch[name] for batch in batches]) for name in ("x", "mask"))
+    assert [x[mask[:, d], d, 0].tolist() for d in (0, 1)] == [list(range(600)), [0, 1, 2]]

@@ -45,6 +45,8 @@ def idag_with_rice(backbone, *, task, **options):
 FACTORIES = {
     "erm": idag_jax.erm,
     "idag": functools.partial(idag_jax.idag, config=IDAG),
+    "idag-drift": idag_jax.idag_drift,
+    "idag-features": functools.partial(idag_jax.idag_features, config=IDAG),
     "rice": functools.partial(rice_jax.rice, views=jitter),
     "idag+rice": idag_with_rice,
 }
@@ -88,6 +90,10 @@ def reference(name):
     return run(algorithm, jax.jit(algorithm.step), jax.jit(algorithm.outer))
 
 
+def a_pass():
+    return map(batch_at, range(4))
+
+
 def two_devices():
     return jax.devices("cpu")[:2]
 
@@ -112,7 +118,8 @@ def test_jit_equals_eager(name):
 
 
 def test_two_devices_equal_one_under_jit(name):
-    result = idag_jax.fit(build(name), stream(views=True), steps=STEPS, devices=two_devices())
+    stepping = dataclasses.replace(build(name), summarize=None)  # As `run` does, it never refits.
+    result = idag_jax.fit(stepping, stream(views=True), steps=STEPS, devices=two_devices())
     assert len(result.state.step.devices()) == 2
     assert_trees_close(result.state, reference(name)[0])
 
@@ -143,11 +150,23 @@ def test_two_devices_equal_one_under_shard_map(name):
 
 
 def test_resumed_equals_uninterrupted(name, tmp_path):
-    fit = functools.partial(idag_jax.fit, build(name), stream(views=True), devices=two_devices())
+    fit = functools.partial(
+        idag_jax.fit, build(name), stream(views=True), devices=two_devices(), full_pass=a_pass
+    )
     fit(steps=3, checkpoint_dir=tmp_path)
     resumed = fit(steps=7, checkpoint_dir=tmp_path, log_every=1)
     assert resumed.history[0]["step"] == 4
     assert_trees_equal(resumed.state, fit(steps=7).state)
+
+
+def test_summaries_add_up_across_batches_and_skip_masked_rows(name):
+    algorithm, batch = build(name), batch_at(0)
+    if not algorithm.summarize:
+        pytest.skip("needs no pass over the data")
+    summarize = functools.partial(algorithm.summarize, reference(name)[0])
+    first = np.arange(8)[:, None] < [3, 5]
+    parts = (summarize(batch | {"mask": mask}) for mask in (first, ~first))
+    assert_trees_close(jax.tree.map(np.add, *parts), summarize(batch))
 
 
 def test_every_parameter_moves_after_an_outer_update(name):
@@ -202,6 +221,7 @@ def test_it_learns_a_regression_in_float64(name, x64):
             yield {"x": x, "y": x[..., 3] - x[..., 4]}
 
     algorithm = FACTORIES[name](MLP((16,)), task=Regression(), optimizer=optax.adam(1e-2))
+    algorithm = dataclasses.replace(algorithm, refit_every=algorithm.refit_every and 50)
     result = idag_jax.fit(algorithm, batches, steps=150)
     assert algorithm.predict(result.state, np.zeros((4, 5))).dtype == np.float64
     assert result.history[-1]["supervised"] < result.history[0]["supervised"] / 2

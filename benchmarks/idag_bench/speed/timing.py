@@ -52,7 +52,7 @@ def publish(
     libraries: list[str],
     json_path: Path | None,
 ) -> None:
-    """Prints the `columns`, each with a title and a format, and saves all with the machine's facts."""
+    """Prints the `columns`, each with a title and a format, and saves all the rows."""
     show_table(
         [title for title, _ in columns.values()],
         [

@@ -55,7 +55,7 @@ def table_warnings(frames: Mapping[str, pd.DataFrame]) -> Iterator[str]:
             if flat := _flat(frame[name]):
                 code = flat.removeprefix("always ").strip("'")
                 advice = f" If that means unknown, pass --missing '{name}={code}'."
-                yield f"Column {name!r} is {flat} in {domain}.{advice if flat.startswith('always') else ''}"
+                yield f"Column {name!r} is {flat} in {domain}.{advice if code != flat else ''}"
     content = whole.drop(columns=list(ids))
     repeats = content.duplicated()
     # Among a few categories, equal rows are expected and mean nothing.

@@ -98,7 +98,7 @@ class Families:
         return Family(float(costs[-1]), varies, moves)
 
     def best_parents(self, node: int, parents: int, candidates: int) -> tuple[int, float]:
-        """Greedy adding and dropping within `candidates`, from `parents` as far as they are in it."""
+        """Greedy adding and dropping within `candidates`, starting from those of `parents`."""
         parents = (parents & candidates) | self.required[node]
         family = self.fit(node, parents)
         while True:
