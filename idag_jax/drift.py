@@ -18,7 +18,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from idag_jax.baselines.erm import ErmConfig, LinearHead
-from idag_jax.drift_directions import ClassMoments, Floats, find_drift
+from idag_jax.drift_directions import ClassMoments, Cleaning, Floats, find_drift, no_cleaning
 from idag_jax.model import Featurizer, Linear, check_width
 from idag_jax.prototypes import class_members, num_prototypes
 from idag_jax.tasks import Classification, Task
@@ -44,7 +44,12 @@ class _Network(Featurizer):
     def __call__(self, x: Array, train: bool) -> Array:
         if x.ndim == 2 and x.shape[1] <= _MOST_INPUTS:
             dtype = jnp.promote_types(x.dtype, jnp.float32)
-            x = x @ self.variable("drift", "projection", jnp.eye, x.shape[1], None, 0, dtype).value
+            cleaning = self.variable(
+                "drift",
+                "cleaning",
+                lambda: Cleaning(*(jnp.asarray(part, dtype) for part in no_cleaning(x.shape[1]))),  # type: ignore[arg-type]
+            ).value
+            x = jnp.matmul(x - cleaning.centre, cleaning.matrix, precision="highest")
         return super().__call__(x, train)
 
 
@@ -111,7 +116,7 @@ class _Drift(LinearHead):
 
     def _refit(self, step: Any, hyper: Any, sums: Any, before: Any) -> Any:
         sums = jax.tree.map(lambda total: np.asarray(total, np.float64), sums)
-        extra, projection = dict(before[0]), before[1]
+        extra, variables = dict(before[0]), before[1]
         settings = float(hyper["noise_margin"]), float(hyper["least_ratio"])
         if step > 0:
             extra["feature_directions"], _, stable = find_drift(sums["features"], *settings)
@@ -121,19 +126,23 @@ class _Drift(LinearHead):
                 head = _least_squares(sums["features"], stable, sums["with_target"])
             extra["stable_head"] = Linear(*head)  # type: ignore[arg-type]
         elif "inputs" in sums:
-            extra["input_directions"], matrix, _ = find_drift(sums["inputs"], *settings)
-            projection = {"projection": matrix}
-        return jax.tree.map(
-            lambda new, old: np.asarray(new, old.dtype), (extra, projection), before
-        )
+            extra["input_directions"], cleaning, _ = find_drift(sums["inputs"], *settings)
+            variables = {"cleaning": cleaning}
+        return jax.tree.map(lambda new, old: np.asarray(new, old.dtype), (extra, variables), before)
 
     def refit(self, state: State, sums: Any) -> State:
-        """At step 0 the inputs' projection, and later the head. The algebra runs on the host."""
+        """At step 0 the inputs' cleaning, and later the head. The algebra runs on the host.
+
+        To `jit` it over several devices, give `out_shardings`: a callback fills only the first.
+        """
         before = state.extra, state.model_state.get("drift", {})
-        extra, projection = jax.pure_callback(
-            self._refit, before, state.step, state.hyper, sums, before, vmap_method="sequential"
-        )
-        model_state = state.model_state | ({"drift": projection} if projection else {})
+        arguments = state.step, state.hyper, sums, before
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+            after = jax.pure_callback(self._refit, before, *arguments, vmap_method="sequential")
+        else:
+            after = self._refit(*arguments)
+        extra, variables = after
+        model_state = state.model_state | ({"drift": variables} if variables else {})
         return state.replace(extra=extra, model_state=model_state)
 
 

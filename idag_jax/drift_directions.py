@@ -38,12 +38,28 @@ class ClassMoments(NamedTuple):
         return (self.products - explained) / max(self.counts.sum() - np.sum(self.counts > 0), 1)
 
 
+class Cleaning(NamedTuple):
+    """``(x − centre) @ matrix`` is x without the drifting directions, and whitened.
+
+    Unwhitened, the causes that remain can be too faint for a network to learn from.
+    """
+
+    centre: Floats
+    matrix: Floats
+    loadings: Floats
+    """How far the removed directions move each feature."""
+
+
+def no_cleaning(width: int) -> Cleaning:
+    return Cleaning(np.zeros(width), np.eye(width), np.zeros(width))
+
+
 class Drift(NamedTuple):
-    """What to do about it. With no `directions`, the projection is the identity."""
+    """What to do about it."""
 
     directions: int
-    projection: Floats
-    """[feature, feature]: ``x @ projection`` is x without the drifting directions."""
+    cleaning: Cleaning
+    """With no `directions`, the identity."""
     stable: Floats
     """[feature, class]: the directions that tell the classes apart and do not drift."""
 
@@ -78,7 +94,7 @@ def _two_way(means: Floats, counts: Floats) -> tuple[Floats, Floats, int]:
     weights = np.sqrt(counts).reshape(-1, 1)
     weighted = means.reshape(len(design), -1) * weights
     effects, _, rank, _ = np.linalg.lstsq(design * weights, weighted)
-    present = counts.any(axis=0)[:, None]
+    present = counts.sum(0)[:, None] > 0
     contrasts = (effects[domains:] - effects[domains:].mean(0, where=present)) * present
     return contrasts, weighted - design * weights @ effects, int(np.sum(counts > 0) - rank)
 
@@ -97,7 +113,7 @@ def _is_an_effect(moves: Floats, contrasts: Floats, counts: Floats, least_ratio:
 
 def find_drift(moments: ClassMoments, margin: float, least_ratio: float) -> Drift:
     counts, width = moments.counts, len(moments.products)
-    nothing = Drift(0, np.eye(width), np.zeros((width, counts.shape[1])))
+    nothing = Drift(0, no_cleaning(width), np.zeros((width, counts.shape[1])))
     if not np.isfinite(moments.products).all():
         return nothing
     variances, axes = np.linalg.eigh(moments.within)
@@ -132,7 +148,11 @@ def find_drift(moments: ClassMoments, margin: float, least_ratio: float) -> Drif
     stable = contrasts.T - drifting @ (contrasts @ drifting / (1 - hidden)).T
     drifting = drifting - stable @ np.linalg.lstsq(stable, drifting, rcond=1e-6)[0]
 
-    read = axes * np.sqrt(trust / variances)
-    write = axes * np.sqrt(variances / trust)
-    projection = np.eye(width) - read @ np.linalg.pinv(drifting.T) @ (write @ drifting).T
-    return Drift(len(sizes), projection, read @ stable)
+    read, write = axes * np.sqrt(trust / variances), axes * np.sqrt(variances / trust)
+    rest = np.eye(kept) - drifting @ np.linalg.pinv(drifting)
+    cleaning = Cleaning(
+        centre=moments.totals.sum((0, 1)) / counts.sum(),
+        matrix=read @ rest @ axes.T / np.sqrt(trust.max()),
+        loadings=np.linalg.norm(write @ drifting * sizes, axis=1),
+    )
+    return Drift(len(sizes), cleaning, read @ stable)

@@ -24,6 +24,7 @@ from idag_jax.training.step import Features, Head, Outcome, assemble, features_i
 
 _ITERATIONS = 10
 _TOLERANCE = 1e-3
+_FIRST_PENALTY = 1e4  # Any lower, and a solve forgets which way the last one's arrows pointed.
 
 
 def _least_squares(A: Matrix, covariance: Matrix, with_label: Float[Array, "features k"]) -> Scalar:
@@ -39,6 +40,17 @@ def _least_squares(A: Matrix, covariance: Matrix, with_label: Float[Array, "feat
     features = residual_variances(inner, covariance) + children * (children - 2 * left_for_label)
     label = parents @ (covariance * (direction @ direction.T)) @ parents - 2 * parents @ strength
     return (features.sum() + label) / 2
+
+
+def _label_as_sink(covariance: Any, with_label: Any) -> Any:
+    """As in Algorithm 1, every feature starts as a parent: with its ridge regression weight."""
+    strength = np.linalg.norm(with_label, axis=1)
+    direction = with_label / np.maximum(strength, 1e-12)[:, None]
+    A = np.zeros((len(strength) + 1,) * 2)
+    A[-1, :-1] = np.linalg.solve(
+        covariance * (direction @ direction.T) + np.eye(len(strength)) / 10, strength
+    )
+    return A
 
 
 def _standardised(products: Any, width: int) -> tuple[Any, Any, Any]:
@@ -67,6 +79,7 @@ class _Features(IdagMethod):
             "graph": params["graph"],
             "mask": jnp.ones(features.shape[-1], features.dtype),
             "h": jnp.zeros((), features.dtype),
+            "solved": jnp.zeros((), bool),
             "penalty": jnp.ones((), features.dtype),
         }
 
@@ -101,7 +114,7 @@ class _Features(IdagMethod):
         covariance, with_label, alive = _standardised(sums, len(old["mask"]))
         if not step or step < self.config.warmup_steps or not alive.any():
             return state
-        nodes = np.append(alive, True)
+        nodes, start = np.append(alive, True), _label_as_sink(covariance, with_label)
         A, _, history = solve(
             _least_squares,
             (covariance, with_label),
@@ -109,7 +122,8 @@ class _Features(IdagMethod):
             float(state.hyper["sparsity_weight"]),
             iterations=_ITERATIONS,
             tolerance=_TOLERANCE,
-            start=np.asarray(old["graph"].matrix, np.float64) if old["h"] else None,
+            start=np.asarray(old["graph"].matrix, np.float64) if old["solved"] else start,
+            penalty=_FIRST_PENALTY,
         )
         graph = dag.Adjacency(
             *(jnp.asarray(np.maximum(part, 0), old["h"].dtype) for part in (A, -A))
@@ -118,7 +132,8 @@ class _Features(IdagMethod):
         # A solved graph's weights are small; at their own scale they would wipe out the head.
         mask = mask / jnp.maximum(jnp.sqrt(jnp.mean(mask**2)), 1e-30)
         penalty = jnp.asarray(history[-1]["penalty"], h.dtype)
-        return state.replace(extra=old | {"graph": graph, "mask": mask, "h": h, "penalty": penalty})
+        new = {"graph": graph, "mask": mask, "h": h, "penalty": penalty, "solved": jnp.array(True)}
+        return state.replace(extra=old | new)
 
 
 def idag_features(

@@ -77,8 +77,7 @@ def summarize_drift(state: State, columns: list[str]) -> dict[str, Any] | None:
     }
     summary["columns"] = []
     if columns and summary["input_directions"]:
-        removed = np.eye(len(columns)) - np.asarray(state.model_state["drift"]["projection"])
-        weight = np.linalg.norm(removed, axis=1)
+        weight = np.asarray(state.model_state["drift"]["cleaning"].loadings)
         order = np.argsort(-weight, kind="stable")[:_MOST_NAMED]
         summary["columns"] = [columns[i] for i in order if weight[i] > weight.max() / 2]
     return summary

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating]
 Sample = tuple[Floats, NDArray[np.integer]]
 """Rows, and the domain of each."""
 

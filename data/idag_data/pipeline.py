@@ -24,7 +24,8 @@ _MOST_ROWS_IN_AN_EVALUATION_BATCH = 256
 @functools.cache
 def tensorflow() -> Any:
     """TensorFlow, imported at first use because that takes seconds, and kept off the GPUs."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # Importing JAX sets it to 1.
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     import tensorflow as tf
 
     if tf.config.get_visible_devices("GPU"):

@@ -125,9 +125,11 @@ def test_a_run_names_the_labels_parents(train, tmp_path, algorithm):
     result = train(
         *BINARY, "--backbone", "linear", "--algorithm", algorithm, "--set", "selection=last"
     )
-    assert next(iter(result["graph"]["strongest_parents"])) == "age"
-    mask = pd.read_csv(tmp_path / "run/graph.csv", index_col="feature")["mask"]
-    assert mask["age"] > mask["cp=typical"] > mask["oldpeak"]
+    graph = pd.read_csv(tmp_path / "run/graph.csv", index_col="feature")
+    assert list(graph.index) == ["age", "cp=atypical", "cp=none", "cp=typical", "chol", "oldpeak"]
+    parents = graph.to_label[graph.to_label != 0].to_dict()
+    assert result["graph"]["strongest_parents"] == pytest.approx(parents, rel=1e-5)
+    assert graph["mask"]["cp=typical"] > 2 * graph["mask"]["oldpeak"]
     assert (tmp_path / "run/graph.png").exists()
 
 

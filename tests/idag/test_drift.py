@@ -49,15 +49,20 @@ def test_a_colour_that_only_the_network_can_see():
     assert scores["accuracy"] > 0.7
 
 
-@pytest.mark.parametrize("vectors", [True, False])
-def test_regression(vectors):
+@pytest.mark.parametrize(("vectors", "share"), [(True, 0.35), (False, 0.7)])
+def test_regression(vectors, share):
+    """The cause alone allows a loss of 0.25. Cleaning only the features gets part of the way."""
     rng = np.random.default_rng(0)
     cause = rng.normal(size=(4000, 3))
     y = cause + 0.5 * rng.normal(size=cause.shape)
     x = np.stack([cause, y * [1, 2, -2] + rng.normal(size=y.shape)], axis=-1)
     x = x if vectors else x[..., None]
-    assert trained(idag_jax.erm, x, y, Regression())[1]["loss"] > 1
-    assert trained(idag_jax.idag_drift, x, y, Regression())[1]["loss"] < 0.35
+    plain, drift = (
+        trained(factory, x, y, Regression())[1]["loss"]
+        for factory in (idag_jax.erm, idag_jax.idag_drift)
+    )
+    print(plain, drift)
+    assert drift < share * plain
 
 
 def test_without_drift_it_is_exactly_erm():

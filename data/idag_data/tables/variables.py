@@ -77,7 +77,8 @@ def _complete(
 
 
 def _indicators(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, str]]:
-    values, column_of = {}, {}
+    values: dict[str, pd.Series] = {}
+    column_of: dict[str, str] = {}
     for name, column in frame.items():
         own = {name: column}
         if column.dtype == object:

@@ -78,7 +78,7 @@ def state_problem(
     """The problem, and what each column was divided by."""
     values = np.array(X, np.float64)
     if (broken := ~np.isfinite(values).all(axis=0)).any():
-        raise ValueError(f"Variable {names[broken.argmax()]} has missing or infinite values.")
+        raise ValueError(f"Variable {names[int(broken.argmax())]} has missing or infinite values.")
     domain = _domain_numbers(domains, len(values))
     score = score or ("invariance" if domain.any() else "likelihood")
     if score not in SCORES:

@@ -40,14 +40,16 @@ def _f_test(pooled: float, apart: float, added: int, left: int) -> float:
 
 def _p_value(X: Floats, y: Floats, groups: Sequence[np.ndarray], binary: bool) -> float:
     """A likelihood ratio for a binary target. Otherwise Chow's test and Levene's, combined."""
-    ranks = [np.linalg.matrix_rank(with_intercept(X[rows])) for rows in (slice(None), *groups)]
+    ranks = [
+        np.linalg.matrix_rank(with_intercept(X[rows])) for rows in (np.arange(len(X)), *groups)
+    ]
     added = sum(ranks[1:]) - ranks[0]
     if binary:
         gain = logistic(X, y).loss - sum(logistic(X[rows], y[rows]).loss for rows in groups)
         return float(chdtrc(added, max(2 * gain, 0))) if added > 0 else 1.0
     pooled = _residuals(X, y)
     apart = sum(np.sum(_residuals(X[rows], y[rows]) ** 2) for rows in groups)
-    weights = _f_test(pooled @ pooled, apart, added, len(y) - sum(ranks[1:]))
+    weights = _f_test(float(pooled @ pooled), apart, added, len(y) - sum(ranks[1:]))
     sizes = np.abs(pooled)
     spread = sum(len(rows) * sizes[rows].var() for rows in groups)
     noise = _f_test(len(y) * sizes.var(), spread, len(groups) - 1, len(y) - len(groups))
@@ -80,7 +82,7 @@ def check_invariance(problem: Problem, edges: Edges, names: Sequence[str]) -> In
 def private_edges(problem: Problem, edges: Edges) -> Edges:
     """Theorem 1: edges whose weight differs between the domains, and is absent from one of them."""
     private, moments = np.zeros_like(edges), problem.moments
-    for node in np.flatnonzero(edges.any(axis=1)):
+    for node in np.flatnonzero(edges.any(axis=1)).tolist():
         parents = np.flatnonzero(edges[node])
         fit = linear(moments.within, node, list(parents))
         freedom = np.maximum(moments.counts - len(parents) - 1, 1)

@@ -72,7 +72,7 @@ def _pruned(problem: Problem, weights: Floats) -> Edges:
 
 def _quietest_first(covariance: Floats) -> tuple[list[int], float]:
     """With equal noise, the next node is the one that those so far leave least unexplained."""
-    left, order, noise = covariance.copy(), [], []
+    left, order, noise = covariance.copy(), list[int](), []
     for _ in range(len(left)):
         node = min(set(range(len(left))) - set(order), key=lambda node: left[node, node])
         order.append(node)
@@ -171,8 +171,9 @@ def learn_dag(
         votes = np.zeros_like(adjacency)
         for done in range(bootstrap):
             drawn = problem.resampled(rng)
-            start = adjacency if search else _solve(drawn, sparsity, search).adjacency
-            start = start != 0 if search else _pruned(drawn, start)
+            start = adjacency != 0
+            if not search:
+                start = _pruned(drawn, _solve(drawn, sparsity, search).adjacency)
             weights, firm, _ = finish(drawn, start, restarts // 4)
             found = weights != 0
             votes += found | (found & ~firm).T | (found.T & (adjacency != 0) & ~settled)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating]
 Edges = NDArray[np.bool_]
 """[effect, cause], like an adjacency matrix."""
 Score = Literal["least-squares", "likelihood", "invariance"]

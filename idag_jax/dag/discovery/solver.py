@@ -50,6 +50,7 @@ def solve(
     iterations: int,
     tolerance: float,
     start: Floats | None = None,
+    penalty: float = 1.0,
 ) -> Solution:
     """Minimises ``loss(A, *data) + sparsity·|A|`` subject to h(A) = 0, in float64.
 
@@ -76,7 +77,7 @@ def solve(
     history: list[dict[str, float]] = []
     # BLAS threads that spin while waiting would take the cores from XLA's.
     with jax.enable_x64(), threadpool_limits(1, "blas"):
-        data, lagrangian = jax.device_put(data), init_lagrangian(dtype=jnp.float64)
+        data, lagrangian = jax.device_put(data), init_lagrangian(penalty, jnp.float64)
         while len(edges) and len(history) < _MOST_UPDATES:
             found = minimize(
                 value_and_gradient,
