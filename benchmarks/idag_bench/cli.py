@@ -1,5 +1,6 @@
 """The `idag` command. Each command imports what it needs, so that `--help` is instant."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -250,6 +251,8 @@ def _mistakes() -> tuple[type[Exception], ...]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow code page must not lose a result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="idag")
     except Exception as error:

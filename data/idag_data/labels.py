@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -28,9 +29,13 @@ class Coded(NamedTuple):
     names: tuple[str, ...]
 
 
+def _whole(text: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", text.strip())
+
+
 def name_key(text: str) -> str:
-    """Letter case, spacing and a whole number's ".0" do not make another name. "01" is not "1"."""
-    return re.sub(r"^(-?\d+)[.,]00?$", r"\1", fold(text))
+    """Case, spacing, a full stop and a whole number's ".0" make no other name. "01" is not "1"."""
+    return re.sub(r"(?<=\w)\.$", "", _whole(fold(unicodedata.normalize("NFKC", text))))
 
 
 def _natural(key: str) -> tuple[int, float, str]:
@@ -44,7 +49,7 @@ def code_names(texts: Iterable[str]) -> Coded:
     spelling: dict[str, str] = {}
     for text, _ in Counter(texts).most_common():
         keys[text] = key = name_key(text)
-        spelling.setdefault(key, text.strip() if key == fold(text) else key)
+        spelling.setdefault(key, _whole(text))
     spelling.pop("", None)
     index = {key: number for number, key in enumerate(sorted(spelling, key=_natural))}
     codes = np.array([index.get(keys[text], -1) for text in texts], np.int32)

@@ -57,6 +57,7 @@ def test_the_clean_table(load):
         "Trial 7,,,,\nExported by,Ann,,,\n" + CLEAN,
         CLEAN.replace("15000", '"15,000"').replace("1200", "1 200").replace("-0.25", "−.25"),
         CLEAN.replace("NA,,", "NA,n/a,").replace("40,", "4E+1,").replace("blue,1", "blue,1.0"),
+        CLEAN.replace("red", "red.", 1).replace("blue", "ｂｌｕｅ"),
         CLEAN + CLEAN.splitlines()[0],
     ],
 )

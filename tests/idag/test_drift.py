@@ -11,9 +11,9 @@ from idag_jax.drift_directions import ClassMoments, find_drift
 from tests.support import assert_trees_close
 
 
-def trained(factory, x, y, task, steps=400):
+def trained(factory, x, y, task, steps=400, widths=(32,)):
     """On all domains but the last, which is scored."""
-    algorithm = factory(MLP((32,)), task=task, optimizer=optax.adam(5e-3))
+    algorithm = factory(MLP(widths), task=task, optimizer=optax.adam(5e-3))
     epoch = [{"x": x[i : i + 100, :-1], "y": y[i : i + 100, :-1]} for i in range(0, len(x), 100)]
     state = fit(algorithm, epoch * steps, steps=steps, full_pass=lambda: epoch).state
     return state, evaluate(algorithm, state, [{"x": x[:, -1], "y": y[:, -1]}])
@@ -49,20 +49,19 @@ def test_a_colour_that_only_the_network_can_see():
     assert scores["accuracy"] > 0.7
 
 
-@pytest.mark.parametrize(("vectors", "share"), [(True, 0.35), (False, 0.7)])
-def test_regression(vectors, share):
-    """The cause alone allows a loss of 0.25. Cleaning only the features gets part of the way."""
+@pytest.mark.parametrize("vectors", [True, False])
+def test_regression(vectors):
+    """The cause alone allows a loss of 0.25."""
     rng = np.random.default_rng(0)
     cause = rng.normal(size=(4000, 3))
     y = cause + 0.5 * rng.normal(size=cause.shape)
     x = np.stack([cause, y * [1, 2, -2] + rng.normal(size=y.shape)], axis=-1)
     x = x if vectors else x[..., None]
     plain, drift = (
-        trained(factory, x, y, Regression())[1]["loss"]
+        trained(factory, x, y, Regression(), widths=(32,) * vectors)[1]["loss"]
         for factory in (idag_jax.erm, idag_jax.idag_drift)
     )
-    print(plain, drift)
-    assert drift < share * plain
+    assert drift < 0.3 < plain / 2
 
 
 def test_without_drift_it_is_exactly_erm():

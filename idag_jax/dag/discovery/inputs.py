@@ -103,7 +103,7 @@ def state_problem(
     values -= values.mean(0)
     spreads = np.where(varies, values.std(0), 1)
     # Least squares compares the columns' variances, so it may only rescale all alike.
-    scales = np.full_like(spreads, spreads[varies].min(initial=np.inf) if varies.any() else 1)
+    scales = np.full_like(spreads, min(spreads[varies], default=1))
     scales = scales if score == "least-squares" else spreads
     index = None if target is None else _index(target, names)
     return Problem(values / scales, domain, score, index, allowed & ~must.T, must), scales

@@ -51,7 +51,7 @@ def _p_value(X: Floats, y: Floats, groups: Sequence[np.ndarray], binary: bool) -
     apart = sum(np.sum(_residuals(X[rows], y[rows]) ** 2) for rows in groups)
     weights = _f_test(float(pooled @ pooled), apart, added, len(y) - sum(ranks[1:]))
     sizes = np.abs(pooled)
-    spread = sum(len(rows) * sizes[rows].var() for rows in groups)
+    spread = float(sum(len(rows) * sizes[rows].var() for rows in groups))
     noise = _f_test(len(y) * sizes.var(), spread, len(groups) - 1, len(y) - len(groups))
     return min(2 * weights, 2 * noise, 1)
 
