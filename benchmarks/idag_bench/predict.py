@@ -22,7 +22,7 @@ from idag_data.images import check_images, images_under
 from idag_data.labels import name_key
 from idag_data.sources import read_source
 from idag_data.tables.reader import SUFFIXES, read_table
-from idag_data.tables.source import TableRows, known_columns
+from idag_data.tables.source import ONLY_DOMAIN, TableRows, known_columns
 from idag_jax.training import scores
 
 Shares = Mapping[str, float] | None
@@ -78,7 +78,9 @@ def _read_rows(model: TrainedModel, path: Path, options: Settings) -> tuple[list
 def _options(model: TrainedModel, given: Settings) -> Any:
     """The run's way of reading, except for what belongs to one file or one machine."""
     missing = (*model.config.missing, *given.get("missing", ()))
-    fresh: Settings = {"decimal": None, "data_dir": None, "skip_unreadable": False}
+    fresh: Settings = {"decimal": None, "skip_unreadable": False}
+    if not Path(model.config.data_dir or ".").is_dir():
+        fresh["data_dir"] = None
     fresh |= given | {"missing": missing}
     return dataclasses.replace(model.config, **fresh)
 
@@ -138,6 +140,8 @@ def evaluate(
 ) -> dict[str, dict[str, Any]]:
     """Scores with intervals, for every example of each domain or of those named."""
     dataset = read_source(data, _options(model, options), model.preparation.encoding.kinds)
+    if "domain" in options and list(dataset.domains) == [ONLY_DOMAIN]:
+        raise InputError(f"{data} has no column {options['domain']!r}.")
     for notice in dataset.notices:
         say(f"Note: {notice}")
     renumbered, task = _as_model_classes(model, dataset), model.preparation.task
