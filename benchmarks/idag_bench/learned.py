@@ -22,6 +22,13 @@ def graph_of(state: State) -> NDArray[np.floating] | None:
     return None if graph is None else np.asarray(graph.matrix)
 
 
+def _mask(state: State, A: NDArray[np.floating]) -> NDArray[np.floating]:
+    """As the model uses it: `idag-features` keeps a rescaled one."""
+    return np.asarray(
+        state.extra["mask"] if "mask" in state.extra else dag.acyclicity_and_mask(A)[1]
+    )
+
+
 def _node_names(state: State, columns: list[str], count: int) -> list[str]:
     """The features are the table's columns if no network comes between."""
     direct = columns and not jax.tree.leaves(state.params["network"])
@@ -32,7 +39,7 @@ def summarize_graph(state: State, columns: list[str]) -> dict[str, Any] | None:
     """h and the mask as the model uses them, and what pruning to an exact DAG would leave."""
     if (A := graph_of(state)) is None:
         return None
-    h, mask = (np.asarray(value) for value in dag.acyclicity_and_mask(A))
+    h, mask = dag.acyclicity(A), _mask(state, A)
     pruned = dag.prune(A, EDGE_THRESHOLD)
     kept, strong = np.count_nonzero(pruned), np.count_nonzero(np.abs(A) > EDGE_THRESHOLD)
     names = _node_names(state, columns, len(mask))
@@ -60,7 +67,7 @@ def save_graph(state: State, columns: list[str], records: figures.Records, folde
     """Writes graph.csv, with a row for each feature, and graph.png."""
     if (A := graph_of(state)) is None:
         return
-    pruned, mask = dag.prune(A, EDGE_THRESHOLD), np.asarray(dag.acyclicity_and_mask(A)[1])
+    pruned, mask = dag.prune(A, EDGE_THRESHOLD), _mask(state, A)
     names = _node_names(state, columns, len(mask))
     values = np.column_stack([mask, pruned[-1, :-1], pruned[:-1, -1]])
     rows = ([name, *(f"{v:.6g}" for v in row)] for name, row in zip(names, values, strict=True))

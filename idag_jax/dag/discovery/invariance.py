@@ -48,7 +48,7 @@ def _p_value(X: Floats, y: Floats, groups: Sequence[np.ndarray], binary: bool) -
         gain = logistic(X, y).loss - sum(logistic(X[rows], y[rows]).loss for rows in groups)
         return float(chdtrc(added, max(2 * gain, 0))) if added > 0 else 1.0
     pooled = _residuals(X, y)
-    apart = sum(np.sum(_residuals(X[rows], y[rows]) ** 2) for rows in groups)
+    apart = sum(float(np.sum(_residuals(X[rows], y[rows]) ** 2)) for rows in groups)
     weights = _f_test(float(pooled @ pooled), apart, added, len(y) - sum(ranks[1:]))
     sizes = np.abs(pooled)
     spread = float(sum(len(rows) * sizes[rows].var() for rows in groups))
