@@ -39,7 +39,7 @@ _TABLE: Settings = {
     "idag.warmup_steps": 0,
 }
 _FINE_TUNED: Settings = {"batch_size": 32, "learning_rate": 5e-5, "idag.bottleneck": 512}
-_FROZEN = _decaying(1000, 100) | {"batch_size": 32, "idag.bottleneck": 256}
+_FROZEN = _decaying(1000, 100) | {"batch_size": 32, "idag.bottleneck": 512}
 _SMALL_IMAGE_SIZE = 64
 
 
