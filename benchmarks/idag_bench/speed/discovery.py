@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from idag_bench import synthetic
 from idag_bench.console import say
@@ -26,8 +27,9 @@ def _dagma(X: synthetic.Floats, _: str) -> tuple[synthetic.Floats, float]:
     os.environ["TQDM_DISABLE"] = "1"
     from dagma.linear import DagmaLinear
 
-    start = time.perf_counter()
-    return DagmaLinear(loss_type="l2").fit(X, lambda1=0.02).T, time.perf_counter() - start
+    with threadpool_limits(1, "blas"):  # As for ours; more threads slow such small matrices.
+        start = time.perf_counter()
+        return DagmaLinear(loss_type="l2").fit(X, lambda1=0.02).T, time.perf_counter() - start
 
 
 def run_benchmark(sizes: list[int], json_path: Path | None) -> None:
