@@ -7,6 +7,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from idag_jax.backbones.convolution import convolution
+
 
 class ConvNet(nn.Module):
     """3×3 convolutions with a pooling after the first and third, then a global average.
@@ -31,8 +33,8 @@ class ConvNet(nn.Module):
         shape = x.shape
         for layer, width in enumerate(self.widths):
             normed = self.instance_norm and layer == 0
-            padding = "SAME" if layer and min(shape[1:3]) < 28 else "VALID"
-            x = nn.Conv(width, (3, 3), padding=padding, use_bias=not normed, dtype=self.dtype)(x)
+            padding = 1 if layer and min(shape[1:3]) < 28 else 0
+            x = convolution(width, 3, padding=padding, use_bias=not normed, dtype=self.dtype)(x)
             x = nn.InstanceNorm()(x) if normed else x
             x = nn.relu(_max_pool(x) if layer in (0, 2) else x)
             if not x.size:

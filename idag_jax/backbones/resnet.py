@@ -8,6 +8,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from idag_jax.backbones.convolution import convolution
+
 
 class ResNet(nn.Module):
     """The pooled features. The default is ResNet-18."""
@@ -28,9 +30,9 @@ class ResNet(nn.Module):
         )
 
         def convolve(x: Array, width: int, size: int, stride: int, conv: str, norm: str) -> Array:
-            layer = nn.Conv(
+            layer = convolution(
                 width,
-                (size, size),
+                size,
                 stride,
                 padding=size // 2,
                 use_bias=False,

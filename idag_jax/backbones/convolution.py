@@ -1,0 +1,76 @@
+"""A convolution whose kernel's gradient, on a CPU, is a matrix product.
+
+XLA's own takes two to eight times as long there as the forward pass does.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+Images = Float[Array, "rows height width channels"]
+Kernel = Float[Array, "down across channels outputs"]
+
+
+def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (stride,) * 2, [(padding, padding)] * 2, dimension_numbers=layout
+    )
+
+
+def _by_products(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
+    """The kernel's columns join the inputs and its rows the outputs.
+
+    That copies each side k times, where the usual unfolding copies the inputs k² times.
+    """
+    size, _, channels, _ = kernel.shape
+    x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+    height, width = ((side - size) // stride + 1 for side in x.shape[1:3])
+    terms = []
+    for phase in range(min(stride, size)):
+        taps = kernel[phase::stride]
+        down = slice(phase, phase + (height + len(taps) - 2) * stride + 1, stride)
+        shifted = [x[:, down, at : at + (width - 1) * stride + 1 : stride] for at in range(size)]
+        wide = jnp.concatenate(shifted, axis=-1)
+        weights = taps.transpose(1, 2, 0, 3).reshape(size * channels, -1)
+        products = (lax.collapse(wide, 0, 3) @ weights).reshape(*wide.shape[:3], -1)
+        parts = jnp.split(products, len(taps), axis=-1)
+        terms += [part[:, at : at + height] for at, part in enumerate(parts)]
+    return functools.reduce(jnp.add, terms)
+
+
+_convolve = jax.custom_jvp(_native, nondiff_argnums=(2, 3))
+
+
+@functools.partial(_convolve.defjvp, symbolic_zeros=True)
+def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, Images]:
+    (x, kernel), (dx, dkernel) = primals, tangents
+    terms = []
+    if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
+        terms.append(_native(dx, kernel, stride, padding))
+    if not isinstance(dkernel, jax.custom_derivatives.SymbolicZero):
+        terms.append(_by_products(x, dkernel, stride, padding))
+    return _convolve(x, kernel, stride, padding), functools.reduce(jnp.add, terms)
+
+
+def _dispatch(
+    x: Images, kernel: Kernel, strides: Sequence[int], padding: Sequence[Sequence[int]], **_: Any
+) -> Images:
+    on_cpu = _by_products if len(kernel) == 1 else _convolve
+    function = on_cpu if jax.default_backend() == "cpu" else _native
+    return function(x, kernel, strides[0], padding[0][0])
+
+
+def convolution(
+    outputs: int, size: int, stride: int = 1, padding: int = 0, **options: Any
+) -> nn.Conv:
+    """A square `nn.Conv`, with the same parameters and results."""
+    return nn.Conv(
+        outputs, (size, size), stride, padding, conv_general_dilated=_dispatch, **options
+    )
