@@ -58,6 +58,8 @@ class IdagConfig(Config):
     """The second classifier sees the label's row of A (line 14) or of exp(A∘A) (the authors)."""
     label_code: Literal["class-mean", "index"] = "class-mean"
     """The authors' "index" makes results depend on the order of the classes."""
+    constrained: bool = True
+    """False leaves out the acyclicity terms, for an ablation."""
     detach_mask: bool = True
     """Whether the batch's losses leave the graph alone."""
     regression_bins: int = 4
@@ -143,7 +145,7 @@ class IdagMethod:
             "sparsity": params["graph"].l1_norm,
             "constraint": dag.constraint_loss(lagrangian, h),
         }
-        later = terms["constraint"] + sum(
+        later = self.config.constrained * terms["constraint"] + sum(
             hyper[f"{name}_weight"] * terms[name]
             for name in ("cross_domain", "reconstruction", "sparsity")
         )

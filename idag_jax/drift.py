@@ -174,7 +174,9 @@ def idag_drift(
         axis_name=axis_name,
         extra_losses=extra_losses,
     )
-    return dataclasses.replace(algorithm, summarize=method.summarize, refit=method.refit)
+    return dataclasses.replace(
+        algorithm, for_validation=uncorrected, summarize=method.summarize, refit=method.refit
+    )
 
 
 def uncorrected(state: State) -> State:

@@ -1,7 +1,7 @@
 """Small formulas whose plain form is NaN, or has a NaN gradient, at zero."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float
 
 
 def norm(vectors: Float[Array, "*rows k"]) -> Float[Array, "*rows"]:
@@ -16,8 +16,10 @@ def normalize(vectors: Float[Array, "*rows k"]) -> Float[Array, "*rows k"]:
     return vectors / jnp.where(length < 1e-12, 1, length)
 
 
-def masked_mean(values: Float[Array, "*rows"], mask: Bool[Array, "*rows"] | None) -> Scalar:
+def masked_mean(
+    values: Float[Array, "*rows"], mask: Bool[Array, "*rows"] | None, axis: int | None = None
+) -> Array:
     """The mean where `mask` holds, or 0 if it holds nowhere."""
     if mask is None:
-        return jnp.mean(values)
-    return jnp.sum(jnp.where(mask, values, 0)) / jnp.maximum(jnp.sum(mask), 1)
+        return jnp.mean(values, axis)
+    return jnp.sum(jnp.where(mask, values, 0), axis) / jnp.maximum(jnp.sum(mask, axis), 1)

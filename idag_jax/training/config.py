@@ -1,15 +1,18 @@
 """What every algorithm's config shares, and which of its fields become `State.hyper`."""
 
 import dataclasses
+import functools
 import math
 import typing
 from dataclasses import dataclass
 from typing import Any, Literal
 
+_kinds = functools.cache(typing.get_type_hints)
+
 
 def check_fields(config: Any) -> None:
     """Refuses a negative or non-finite number, and a word outside its `Literal`."""
-    for name, kind in typing.get_type_hints(type(config)).items():
+    for name, kind in _kinds(type(config)).items():
         value = getattr(config, name)
         if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
             raise ValueError(f"{name} is one of {', '.join(typing.get_args(kind))}, not {value!r}.")
@@ -19,7 +22,7 @@ def check_fields(config: Any) -> None:
 
 def hyper_fields(config: Any) -> dict[str, float]:
     """The fields declared `float` are traced; the others shape the program."""
-    kinds = typing.get_type_hints(type(config))
+    kinds = _kinds(type(config))
     return {
         field.name: getattr(config, field.name)
         for field in dataclasses.fields(config)

@@ -1,7 +1,7 @@
 """The Algorithm contract: a frozen dataclass of pure functions over one pytree of state."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import flax.struct
@@ -36,6 +36,8 @@ class State(flax.struct.PyTreeNode):
     """Raw key data. It never changes: each step folds its own number in."""
     extra: Any
     """The algorithm's own, such as prototypes and the Lagrangian."""
+    valley: Any = None
+    """SWAD's running means. The loop keeps them, and `step` never sees them."""
 
 
 def _unchanged(state: State, *_: Any) -> State:
@@ -55,6 +57,8 @@ class Algorithm:
     outer: Callable[[State], State] = _unchanged
     """To be called after every `outer_every` steps."""
     outer_every: int = 100
+    for_validation: Callable[[State], State] = _unchanged
+    """The state to score when choosing a checkpoint, if `predict`'s own would mislead."""
     summarize: Callable[[State, Batch], Any] | None = None
     """For a method that needs a pass over the training split: sums that add up across batches."""
     refit: Callable[[State, Any], State] = _unchanged
@@ -64,3 +68,5 @@ class Algorithm:
 
     If None, it is due instead whenever the state is about to be used, and leaves training alone.
     """
+    _compiled: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """The loop's programs for this algorithm, kept so that a second `fit` compiles nothing."""

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_jax.training import hosts
 from idag_jax.training.contract import Algorithm, Batch, State
 from idag_jax.training.scores import scores
 from idag_jax.training.sharding import Layout
@@ -17,25 +18,24 @@ def predict_all(
     state: Any,
     inputs: Iterable[Any],
     devices: Sequence[Any] | None = None,
+    least_rows: int = 1,
 ) -> NDArray[np.floating]:
     """``predict(state, x)`` for a stream of [rows, ...] arrays of any lengths.
 
     Short arrays are padded to the longest so far, so that a last, smaller one compiles nothing.
+    Under `jax.distributed` each process gives its own inputs, and gets everyone's outputs.
     """
-    layout = Layout(devices)
-    predict = jax.jit(predict)
-    state = jax.device_put(state, layout.replicated)
+    layout = Layout(devices).local()
+    predict, state = jax.jit(predict), layout.replicate(state)
     outputs: list[Any] = []
-    size = 0
+    size, count = 0, len(layout.local_devices)
     for x in inputs:
-        size = max(size, -(-len(x) // layout.size) * layout.size)
+        size = max(size, -(-max(len(x), least_rows) // count) * count)
         padded = np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
         outputs.append((predict(state, layout.shard(padded)), len(x)))
         # Waiting for the one before bounds the memory, and still overlaps reading with computing.
         jax.block_until_ready(outputs[-2:-1])
-    if not size:
-        raise ValueError("There are no examples to evaluate.")
-    return np.concatenate([np.asarray(values)[:rows] for values, rows in outputs])
+    return hosts.joined([np.asarray(values)[:rows] for values, rows in outputs if rows])
 
 
 def evaluate(
@@ -51,6 +51,7 @@ def evaluate(
     Regression: `rmse`, `mae`, `r2`.
 
     Here a batch has no domain axis: `x` is [rows, ...], and `y` and an optional `mask` are [rows].
+    Under `jax.distributed` each process gives its own batches, and gets the scores of all.
     """
     labels = []
 
@@ -61,4 +62,4 @@ def evaluate(
             yield np.asarray(batch["x"])[kept]
 
     outputs = predict_all(algorithm.predict, state, inputs(), devices)
-    return scores(algorithm.task, outputs, np.concatenate(labels))
+    return scores(algorithm.task, outputs, hosts.joined(labels))

@@ -1,71 +1,45 @@
 """The training loop, for any algorithm and any source of batches."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from idag_jax.training.checkpoint import CheckpointError, Checkpoints, Selection
-from idag_jax.training.contract import Algorithm, Batch, Metrics, State
-from idag_jax.training.refit import refitted
+from idag_jax.training import hosts
+from idag_jax.training.checkpoint import CheckpointError
+from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.monitor import FitResult, Monitor, NonFiniteError, Trial
+from idag_jax.training.refit import Pass, refitted
 from idag_jax.training.sharding import Layout
+from idag_jax.training.signals import deferred_stops
+from idag_jax.training.stepper import Stepper, Taken, copied, pick, shapes, stack
+from idag_jax.training.swad import SwadConfig, init_valley
 
-Record = dict[str, float]
 Batches = Callable[[int], Iterable[Batch]] | Iterable[Batch]
 
-_MOST_STEPS_IN_FLIGHT = 8  # Each holds its batch in device memory.
+_MOST_DISPATCHES_IN_FLIGHT = 4  # Each holds its batches in device memory.
 _STAND_IN_BATCHES = 200
 
 
-class NonFiniteError(FloatingPointError):
-    """Training met a NaN or an infinity. No checkpoint holds it."""
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What models that train together share. `fit` describes each."""
+
+    steps: int | None = None
+    seed: int = 0
+    validate_every: int = 100
+    full_pass: Pass | None = None
+    checkpoint_every: int = 500
+    log_every: int = 10
+    devices: Sequence[Any] | None = None
+    swad: SwadConfig | None = None
 
 
-@dataclass(frozen=True)
-class FitResult:
-    """What `fit` returns."""
-
-    state: State
-    """After the last step."""
-    selected: State
-    """The latest of those with the best validation score; without `validate`, the last."""
-    history: list[Record]
-    """The records of the steps that this call took."""
-
-
-def _record(step: int, window: list[Metrics]) -> Record:
-    """Averages the metrics of the steps that end at `step`, and stops at a non-finite one."""
-    window = jax.device_get(window)
-    for at, metrics in enumerate(window, step - len(window) + 1):
-        if broken := [name for name, value in metrics.items() if not np.isfinite(value).all()]:
-            terms = [name for name in broken if name != "loss"] or broken
-            cause = ", ".join(f"{name} = {metrics[name]}" for name in terms)
-            raise NonFiniteError(f"Training stopped at non-finite values in step {at}: {cause}.")
-    record: Record = {"step": step}
-    for name in window[0]:
-        values = np.array([metrics[name] for metrics in window], np.float64)
-        record[name] = float(values.max() if name.startswith("peak_") else values.mean())
-    return record
-
-
-def _check_finite(step: int, state: State) -> None:
-    """A finite loss can still have a non-finite gradient."""
-    for path, leaf in jax.tree.leaves_with_path(state.params):
-        if not np.isfinite(leaf).all():
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            raise NonFiniteError(f"Training stopped at step {step}: {name} is not finite.")
-
-
-def _stream(batches: Batches, start: int, skip: int) -> Iterator[Batch]:
-    return iter(batches(start)) if callable(batches) else itertools.islice(batches, skip, None)
-
-
-def _with_stand_in_pass(batches: Batches) -> tuple[Batches, Callable[[], Iterable[Batch]]]:
+def _with_stand_in_pass(batches: Batches) -> tuple[Batches, Pass]:
     if callable(batches):
         return batches, lambda: itertools.islice(batches(0), _STAND_IN_BATCHES)
     rest = iter(batches)
@@ -75,108 +49,194 @@ def _with_stand_in_pass(batches: Batches) -> tuple[Batches, Callable[[], Iterabl
     return itertools.chain(first, rest), lambda: first
 
 
-def fit(
-    algorithm: Algorithm,
-    batches: Batches,
-    *,
-    steps: int | None = None,
-    seed: int = 0,
-    state: State | None = None,
-    validate: Callable[[State], float] | None = None,
-    validate_every: int = 100,
-    full_pass: Callable[[], Iterable[Batch]] | None = None,
-    checkpoint_dir: str | Path | None = None,
-    checkpoint_every: int = 500,
-    log: Callable[[Record], None] | None = None,
-    log_every: int = 10,
-    devices: Sequence[Any] | None = None,
-) -> FitResult:
-    """Trains on all local devices, and resumes if `checkpoint_dir` holds a checkpoint.
+def _saved_step(monitors: list[Monitor]) -> int | None:
+    steps = set()
+    for monitor in monitors:
+        step, problems = monitor.checkpoints.last_usable() if monitor.checkpoints else (None, [])
+        if monitor.checkpoints and step is not None and problems:
+            warnings.warn(problems[0], stacklevel=4)
+            monitor.checkpoints.set_aside_after(step)
+        steps.add(step)
+    (common,) = steps
+    return common
 
-    Args:
-        algorithm: Anything that keeps the `Algorithm` contract.
-        batches: A function from the first step to an iterable of batches, or just an iterable. On
-            resuming, an iterable is wound forward past the batches already used.
-        steps: The step to stop at. Training also stops when the batches end.
-        seed: For `algorithm.init`.
-        state: A state to go on from, in place of a new one. It is copied, not consumed.
-        validate: Scores a state; higher is better. Called every `validate_every` steps and last.
-        full_pass: Gives every training example once, for an algorithm that has `summarize`. By
-            default `batches` serves if it is a list, and otherwise its first 200 batches do;
-            examples that these repeat make chance patterns look real.
-        checkpoint_dir: Written every `checkpoint_every` steps, at a new best score, and last. The
-            last two checkpoints and the selected one are kept.
-        log: Receives `step` and the metrics' means since the last record (maxima, for those named
-            `peak_…`): every `log_every` steps, and before each validation and checkpoint. Only
-            then does the host read the device.
-        devices: The devices to use, if not all local ones.
 
-    Raises:
-        NonFiniteError: It names the step and the term.
+def _first_state(algorithm: Algorithm, trial: Trial, plan: Plan, batch: Batch | None) -> State:
+    state = trial.state
+    if state is None:
+        state = algorithm.init(jax.random.key(plan.seed), batch or {})
+    if trial.hyper:
+        given = {name: np.asarray(v, state.hyper[name].dtype) for name, v in trial.hyper.items()}
+        state = state.replace(hyper=state.hyper | given)
+    if plan.swad and not trial.validate:
+        raise ValueError("SWAD needs `validate`, to give minus the validation loss.")
+    return state.replace(valley=plan.swad and (state.valley or init_valley(state.params)))
+
+
+class _Loop:
+    """Steps run on the device, unwatched, until one is due to be logged, validated or saved."""
+
+    def __init__(
+        self, algorithm: Algorithm, plan: Plan, monitors: list[Monitor], full_pass: Pass | None
+    ) -> None:
+        self.algorithm, self.plan, self.monitors = algorithm, plan, monitors
+        self.full_pass = full_pass
+        self.failures: dict[int, NonFiniteError] = {}
+        self.unread: list[tuple[int, list[Taken]]] = []
+
+    def each(self, action: Callable[[int, Monitor], Any]) -> dict[int, Any]:
+        """For the models that are still finite."""
+        results = {}
+        for index, monitor in enumerate(self.monitors):
+            try:
+                if index not in self.failures:
+                    results[index] = action(index, monitor)
+            except NonFiniteError as error:
+                self.failures[index] = error
+        return results
+
+    def changed(self, states: State, change: Callable[[State, Monitor], State]) -> State:
+        """A diverged model's place goes to a copy of another, as its values could slow the rest."""
+        new = self.each(lambda index, monitor: change(pick(states, index), monitor))
+        spare = next(iter(new.values()), None)
+        return (
+            stack([new.get(index, spare) for index in range(len(self.monitors))]) if new else states
+        )
+
+    def refit(self, state: State, monitor: Monitor) -> State:
+        assert self.full_pass
+        return refitted(self.algorithm, state, self.full_pass, monitor.layout)
+
+    def read_metrics(self, leave: int) -> None:
+        """Leaving the latest unread keeps the device busy while the host waits."""
+        while len(self.unread) > leave:
+            self.record(*self.unread.pop(0))
+
+    def record(self, step: int, window: list[Taken]) -> None:
+        window = jax.device_get(window)
+        metrics = {
+            name: np.concatenate([taken.metrics[name][: taken.steps] for taken in window])
+            for name in window[0].metrics
+        }
+
+        def own(index: int) -> Any:
+            stacked = len(self.monitors) > 1
+            return {name: rows[:, index] for name, rows in metrics.items()} if stacked else metrics
+
+        self.each(lambda index, monitor: monitor.record(step, own(index)))
+
+    def attend(self, states: State, step: int, last: bool, saving: bool) -> State:
+        on_schedule = step % self.plan.validate_every == 0
+
+        def attend(state: State, monitor: Monitor) -> State:
+            monitor.check(state)
+            if self.full_pass and not self.algorithm.refit_every:
+                state = self.refit(state, monitor)
+            if last or on_schedule:
+                state = monitor.validate(state, on_schedule)
+            if saving:
+                monitor.save(state)
+            return state
+
+        return self.changed(states, attend)
+
+    def chunks(self, stream: Iterator[Batch], step: int, most: int) -> Iterator[tuple[Any, bool]]:
+        """Runs of batches of one shape with nothing due inside; and whether each is the last."""
+        plan, algorithm = self.plan, self.algorithm
+        periods = [plan.log_every, plan.validate_every, plan.checkpoint_every]
+        periods += [algorithm.outer_every, algorithm.refit_every or algorithm.outer_every]
+        chunk: list[Batch] = []
+        for batch, following in itertools.pairwise(itertools.chain(stream, [None])):
+            chunk.append(batch)
+            step += 1
+            due = len(chunk) == most or any(step % period == 0 for period in periods)
+            if due or following is None or shapes(following) != shapes(batch):
+                yield chunk, following is None
+                chunk = []
+
+    def run(self, states: State, stream: Iterator[Batch], step: int, stepper: Stepper) -> State:
+        plan, every = self.plan, self.algorithm.refit_every
+        validates = any(monitor.trial.validate for monitor in self.monitors)
+        saves = any(monitor.checkpoints for monitor in self.monitors)
+        window: list[Taken] = []
+        with deferred_stops(saves) as received:
+            for batches, last in self.chunks(stream, step, stepper.most_steps):
+                if self.full_pass and (step % every == 0 if every else step == 0):
+                    states = self.changed(states, self.refit)
+                states, taken = stepper(states, batches)
+                window.append(taken)
+                step += taken.steps
+                if step % self.algorithm.outer_every == 0:
+                    states = stepper.outer(states)
+                jax.block_until_ready(window[:-_MOST_DISPATCHES_IN_FLIGHT][-1:])
+
+                logging = step % plan.log_every == 0
+                asked = jax.process_count() == 1 or logging  # Processes must stop at one step.
+                stopping = saves and asked and any(hosts.from_all(bool(received)))
+                saving = saves and (last or stopping or step % plan.checkpoint_every == 0)
+                attending = last or saving or (validates and step % plan.validate_every == 0)
+                if logging or attending:
+                    self.unread.append((step, window))
+                    window = []
+                    self.read_metrics(leave=0 if attending else 1)
+                if attending:
+                    states = self.attend(states, step, last, saving)
+                if stopping or len(self.failures) == len(self.monitors):
+                    break
+            else:
+                return states
+        if stopping:
+            raise KeyboardInterrupt
+        return states
+
+
+def fit_together(
+    algorithm: Algorithm, batches: Batches, trials: Sequence[Trial], plan: Plan
+) -> list[FitResult | NonFiniteError]:
+    """Trains models that differ only in their state, on the same batches and in one program.
+
+    They must all be at the same step. One that diverges gives its error, and spoils no other.
     """
-    if min(validate_every, checkpoint_every, log_every) < 1:
+    if min(plan.validate_every, plan.checkpoint_every, plan.log_every) < 1:
         raise ValueError("validate_every, checkpoint_every and log_every must be at least 1.")
-    layout = Layout(devices)
-    checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir)
-    saved = checkpoints.steps() if checkpoints else []
-    given = 0 if state is None else int(state.step)
-    step = saved[-1] if saved else given
-    if steps is not None and steps < step:
-        raise CheckpointError(f"Training has already reached step {step}, which is past {steps}.")
+    layout = Layout(plan.devices)
+    monitors = [Monitor(trial, layout, plan.swad) for trial in trials]
+    saved = _saved_step(monitors)
+    given = 0 if trials[0].state is None else int(trials[0].state.step)
+    step = given if saved is None else saved
+    if plan.steps is not None and plan.steps < step:
+        raise CheckpointError(
+            f"Training has already reached step {step}, which is past {plan.steps}."
+        )
 
-    if algorithm.summarize and full_pass is None:
-        batches, full_pass = _with_stand_in_pass(batches)
-    stream = _stream(batches, step, step - given)
+    stand_in: Pass = tuple
+    if plan.swad or (algorithm.summarize and plan.full_pass is None):
+        batches, stand_in = _with_stand_in_pass(batches)
+    full_pass = (plan.full_pass or stand_in) if algorithm.summarize else None
+    stream = (
+        iter(batches(step)) if callable(batches) else itertools.islice(batches, step - given, None)
+    )
     first = next(stream, None)
-    if first is None and state is None:
+    if first is None and trials[0].state is None:
         raise ValueError(f"There is no batch for step {step + 1}.")
-    stream = itertools.chain([] if first is None else [first], stream)
-    state = algorithm.init(jax.random.key(seed), first or {}) if state is None else state
-    copy = jax.jit(lambda state: jax.tree.map(jnp.copy, state))
-    state = copy(jax.device_put(state, layout.replicated))
 
-    selected, selection = None, Selection()
-    if checkpoints and saved:
-        state = copy(jax.device_put(checkpoints.restore(step, state), layout.replicated))
-        selection = checkpoints.selection(step)
-        if selection.step >= 0:
-            selected = jax.device_put(checkpoints.restore(selection.step, state), layout.replicated)
+    def start(monitor: Monitor) -> State:
+        state = _first_state(algorithm, monitor.trial, plan, first)
+        return copied(layout.replicate(state) if saved is None else monitor.restored(saved, state))
 
-    take_step = jax.jit(algorithm.step, donate_argnums=0, out_shardings=layout.replicated)
-    outer = jax.jit(algorithm.outer, donate_argnums=0, out_shardings=layout.replicated)
-    full_pass, every = full_pass if algorithm.summarize else None, algorithm.refit_every
-    history: list[Record] = []
-    window: list[Metrics] = []
-    stream = itertools.islice(stream, None if steps is None else steps - step)
-    for batch, following in itertools.pairwise(itertools.chain(stream, [None])):
-        if full_pass and (step % every == 0 if every else step == 0):
-            state = refitted(algorithm, state, full_pass, layout)
-        state, metrics = take_step(state, layout.shard(batch))
-        window.append(metrics)
-        step += 1
-        if step % algorithm.outer_every == 0:
-            state = outer(state)
-        if len(window) > _MOST_STEPS_IN_FLIGHT:
-            jax.block_until_ready(window[-_MOST_STEPS_IN_FLIGHT - 1])
+    states = stack([start(monitor) for monitor in monitors])
+    loop = _Loop(algorithm, plan, monitors, full_pass)
+    if first is not None and step != plan.steps:
+        stream = itertools.chain([first], stream)
+        stream = itertools.islice(stream, None if plan.steps is None else plan.steps - step)
+        states = loop.run(states, stream, step, Stepper(algorithm, layout, states, first))
+    results = loop.failures | loop.each(
+        lambda index, monitor: monitor.result(
+            algorithm, pick(states, index), _lazily(stand_in), full_pass
+        )
+    )
+    return [results[index] for index in range(len(trials))]
 
-        last = following is None
-        validating = validate is not None and (last or step % validate_every == 0)
-        saving = checkpoints is not None and (last or step % checkpoint_every == 0)
-        if last or validating or saving or step % log_every == 0:
-            history.append(_record(step, window))
-            window = []
-            if log:
-                log(history[-1])
-        if last or validating or saving:
-            _check_finite(step, state)
-            if full_pass and not every:
-                state = refitted(algorithm, state, full_pass, layout)
-        before = selection
-        if validate and validating:
-            score = float(validate(state))
-            if score >= selection.score:
-                selected, selection = copy(state), Selection(step, score)
-        if checkpoints and (saving or selection != before):
-            checkpoints.save(state, selection)
-            checkpoints.keep_last_two_and(selection.step, before.step)
-    return FitResult(state, state if selected is None else selected, history)
+
+def _lazily(batches: Pass) -> Iterator[Batch]:
+    yield from itertools.islice(batches(), _STAND_IN_BATCHES)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 import optax
+from jaxtyping import Array
 
 from idag_jax.training.contract import Hyper
 
@@ -33,3 +35,15 @@ def with_hyper(opt_state: Any, hyper: Hyper) -> Any:
     """Gives the injected numbers the values that they have in `hyper`."""
     values = {name: hyper[name] for name in injected(opt_state)}
     return opt_state._replace(hyperparams=opt_state.hyperparams | values) if values else opt_state
+
+
+def without_moments(opt_state: Any, when: Array) -> Any:
+    """Starts Adam anew. Schedules go on, and other optimisers are left as they are."""
+
+    def is_adam(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    def cleared(node: Any) -> Any:
+        return optax.tree.where(when, optax.tree.zeros_like(node), node) if is_adam(node) else node
+
+    return jax.tree.map(cleared, opt_state, is_leaf=is_adam)

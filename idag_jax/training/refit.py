@@ -1,25 +1,34 @@
 """The pass over the training split that some algorithms need."""
 
+import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
 
+from idag_jax.training import hosts
 from idag_jax.training.contract import Algorithm, Batch, State
 from idag_jax.training.sharding import Layout
 
+Pass = Callable[[], Iterable[Batch]]
 
-def refitted(
-    algorithm: Algorithm, state: State, full_pass: Callable[[], Iterable[Batch]], layout: Layout
-) -> State:
-    """`refit` on the sum of `summarize` over the batches, which is taken in float64."""
+
+def _added(sums: Any, part: Any) -> Any:
+    if sums is None or part is None:
+        return part if sums is None else sums
+    return jax.tree.map(np.add, sums, part)
+
+
+def refitted(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> State:
+    """`refit` on the sum of `summarize` over all processes' batches, taken in float64."""
     assert algorithm.summarize
-    summarize, sums = jax.jit(algorithm.summarize), None
+    own = layout.local()
+    summarize, state, sums = jax.jit(algorithm.summarize), own.replicate(state), None
     for batch in full_pass():
-        part = jax.tree.map(
-            lambda x: np.asarray(x, np.float64), summarize(state, layout.shard(batch))
-        )
-        sums = part if sums is None else jax.tree.map(np.add, sums, part)
+        part = summarize(state, own.shard(batch))
+        sums = _added(sums, jax.tree.map(lambda x: np.asarray(x, np.float64), part))
+    sums = functools.reduce(_added, hosts.from_all(sums))
     if sums is None:
         raise ValueError("The pass over the training data had no batch.")
-    return jax.device_put(algorithm.refit(state, sums), layout.replicated)
+    return layout.replicate(algorithm.refit(state, sums))

@@ -7,21 +7,34 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from idag_jax.training import hosts
+
 
 class Layout:
-    """The two placements that training uses."""
+    """The two placements that training uses, by default over the devices of all processes."""
 
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
-        mesh = Mesh(np.array(devices or jax.local_devices()), ("batch",))
-        self.size: int = mesh.size
-        self.replicated = NamedSharding(mesh, PartitionSpec())
-        self.split = NamedSharding(mesh, PartitionSpec("batch"))
+        self._mesh = Mesh(np.array(devices or jax.devices()), ("batch",))
+        self.local_devices = self._mesh.local_devices
+        self.replicated = NamedSharding(self._mesh, PartitionSpec())
 
-    def shard(self, batch: Any) -> Any:
-        rows = len(jax.tree.leaves(batch)[0])
-        if rows % self.size:
+    def local(self) -> "Layout":
+        return Layout(self.local_devices)
+
+    def _place(self, tree: Any, sharding: NamedSharding) -> Any:
+        if sharding.is_fully_addressable:
+            return jax.device_put(tree, sharding)
+        return jax.make_array_from_process_local_data(sharding, jax.tree.map(np.asarray, tree))
+
+    def replicate(self, tree: Any) -> Any:
+        return self._place(hosts.local(tree), self.replicated)
+
+    def shard(self, batch: Any, axis: int = 0) -> Any:
+        """`batch` is this process's part of the whole."""
+        rows, size = jax.tree.leaves(batch)[0].shape[axis], len(self.local_devices)
+        if rows % size:
             raise ValueError(
-                f"A batch size of {rows} cannot be split over {self.size} devices: "
-                f"use a multiple of {self.size}."
+                f"A batch size of {rows} cannot be split over {size} devices: "
+                f"use a multiple of {size}."
             )
-        return jax.device_put(batch, self.split)
+        return self._place(batch, NamedSharding(self._mesh, PartitionSpec(*[None] * axis, "batch")))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import flax.linen as nn
 import jax
@@ -15,7 +15,7 @@ from idag_jax.tasks import Classification, Task
 from idag_jax.training import collectives
 from idag_jax.training.config import Config, hyper_fields
 from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, Metrics, State
-from idag_jax.training.optimizer import coupled_adam, injected, with_hyper
+from idag_jax.training.optimizer import coupled_adam, injected, with_hyper, without_moments
 
 Features = Float[Array, "batch domain features"]
 Head = Callable[[Array], Array]
@@ -30,6 +30,17 @@ class Outcome(NamedTuple):
     """Added to the supervised loss."""
     extra: Any
     metrics: Metrics
+    restart: Array | None = None
+    """True at a step where the loss's scale jumps, so that Adam must forget its moments."""
+
+
+class Shared(TypedDict, total=False):
+    """The keywords that every factory passes on. `idag_jax.idag` describes them."""
+
+    num_domains: int | None
+    optimizer: optax.GradientTransformation | None
+    axis_name: str | None
+    extra_losses: Sequence[ExtraLoss]
 
 
 class Method(Protocol):
@@ -91,11 +102,11 @@ def assemble(
     method: Method,
     *,
     task: Task,
-    num_domains: int | None,
     config: Config,
-    optimizer: optax.GradientTransformation | None,
-    axis_name: str | None,
-    extra_losses: Sequence[ExtraLoss],
+    num_domains: int | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    axis_name: str | None = None,
+    extra_losses: Sequence[ExtraLoss] = (),
 ) -> Algorithm:
     """Joins a network, called as ``network(x, train)``, to a method."""
     transform = coupled_adam() if optimizer is None else optimizer
@@ -136,7 +147,7 @@ def assemble(
         flat = collectives.gather(flat, axis_name) if axis_name else flat
         return flat.reshape(*x.shape[:2], -1), dict(model_state)
 
-    def loss(params: Any, state: State, batch: Batch) -> tuple[Scalar, tuple[Any, Any, Metrics]]:
+    def loss(params: Any, state: State, batch: Batch) -> tuple[Scalar, tuple[Any, ...]]:
         state = state.replace(params=params)
         network_key, extra_key = jax.random.split(jax.random.fold_in(state.key, state.step))
         features, model_state = featurize(state, batch["x"], network_key)
@@ -154,18 +165,20 @@ def assemble(
             value, reported = extra_loss(forward, batch, key, state.hyper)
             total += value
             metrics |= reported or {f"extra_loss_{index}": value}
-        return total, (model_state, outcome.extra, metrics | {"loss": total})
+        return total, (model_state, outcome.extra, outcome.restart, metrics | {"loss": total})
 
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
         _check(batch, task, num_domains)
         if axis_name:
             batch = jax.tree.map(lambda local: collectives.gather(local, axis_name), dict(batch))
-        gradients, (model_state, extra, metrics) = jax.grad(loss, has_aux=True)(
+        gradients, (model_state, extra, restart, metrics) = jax.grad(loss, has_aux=True)(
             state.params, state, _without_padding(batch)
         )
         if axis_name:
             gradients = jax.lax.pmean(gradients, axis_name)
         opt_state = with_hyper(state.opt_state, state.hyper)
+        if restart is not None:
+            opt_state = without_moments(opt_state, restart)
         updates, opt_state = transform.update(gradients, opt_state, state.params)
         return state.replace(
             params=method.project(optax.apply_updates(state.params, updates)),

@@ -1,0 +1,27 @@
+"""The penalty schedule that IRM and V-REx share."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Scalar
+
+from idag_jax.baselines.erm import ErmConfig
+from idag_jax.training.contract import State
+from idag_jax.training.step import Outcome
+
+
+@dataclass(frozen=True, kw_only=True)
+class Annealed(ErmConfig):
+    """As in DomainBed, the penalty's weight is 1 at first, and Adam restarts when it jumps."""
+
+    anneal_steps: float = 500.0
+    """When it jumps. A float, so that the trials of one program may differ in it."""
+
+
+def annealed_outcome(state: State, penalty: Scalar) -> Outcome:
+    jump = jnp.ceil(state.hyper["anneal_steps"])
+    weight = jnp.where(state.step >= jump, state.hyper["penalty_weight"], 1)
+    metrics = {"invariance": penalty}
+    return Outcome(
+        state.params["classifier"], weight * penalty, state.extra, metrics, state.step == jump
+    )

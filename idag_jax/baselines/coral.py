@@ -1,0 +1,55 @@
+"""Deep CORAL (Sun and Saenko, 2016), between all pairs of domains as in DomainBed."""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Scalar
+
+from idag_jax.baselines.erm import ErmConfig, LinearHead
+from idag_jax.model import Featurizer
+from idag_jax.numerics import masked_mean
+from idag_jax.tasks import Task
+from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.step import Features, Outcome, Shared, assemble
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoralConfig(ErmConfig):
+    """CORAL's settings."""
+
+    penalty_weight: float = 1.0
+
+
+def _mismatch(features: Features, mask: Array) -> Scalar:
+    """The mean over pairs of ``‖μᵢ − μⱼ‖²/d + ‖Cᵢ − Cⱼ‖²/d²``.
+
+    The covariances' inner products come from the rows', so no d×d matrix is formed.
+    """
+    counts, width = mask.sum(0), features.shape[-1]
+    means = masked_mean(features, mask[..., None], axis=0)
+    centred = (features - means) * (mask / jnp.sqrt(jnp.maximum(counts - 1.0, 1)))[..., None]
+    gram = jnp.einsum("aif,bjf->iajb", centred, centred, precision="highest")
+    inner = jnp.square(gram).sum((1, 3))
+    covariances = (jnp.diag(inner)[:, None] + jnp.diag(inner) - 2 * inner) / width**2
+    pairs = jnp.triu(jnp.outer(counts > 1, counts > 1), 1)
+    return masked_mean(jnp.square(means[:, None] - means).mean(-1) + covariances, pairs)
+
+
+class _Coral(LinearHead):
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
+        if len(features) < 2:
+            raise ValueError("CORAL compares covariances, so a batch needs at least 2 rows.")
+        mismatch = _mismatch(features, batch["mask"])
+        penalty = state.hyper["penalty_weight"] * mismatch
+        return Outcome(self.head(state), penalty, state.extra, {"mismatch": mismatch})
+
+
+def coral(
+    backbone: nn.Module, *, task: Task, config: CoralConfig | None = None, **shared: Unpack[Shared]
+) -> Algorithm:
+    """Aligns the features' means and covariances. The arguments are those of `idag_jax.idag`."""
+    config = config or CoralConfig()
+    network = Featurizer(backbone, config.bottleneck)
+    return assemble(network, _Coral(task), task=task, config=config, **shared)

@@ -1,0 +1,75 @@
+"""Domain-adversarial training, DANN (Ganin and others, 2016)."""
+
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from idag_jax.baselines.erm import ErmConfig, LinearHead
+from idag_jax.model import Featurizer, Linear, init_linear
+from idag_jax.numerics import masked_mean
+from idag_jax.tasks import Task
+from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.step import Features, Outcome, Shared, assemble
+
+
+@dataclass(frozen=True, kw_only=True)
+class DannConfig(ErmConfig):
+    """DANN's settings."""
+
+    penalty_weight: float = 1.0
+    """The λ of the reversed gradient."""
+    gradient_penalty: float = 0.0
+    """On the squared gradient of the discriminator's loss with respect to the features."""
+    discriminator_width: int = 256
+
+
+def _domain_losses(layers: list[Linear], features: Features) -> Float[Array, "batch domain"]:
+    for layer in layers[:-1]:
+        features = nn.relu(layer(features))
+    return -jnp.diagonal(nn.log_softmax(layers[-1](features)), axis1=1, axis2=2)
+
+
+@dataclass(frozen=True)
+class _Dann(LinearHead):
+    width: int
+
+    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
+        sizes = (features.shape[-1], self.width, self.width, features.shape[1])
+        discriminator = [
+            init_linear(jax.random.fold_in(key, at), *sizes[at : at + 2], features.dtype)
+            for at in range(3)
+        ]
+        return super().init(key, features)[0] | {"discriminator": discriminator}, {}
+
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
+        """The discriminator descends its loss, and the features ascend it, but only up to chance.
+
+        Past that they would be fooling this discriminator and not hiding their domain, and since
+        the loss has no ceiling they would grow without end.
+        """
+        layers, mask, detached = state.params["discriminator"], batch["mask"], jax.lax.stop_gradient
+        losses, pull_back = jax.vjp(lambda z: _domain_losses(layers, z), detached(features))
+        (slopes,) = pull_back(jnp.ones_like(losses))
+        terms = {
+            "discriminator": masked_mean(losses, mask),
+            "steepness": masked_mean(jnp.square(slopes).sum(-1), mask),
+        }
+        confusion = masked_mean(_domain_losses(detached(layers), features), mask)
+        penalty = terms["discriminator"] + state.hyper["gradient_penalty"] * terms["steepness"]
+        penalty -= state.hyper["penalty_weight"] * jnp.minimum(confusion, jnp.log(mask.shape[1]))
+        return Outcome(self.head(state), penalty, state.extra, terms)
+
+
+def dann(
+    backbone: nn.Module, *, task: Task, config: DannConfig | None = None, **shared: Unpack[Shared]
+) -> Algorithm:
+    """Hides the domain from a discriminator. The arguments are those of `idag_jax.idag`."""
+    config = config or DannConfig()
+    network = Featurizer(backbone, config.bottleneck)
+    return assemble(
+        network, _Dann(task, config.discriminator_width), task=task, config=config, **shared
+    )

@@ -1,0 +1,54 @@
+"""Group distributionally robust optimisation (Sagawa, Koh, Hashimoto and Liang, 2020)."""
+
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from idag_jax.baselines.erm import ErmConfig, LinearHead
+from idag_jax.model import Featurizer
+from idag_jax.numerics import masked_mean
+from idag_jax.tasks import Task
+from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.step import Features, Outcome, Shared, assemble
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupDroConfig(ErmConfig):
+    """GroupDRO's settings."""
+
+    step_size: float = 0.01
+    """The η of the domains' weights."""
+
+
+class _GroupDro(LinearHead):
+    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
+        log_weights = jax.nn.log_softmax(jnp.zeros(features.shape[1], features.dtype))
+        return super().init(key, features)[0], {"log_weights": log_weights}
+
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
+        """``q ← q·exp(ηR)``, normalised; and then ``q·R`` in place of the pooled risk."""
+        losses = self.task.loss(self.head(state)(features), batch["y"])
+        risks = masked_mean(losses, batch["mask"], axis=0)
+        log_weights = jax.nn.log_softmax(
+            state.extra["log_weights"] + state.hyper["step_size"] * jax.lax.stop_gradient(risks)
+        )
+        robust = jnp.exp(log_weights) @ risks
+        excess = state.hyper["supervised_weight"] * (robust - masked_mean(losses, batch["mask"]))
+        return Outcome(self.head(state), excess, {"log_weights": log_weights}, {"robust": robust})
+
+
+def groupdro(
+    backbone: nn.Module,
+    *,
+    task: Task,
+    config: GroupDroConfig | None = None,
+    **shared: Unpack[Shared],
+) -> Algorithm:
+    """Leans towards the domains that do worst. The arguments are those of `idag_jax.idag`."""
+    config = config or GroupDroConfig()
+    network = Featurizer(backbone, config.bottleneck)
+    return assemble(network, _GroupDro(task), task=task, config=config, **shared)

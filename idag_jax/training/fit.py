@@ -1,0 +1,73 @@
+"""`fit`: the training loop for one model."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from idag_jax.training.contract import Algorithm, State
+from idag_jax.training.loop import Batches, Plan, fit_together
+from idag_jax.training.monitor import FitResult, NonFiniteError, Record, Trial
+from idag_jax.training.refit import Pass
+from idag_jax.training.swad import SwadConfig
+
+
+def fit(
+    algorithm: Algorithm,
+    batches: Batches,
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+    state: State | None = None,
+    validate: Callable[[State], float] | None = None,
+    validate_every: int = 100,
+    full_pass: Pass | None = None,
+    checkpoint_dir: str | Path | None = None,
+    checkpoint_every: int = 500,
+    log: Callable[[Record], None] | None = None,
+    log_every: int = 10,
+    devices: Sequence[Any] | None = None,
+    swad: SwadConfig | None = None,
+) -> FitResult:
+    """Trains on all devices, and resumes if `checkpoint_dir` holds a checkpoint.
+
+    Under `jax.distributed` every process calls it, with its own part of each batch and of the pass.
+
+    Args:
+        algorithm: Anything that keeps the `Algorithm` contract.
+        batches: A function from the first step to an iterable of batches, or just an iterable. On
+            resuming, an iterable is wound forward past the batches already used.
+        steps: The step to stop at. Training also stops when the batches end.
+        seed: For `algorithm.init`.
+        state: A state to go on from, in place of a new one. It is copied, not consumed.
+        validate: Scores a state; higher is better. Called every `validate_every` steps and last.
+        full_pass: Gives every training example once, for an algorithm that has `summarize`. By
+            default `batches` serves if it is a list, and otherwise its first 200 batches do;
+            examples that these repeat make chance patterns look real.
+        checkpoint_dir: Written every `checkpoint_every` steps, last, and before Ctrl-C or SIGTERM
+            takes effect. The last two checkpoints and those that they select are kept. A damaged
+            one is set aside with a warning.
+        log: Receives `step` and the metrics' means since the last record (maxima, for those named
+            `peak_…`): every `log_every` steps, and before each validation and checkpoint. A record
+            arrives once the next one's steps are under way, so the device never waits for it.
+        devices: The devices to use, if not all.
+        swad: Selects the parameters' mean over the validation loss's valley. `validate` must then
+            give minus that loss.
+
+    Raises:
+        NonFiniteError: It names the step and the term.
+    """
+    trial = Trial(state=state, validate=validate, checkpoint_dir=checkpoint_dir, log=log)
+    plan = Plan(
+        steps=steps,
+        seed=seed,
+        validate_every=validate_every,
+        full_pass=full_pass,
+        checkpoint_every=checkpoint_every,
+        log_every=log_every,
+        devices=devices,
+        swad=swad,
+    )
+    (result,) = fit_together(algorithm, batches, [trial], plan)
+    if isinstance(result, NonFiniteError):
+        raise result
+    return result

@@ -1,0 +1,52 @@
+"""What the processes of a `jax.distributed` job tell each other. Alone, a process tells nothing.
+
+Every process must make the same calls in the same order.
+"""
+
+import pickle
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def own_rows(count: int) -> slice:
+    """This process's run of `count` rows."""
+    index, processes = jax.process_index(), jax.process_count()
+    return slice(index * count // processes, (index + 1) * count // processes)
+
+
+def from_all(value: T) -> list[T]:
+    """Every process's value, of any size, in the processes' order. It is also a barrier."""
+    if jax.process_count() == 1:
+        return [value]
+    from jax.experimental.multihost_utils import process_allgather
+
+    own = np.frombuffer(pickle.dumps(value), np.uint8)
+    sizes = process_allgather(np.array(len(own)))
+    padded = process_allgather(np.pad(own, (0, (1 << int(sizes.max()).bit_length()) - len(own))))
+    return [pickle.loads(row[:size].tobytes()) for row, size in zip(padded, sizes, strict=True)]
+
+
+def joined(parts: list[Any]) -> Any:
+    """All processes' arrays, end to end."""
+    parts = [part for own in from_all(parts) for part in own]
+    if not parts:
+        raise ValueError("There are no examples to evaluate.")
+    return np.concatenate(parts)
+
+
+def local(tree: Any) -> Any:
+    """This process's copy of arrays that every process holds whole."""
+
+    def own(leaf: Any) -> Any:
+        spread = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+        return leaf.addressable_data(0) if spread else leaf
+
+    return jax.tree.map(own, tree)

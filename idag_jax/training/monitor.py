@@ -1,0 +1,136 @@
+"""The host's side of the loop, for one model: its records, its selection and its checkpoints."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from idag_jax.training import hosts, swad
+from idag_jax.training.checkpoint import Checkpoints, Selection
+from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.refit import Pass, refitted
+from idag_jax.training.sharding import Layout
+from idag_jax.training.stepper import copied
+
+Record = dict[str, float]
+
+
+class NonFiniteError(FloatingPointError):
+    """Training met a NaN or an infinity. No checkpoint holds it."""
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """What `fit` returns."""
+
+    state: State
+    """After the last step."""
+    selected: State
+    """SWAD's average; else the latest with the best validation score; else the last."""
+    history: list[Record]
+    """The records of the steps that this call took."""
+    averaged_steps: range | None = None
+    """With SWAD, the steps whose parameters `selected` is the mean of."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """What is a model's own when several train together. `fit` describes the first four."""
+
+    state: State | None = None
+    validate: Callable[[State], float] | None = None
+    checkpoint_dir: str | Path | None = None
+    log: Callable[[Record], None] | None = None
+    hyper: dict[str, float] | None = None
+    """Replaces these of a new state's numbers."""
+
+
+class Monitor:
+    """Each method raises `NonFiniteError` rather than pass such a state on."""
+
+    def __init__(self, trial: Trial, layout: Layout, valley: swad.SwadConfig | None) -> None:
+        self.trial, self.layout, self.valley = trial, layout, valley
+        folder = trial.checkpoint_dir
+        self.checkpoints = None if folder is None else Checkpoints(folder)
+        self.history: list[Record] = []
+        self.selected: State | None = None
+        self.selection = self._saved_selection = Selection()
+        self._saved_step = -1
+
+    def restored(self, step: int, like: State) -> State:
+        assert self.checkpoints
+        self.selection = self._saved_selection = self.checkpoints.selection(step)
+        self._saved_step = step
+        if self.selection.step >= 0:
+            self.selected = self.layout.replicate(
+                self.checkpoints.restore(self.selection.step, like)
+            )
+        return self.layout.replicate(self.checkpoints.restore(step, like))
+
+    def record(self, step: int, metrics: dict[str, NDArray[Any]]) -> None:
+        """`metrics` has a row for each step since the last record."""
+        finite = {name: np.isfinite(v).reshape(len(v), -1).all(1) for name, v in metrics.items()}
+        if broken := [(rows.argmin(), name) for name, rows in finite.items() if not rows.all()]:
+            row = min(broken)[0]
+            terms = [name for at, name in broken if at == row and name != "loss"] or ["loss"]
+            cause = ", ".join(f"{name} = {metrics[name][row]}" for name in terms)
+            at = step - len(metrics[terms[0]]) + 1 + row
+            raise NonFiniteError(f"Training stopped at non-finite values in step {at}: {cause}.")
+        record: Record = {"step": step}
+        for name, values in metrics.items():
+            summary = values.max() if name.startswith("peak_") else values.mean(dtype=np.float64)
+            record[name] = float(summary)
+        self.history.append(record)
+        if self.trial.log:
+            self.trial.log(record)
+
+    def check(self, state: State) -> None:
+        """A finite loss can still have a non-finite gradient."""
+        for path, leaf in jax.tree.leaves_with_path(state.params):
+            if not np.isfinite(np.asarray(leaf)).all():
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                raise NonFiniteError(
+                    f"Training stopped at step {state.step}: {name} is not finite."
+                )
+
+    def validate(self, state: State, on_schedule: bool) -> State:
+        if not self.trial.validate:
+            return state
+        step, score = int(state.step), float(self.trial.validate(state))
+        if self.valley and on_schedule:  # Or else a continued run would differ from a longer one.
+            valley = swad.observe(hosts.local(state.valley), -score, step, self.valley)
+            return copied(state.replace(valley=self.layout.replicate(valley)))
+        if not self.valley and score >= self.selection.score:
+            self.selected, self.selection = copied(state), Selection(step, score)
+        return state
+
+    def save(self, state: State) -> None:
+        """Keeps this checkpoint and the one before, each with the one that it selects."""
+        if not self.checkpoints:
+            return
+        step = int(state.step)
+        if self.selected is not None and self._saved_step < self.selection.step < step:
+            self.checkpoints.save(self.selected, self.selection)
+        self.checkpoints.save(state, self.selection)
+        earlier = self._saved_step, self._saved_selection.step
+        self.checkpoints.keep_only(step, self.selection.step, *earlier)
+        self._saved_step, self._saved_selection = step, self.selection
+
+    def result(
+        self, algorithm: Algorithm, state: State, batches: Iterable[Batch], full_pass: Pass | None
+    ) -> FitResult:
+        if not self.valley:
+            return FitResult(state, state if self.selected is None else self.selected, self.history)
+        params, steps = swad.chosen(state)
+        average = self.layout.replicate(state.replace(params=params, valley=None))
+        average = swad.with_fresh_statistics(algorithm, average, batches, self.layout)
+        if full_pass and not algorithm.refit_every:
+            average = refitted(algorithm, average, full_pass, self.layout)
+        if self.checkpoints:
+            self.checkpoints.averages.keep_only()
+            self.checkpoints.averages.save(average.replace(opt_state=None), Selection())
+        return FitResult(state, average, self.history, steps)

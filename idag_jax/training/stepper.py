@@ -1,0 +1,133 @@
+"""The compiled side of the loop: several steps to a dispatch, and several trials to a program."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from idag_jax.training import swad
+from idag_jax.training.contract import Algorithm, Batch, Metrics, State
+from idag_jax.training.sharding import Layout
+
+_MOST_STEPS_IN_A_DISPATCH = 10
+_LARGEST_SMALL_BATCH = 2**21  # In bytes. Beside a larger one's step, a dispatch costs nothing.
+
+
+class Taken(NamedTuple):
+    """The metrics of one dispatch: the first `steps` rows of [steps, ...] arrays."""
+
+    metrics: Metrics
+    steps: int
+
+
+class _Programs(NamedTuple):
+    one: Any
+    several: Any
+    outer: Any
+
+
+def _programs(algorithm: Algorithm, stacked: bool, replicated: Any) -> _Programs:
+    def step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        after, metrics = algorithm.step(state.replace(valley=None), batch)
+        valley = state.valley and swad.accumulate(state.valley, after.params)
+        return after.replace(valley=valley), metrics
+
+    def outer(state: State) -> State:
+        return algorithm.outer(state.replace(valley=None)).replace(valley=state.valley)
+
+    traced_once = jax.jit(jax.vmap(step, (0, None)) if stacked else step)
+
+    def one(state: State, batch: Batch) -> tuple[State, Metrics]:
+        state, metrics = traced_once(state, batch)
+        return state, jax.tree.map(lambda value: value[None], metrics)
+
+    def several(state: State, batches: Batch, count: Any) -> tuple[State, Metrics]:
+        """The count is traced, so a step's rounding does not hang on where a run was stopped."""
+
+        def batch_at(index: Any) -> Batch:
+            return jax.tree.map(lambda stack: stack[index], batches)
+
+        def body(index: Any, carried: tuple[State, Metrics]) -> tuple[State, Metrics]:
+            state, metrics = traced_once(carried[0], batch_at(index))
+            return state, jax.tree.map(
+                lambda all_, new: all_.at[index].set(new), carried[1], metrics
+            )
+
+        blank = jax.tree.map(
+            lambda like: jnp.zeros((_MOST_STEPS_IN_A_DISPATCH, *like.shape), like.dtype),
+            traced_once.eval_shape(state, batch_at(0))[1],
+        )
+        return jax.lax.fori_loop(0, count, body, (state, blank))
+
+    compiled = functools.partial(jax.jit, donate_argnums=0, out_shardings=replicated)
+    return _Programs(
+        compiled(one), compiled(several), compiled(jax.vmap(outer) if stacked else outer)
+    )
+
+
+def shapes(batch: Batch) -> Any:
+    return jax.tree.map(np.shape, dict(batch))
+
+
+class Stepper:
+    """Advances one state, or under `vmap` a stack of them that share their batches."""
+
+    def __init__(self, algorithm: Algorithm, layout: Layout, state: State, batch: Batch) -> None:
+        self._layout = layout
+        kind = bool(state.step.ndim), layout.replicated
+        self._programs = algorithm._compiled.setdefault(kind, _programs(algorithm, *kind))
+        self.outer: Callable[[State], State] = self._programs.outer
+        self.most_steps = _MOST_STEPS_IN_A_DISPATCH if self._worth_a_loop(state, batch) else 1
+
+    def _worth_a_loop(self, state: State, batch: Batch) -> bool:
+        leaves = jax.tree.leaves(batch)
+        if not all(isinstance(leaf, np.ndarray) for leaf in leaves):
+            return False
+        if sum(leaf.nbytes for leaf in leaves) > _LARGEST_SMALL_BATCH:
+            return False
+        traced = self._programs.one.trace(state, self._layout.shard(batch))
+        if jax.tree.structure(traced.out_info[0]) != jax.tree.structure(state) or any(
+            (new.shape, new.dtype) != (old.shape, old.dtype)
+            for new, old in zip(*map(jax.tree.leaves, (traced.out_info[0], state)), strict=True)
+        ):
+            return False  # A user's step may change its state's types, which a loop's may not.
+        # Inside a loop, XLA's gradient of a convolution is some 50 times slower on a CPU.
+        return "conv_general_dilated" not in str(traced.jaxpr)
+
+    def __call__(self, state: State, batches: Sequence[Batch]) -> tuple[State, Taken]:
+        """`batches` are at most `most_steps`, of one shape. The state is consumed."""
+        if self.most_steps == 1:
+            state, metrics = self._programs.one(state, self._layout.shard(batches[0]))
+        else:
+            padded = [*batches, *[batches[0]] * (self.most_steps - len(batches))]
+            block = self._layout.shard(jax.tree.map(lambda *each: np.stack(each), *padded), axis=1)
+            state, metrics = self._programs.several(state, block, len(batches))
+        return state, Taken(metrics, len(batches))
+
+
+@jax.jit
+def copied(state: State) -> State:
+    """Every leaf in a buffer of its own, as donating it requires."""
+    return jax.tree.map(jnp.copy, state)
+
+
+@jax.jit
+def _stack(states: Sequence[State]) -> State:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+
+
+@jax.jit
+def _pick(stack: State, index: int) -> State:
+    return jax.tree.map(lambda leaf: leaf[index], stack)
+
+
+def stack(states: Sequence[State]) -> State:
+    """One state stays as it is."""
+    return states[0] if len(states) == 1 else _stack(states)
+
+
+def pick(states: State, index: int) -> State:
+    return _pick(states, index) if states.step.ndim else states

@@ -1,0 +1,142 @@
+"""SWAD (Cha and others, 2021): the mean of every step's parameters over the loss's valley.
+
+The valley starts with the first stretch between validations whose loss the next few do not beat.
+It ends when the loss has stayed too high for long. Two running means suffice: of the steps known
+to be inside, and of those that are inside if the loss comes down again.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Scalar
+
+from idag_jax.training import hosts
+from idag_jax.training.config import check_fields
+from idag_jax.training.contract import Algorithm, Batch, State
+from idag_jax.training.sharding import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwadConfig:
+    """Where the valley is. The defaults are the paper's."""
+
+    start_patience: int = 3
+    """It starts at the first of so many validations in a row, if that has the lowest loss."""
+    end_patience: int = 6
+    tolerance: float = 0.3
+    """It ends before `end_patience` losses in a row above (1 + this) × the mean of those."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not (self.start_patience and self.end_patience):
+            raise ValueError("start_patience and end_patience must be at least 1.")
+
+
+class Mean(NamedTuple):
+    """Of the parameters after so many steps in a row."""
+
+    params: Any
+    steps: Scalar
+
+
+class Valley(NamedTuple):
+    """SWAD's part of the state."""
+
+    inside: Mean
+    pending: Mean
+    first_step: Scalar
+    first_loss: Scalar
+    opening_losses: Scalar
+    opening_total: Scalar
+    high_losses: Scalar
+
+
+def init_valley(params: Any) -> Valley:
+    whole, number = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
+    empty = Mean(jax.tree.map(jnp.zeros_like, params), whole)
+    return Valley(empty, empty, whole, number, whole, number, whole)
+
+
+@jax.jit
+def _merged(mean: Mean, other: Mean) -> Mean:
+    steps = mean.steps + other.steps
+
+    def blend(old: Any, new: Any) -> Any:
+        share = other.steps.astype(old.dtype) / jnp.maximum(steps, 1).astype(old.dtype)
+        return jnp.where(mean.steps == 0, new, old + share * (new - old))
+
+    return Mean(jax.tree.map(blend, mean.params, other.params), steps)
+
+
+def accumulate(valley: Valley, params: Any) -> Valley:
+    """Due after every step."""
+    return valley._replace(pending=_merged(valley.pending, Mean(params, jnp.ones((), jnp.int32))))
+
+
+def observe(valley: Valley, loss: float, step: int, config: SwadConfig) -> Valley:
+    """Due at every validation. The valley cannot start with a loss that is NaN."""
+    if loss < 0:
+        raise ValueError(f"SWAD needs `validate` to give minus a loss, but it gave {-loss}.")
+    seen, high = int(valley.opening_losses), int(valley.high_losses)
+    emptied = valley._replace(pending=valley.pending._replace(steps=jnp.zeros((), jnp.int32)))
+    opening = seen < config.start_patience
+    if high >= config.end_patience or (math.isnan(loss) and not seen):
+        return emptied
+    if opening and (not seen or loss < valley.first_loss):
+        first = step - valley.pending.steps + 1
+        number = jnp.float32(loss)
+        return Valley(
+            valley.pending, emptied.pending, first, number, jnp.int32(1), number, jnp.int32(0)
+        )
+    if math.isnan(loss) or not (
+        opening or loss <= (1 + config.tolerance) * valley.opening_total / seen
+    ):
+        return valley._replace(high_losses=valley.high_losses + 1)
+    return emptied._replace(
+        inside=_merged(valley.inside, valley.pending),
+        opening_losses=valley.opening_losses + opening,
+        opening_total=valley.opening_total + opening * loss,
+        high_losses=jnp.int32(0),
+    )
+
+
+def chosen(state: State) -> tuple[Any, range]:
+    """The mean so far, and the steps in it. Steps since the last validation go as that went."""
+    valley = hosts.local(state.valley)
+    mean = valley.inside if valley.high_losses else _merged(valley.inside, valley.pending)
+    step = int(state.step)
+    if not mean.steps:
+        return hosts.local(state.params), range(step, step + 1)
+    first = int(valley.first_step) if valley.inside.steps else step - int(mean.steps) + 1
+    return mean.params, range(first, first + int(mean.steps))
+
+
+def with_fresh_statistics(
+    algorithm: Algorithm, state: State, batches: Iterable[Batch], layout: Layout
+) -> State:
+    """Batch statistics that suit averaged parameters: the running ones, with those held still.
+
+    A running mean forgets fast, so its later values are themselves averaged.
+    """
+    if not jax.tree.leaves(state.model_state):
+        return state
+    advance = jax.jit(  # Only the forward pass is needed for this, and so compiled.
+        lambda state, batch: algorithm.step(state, batch)[0].model_state,
+        out_shardings=layout.replicated,
+    )
+    running = mean = state.model_state
+    for count, batch in enumerate(batches):
+        after = advance(state.replace(model_state=running), layout.shard(batch))
+        if not count and jax.tree.all(jax.tree.map(jnp.array_equal, after, running)):
+            break  # They are frozen.
+        running, share = after, 3 / (count + 3)  # So the n-th value weighs as n².
+        mean = jax.tree.map(
+            lambda old, new: (old + share * (new - old)).astype(old.dtype),  # noqa: B023
+            mean,
+            running,
+        )
+    return state.replace(model_state=mean)
