@@ -35,6 +35,8 @@ class RiceConfig:
     squared: bool = False
     sharpness: float = 0.2
     """These three are the arguments of `consistency_loss`."""
+    all_views_up_to: int = 4
+    """With more views than this, the hard maximum sends only the worst through a backward pass."""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -81,12 +83,10 @@ class _RiceLoss:
         where = jnp.expand_dims(present, range(3, stacked.ndim))
         return jnp.where(where, stacked, x[:, :, None]), present
 
-    def __call__(
-        self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
-    ) -> tuple[Scalar, Metrics]:
-        views, present = self.views(batch, key)
-        outputs = forward(batch["x"])
-        view_outputs = jax.vmap(forward, in_axes=2, out_axes=2)(views)
+    def terms(
+        self, outputs: Array, view_outputs: Array, present: Array, batch: Batch, hyper: Hyper
+    ) -> tuple[Scalar, Scalar]:
+        """The consistency, and the task's loss on the views."""
         consistency = consistency_loss(
             jax.lax.collapse(outputs, 0, 2),
             jax.lax.collapse(view_outputs, 0, 2),
@@ -99,7 +99,52 @@ class _RiceLoss:
         # Each example counts once however many views it has; one with none is its own view.
         losses = jax.vmap(self.task.loss, in_axes=(2, None), out_axes=2)(view_outputs, batch["y"])
         counted = present | ~present.any(2, keepdims=True)
-        supervised = masked_mean(jnp.mean(losses, axis=2, where=counted), batch["mask"])
+        return consistency, masked_mean(jnp.mean(losses, axis=2, where=counted), batch["mask"])
+
+    def terms_in_fixed_memory(
+        self,
+        forward: Forward,
+        views: Array,
+        present: Array,
+        batch: Batch,
+        key: PRNGKeyArray,
+        hyper: Hyper,
+    ) -> tuple[Scalar, Scalar]:
+        """Looks at the views one at a time, with no gradient, and then repeats what needs one.
+
+        The maximum's gradient is the worst view's. The supervised term keeps its value, and takes
+        its gradient from one random view of each example, which is right on average.
+        """
+        outputs = forward(batch["x"])
+        seen = jax.lax.map(
+            lambda at: jax.lax.stop_gradient(forward(views[:, :, at])), jnp.arange(views.shape[2])
+        )
+        seen = jnp.moveaxis(seen, 0, 2)
+
+        def terms_of_highest(scores: Array) -> tuple[Scalar, Scalar]:
+            at = jnp.argmax(jnp.where(present, scores, -1), axis=2)
+            chosen = jax.vmap(jax.vmap(lambda own, at: own[at]))(views, at)
+            real = present.any(2, keepdims=True)
+            return self.terms(outputs, forward(chosen)[:, :, None], real, batch, hyper)
+
+        consistency, _ = terms_of_highest(jnp.square(seen - outputs[:, :, None]).sum(-1))
+        _, supervised = self.terms(outputs, seen, present, batch, hyper)
+        if self.config.supervise != "inputs":
+            _, sampled = terms_of_highest(jax.random.uniform(key, present.shape))
+            supervised += sampled - jax.lax.stop_gradient(sampled)
+        return consistency, supervised
+
+    def __call__(
+        self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
+    ) -> tuple[Scalar, Metrics]:
+        views, present = self.views(batch, key)
+        if self.config.maximum == "example" and views.shape[2] > self.config.all_views_up_to:
+            key = jax.random.fold_in(key, len(self.transformations))
+            terms = self.terms_in_fixed_memory(forward, views, present, batch, key, hyper)
+        else:
+            view_outputs = jax.vmap(forward, in_axes=2, out_axes=2)(views)
+            terms = self.terms(forward(batch["x"]), view_outputs, present, batch, hyper)
+        consistency, supervised = terms
         total = hyper["consistency_weight"] * consistency
         total += hyper["view_supervised_weight"] * supervised
         return total, {"consistency": consistency, "view_supervised": supervised}

@@ -1,0 +1,135 @@
+"""CycleGAN as an `Algorithm`, so that the usual loop shards, saves and resumes it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+
+from idag_jax import Algorithm, Regression, State
+from idag_jax.training.config import check_fields, hyper_fields
+from idag_jax.training.contract import Batch, Metrics
+from rice_jax.cyclegan.networks import Discriminator, Generator
+from rice_jax.cyclegan.pool import Pool, exchange
+
+_DOMAINS = (0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CycleGanConfig:
+    """The defaults are the paper's, for 256×256 images. `small` is for a CPU."""
+
+    width: int = 64
+    blocks: int = 9
+    halvings: int = 2
+    outer_kernel: int = 7
+    discriminator_width: int = 64
+    discriminator_halvings: int = 3
+    pool_size: int = 50
+
+    learning_rate: float = 2e-4
+    cycle_weight: float = 10.0
+    identity_weight: float = 5.0
+    decay_steps: int = 200_000
+    """The rate is constant for the first half of these, and then falls in a line to 0."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not (self.width and self.discriminator_width and self.decay_steps):
+            raise ValueError("width, discriminator_width and decay_steps must be at least 1.")
+        if self.outer_kernel % 2 == 0:
+            raise ValueError("outer_kernel must be odd.")
+
+    @classmethod
+    def small(cls, **changes: Any) -> "CycleGanConfig":
+        """For images of up to about 64×64."""
+        generator = {"width": 8, "blocks": 2, "halvings": 1, "outer_kernel": 3}
+        discriminator = {"discriminator_width": 16, "discriminator_halvings": 2}
+        training = {"learning_rate": 2e-3, "decay_steps": 2000}
+        return cls(**(generator | discriminator | training | changes))
+
+
+def _squared(scores: Array, target: float) -> Scalar:
+    return jnp.mean(jnp.square(scores - target))
+
+
+def _absolute(left: Array, right: Array) -> Scalar:
+    return jnp.mean(jnp.abs(left - right))
+
+
+def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
+    """Learns to translate between the two domains of `batch["x"]`, [batch, 2, height, width, c].
+
+    Values are from 0 to 1, and no labels are needed. `predict(state, x)` gives [rows, 2, ...]:
+    each image in the look of domain 0 and of domain 1. Under `jit`, the one not used costs nothing.
+    """
+    config = config or CycleGanConfig()
+    generator = Generator(config.width, config.blocks, config.halvings, config.outer_kernel)
+    discriminator = Discriminator(config.discriminator_width, config.discriminator_halvings)
+    adam = optax.scale_by_adam(b1=0.5)
+    half = config.decay_steps // 2
+    decay = optax.linear_schedule(1.0, 0.0, config.decay_steps - half, half)
+
+    @jax.jit
+    def init(key: PRNGKeyArray, batch: Batch) -> State:
+        x = batch["x"]
+        if x.ndim != 5 or x.shape[1] != 2:
+            raise ValueError(f"x must be [batch, 2, height, width, channels], not {x.shape}.")
+        keys = jax.random.split(key, 5)
+        params = {
+            "generators": [generator.init(each, x[:, 0]) for each in keys[:2]],
+            "discriminators": [discriminator.init(each, x[:, 0]) for each in keys[2:4]],
+        }
+        empty = Pool(jnp.zeros((config.pool_size, *x.shape[2:]), x.dtype), jnp.zeros((), jnp.int32))
+        return State(
+            params=params,
+            model_state={},
+            opt_state=adam.init(params),
+            hyper={name: jnp.asarray(v, x.dtype) for name, v in hyper_fields(config).items()},
+            step=jnp.zeros((), jnp.int32),
+            key=jax.random.key_data(keys[4]),
+            extra={"pools": [empty, empty]},
+        )
+
+    def loss(params: Any, state: State, real: list[Array]) -> tuple[Scalar, tuple[Any, Metrics]]:
+        """Both players' losses as one sum, in which neither reaches the other's parameters."""
+        keys = jax.random.split(jax.random.fold_in(state.key, state.step))
+        terms = dict.fromkeys(("adversarial", "cycle", "identity", "discriminator"), jnp.zeros(()))
+        pools = []
+        for target in _DOMAINS:
+            there, back = params["generators"][target], params["generators"][1 - target]
+            judge, source = params["discriminators"][target], real[1 - target]
+            fake = generator.apply(there, source)
+            pool, shown = exchange(
+                state.extra["pools"][target], jax.lax.stop_gradient(fake), keys[target]
+            )
+            pools.append(pool)
+            fooled = discriminator.apply(jax.lax.stop_gradient(judge), fake)
+            terms["adversarial"] += _squared(fooled, 1)
+            terms["cycle"] += _absolute(generator.apply(back, fake), source)
+            terms["identity"] += _absolute(generator.apply(there, real[target]), real[target])
+            for images, truth in ((real[target], 1), (shown, 0)):
+                terms["discriminator"] += _squared(discriminator.apply(judge, images), truth) / 2
+        total = terms["adversarial"] + terms["discriminator"]
+        total += sum(state.hyper[f"{name}_weight"] * terms[name] for name in ("cycle", "identity"))
+        return total, (pools, terms | {"loss": total})
+
+    def step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        real = [2 * batch["x"][:, domain] - 1 for domain in _DOMAINS]
+        gradients, (pools, metrics) = jax.grad(loss, has_aux=True)(state.params, state, real)
+        directions, opt_state = adam.update(gradients, state.opt_state)
+        rate = state.hyper["learning_rate"] * decay(state.step)
+        return state.replace(
+            params=optax.tree.add_scale(state.params, -rate, directions),
+            opt_state=opt_state,
+            step=state.step + 1,
+            extra={"pools": pools},
+        ), metrics
+
+    def predict(state: State, x: Array) -> Float[Array, "rows 2 height width channels"]:
+        looks = [generator.apply(each, 2 * x - 1) for each in state.params["generators"]]
+        return (jnp.stack(looks, axis=1) + 1) / 2
+
+    return Algorithm(task=Regression(), init=init, step=step, predict=predict)

@@ -1,0 +1,30 @@
+"""The pool of past fakes, which keeps a discriminator from chasing its generator's last step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+
+class Pool(NamedTuple):
+    """The first `count` of `images` are filled."""
+
+    images: Float[Array, "size *image"]
+    count: Int[Array, ""]
+
+
+def exchange(pool: Pool, fakes: Array, key: PRNGKeyArray) -> tuple[Pool, Array]:
+    """Each fake fills a free place and is shown. In a full pool, half swap with an older one."""
+    size = len(pool.images)
+    if not size:
+        return pool, fakes
+
+    def one(pool: Pool, inputs: tuple[Array, Array]) -> tuple[Pool, Array]:
+        fake, draw = inputs
+        place = jnp.where(pool.count < size, pool.count, draw)  # Past the end half of the time.
+        shown = jnp.where((pool.count == size) & (place < size), pool.images[place], fake)
+        images = pool.images.at[place].set(fake, mode="drop")
+        return Pool(images, jnp.minimum(pool.count + 1, size)), shown
+
+    return jax.lax.scan(one, pool, (fakes, jax.random.randint(key, (len(fakes),), 0, 2 * size)))
