@@ -3,7 +3,8 @@
 from idag_data.dataset import Dataset, Examples
 from idag_data.encoding import fit_encoding
 from idag_data.errors import InputError
-from idag_data.pipeline import evaluation_batches, full_pass, training_batches
+from idag_data.passes import evaluation_batches, full_pass
+from idag_data.pipeline import training_batches
 from idag_data.sources import load
 from idag_data.splits import Split, split
 

@@ -10,11 +10,14 @@ from pathlib import Path
 from idag_data.errors import InputError
 
 
-def cache_folder() -> Path:
+def cache_location() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "idag-jax"
-    folder = Path(os.environ.get("IDAG_CACHE") or base)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    return Path(os.environ.get("IDAG_CACHE") or base)
+
+
+def cache_folder() -> Path:
+    cache_location().mkdir(parents=True, exist_ok=True)
+    return cache_location()
 
 
 def file_digest(path: str | Path) -> str:

@@ -53,7 +53,7 @@ def warnings_about(dataset: Dataset) -> list[str]:
     return found
 
 
-def _content(x: Rows) -> bytes | NDArray[np.generic]:
+def content(x: Rows) -> bytes | NDArray[np.generic]:
     if isinstance(x, ImageFiles):
         return "".join(x.digests).encode()
     if isinstance(x, TableRows):
@@ -65,6 +65,15 @@ def fingerprint(dataset: Dataset) -> str:
     """A digest of the examples and their labels, wherever they are stored."""
     digest = hashlib.sha256(repr((list(dataset.domains), dataset.classes)).encode())
     for examples in dataset.domains.values():
-        digest.update(_content(examples.x))  # type: ignore[arg-type]
+        digest.update(content(examples.x))  # type: ignore[arg-type]
         digest.update(examples.y.tobytes())
+    return digest.hexdigest()
+
+
+def views_fingerprint(dataset: Dataset) -> str:
+    """A digest of the views, in the order in which each domain has them."""
+    digest = hashlib.sha256()
+    for examples in dataset.domains.values():
+        for view in examples.views.values():
+            digest.update(content(view))  # type: ignore[arg-type]
     return digest.hexdigest()

@@ -29,13 +29,16 @@ class Examples:
     """Inputs paired with `x` row by row, each under the name of the domain whose look it has."""
     twins: str | None = None
     """Domains with the same value show the same objects row by row, and are split alike."""
+    view_masks: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """For a view that only some examples have, which do. The other rows are never trained on."""
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, rows: NDArray[np.integer] | slice) -> "Examples":
         views = {name: view[rows] for name, view in self.views.items()}
-        return Examples(self.x[rows], self.y[rows], views, self.twins)
+        masks = {name: mask[rows] for name, mask in self.view_masks.items()}
+        return Examples(self.x[rows], self.y[rows], views, self.twins, masks)
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,11 @@ class Encoding:
     def kinds(self) -> dict[str, Kind]:
         return {column.name: column.kind for column in self.columns}
 
+    @property
+    def features(self) -> list[str]:
+        """A table's encoded columns, by name."""
+        return [name for column in self.columns for name in column.features]
+
     def __call__(self, x: Rows) -> Rows:
         if isinstance(x, TableRows) != (self.kind == "table"):
             raise InputError(f"This model takes {'table rows' if self.columns else 'images'}.")

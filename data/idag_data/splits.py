@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from idag_data.dataset import Dataset, Examples
 from idag_data.errors import InputError, choose
@@ -24,16 +25,28 @@ class Split:
         return Split(*({name: function(each) for name, each in part.items()} for part in parts))
 
 
-def _hold_out(name: str, examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+def held_out(name: str, examples: Examples, share: float, seed: int) -> NDArray[np.bool_]:
     """Takes evenly spaced rows from a shuffle sorted by label, so every class gives its share."""
     rng = np.random.default_rng([seed, zlib.crc32((examples.twins or name).encode())])
     order = np.lexsort((rng.random(len(examples)), examples.y))
     count = min(max(round(share * len(examples)), 1), len(examples) - 1)
-    if not count:
-        raise InputError(f"Domain {name!r} needs at least 2 examples: to train and to validate.")
     held = np.zeros(len(examples), bool)
     held[order[((np.arange(count) + rng.random()) * len(examples) / count).astype(int)]] = True
-    return examples.take(np.flatnonzero(~held)), examples.take(np.flatnonzero(held))
+    return held
+
+
+def roles(
+    dataset: Dataset, test_domain: str | None, train_domains: Sequence[str]
+) -> tuple[list[str], str | None]:
+    """The domains that train and the one that tests, spelled as in the data."""
+    tested = None if test_domain is None else choose(test_domain, dataset.domains, "domain")
+    asked = {choose(name, dataset.domains, "domain") for name in train_domains}
+    if tested in asked:
+        raise InputError(f"Domain {tested!r} cannot be both a training and the test domain.")
+    trained = [name for name in dataset.domains if name != tested and (name in asked or not asked)]
+    if not trained:
+        raise InputError(f"{tested!r} is the only domain, so holding it out leaves no training.")
+    return trained, tested
 
 
 def split(
@@ -51,18 +64,17 @@ def split(
     """
     if not 0 < validation_share < 1:
         raise InputError(f"validation_share must be between 0 and 1, not {validation_share}.")
-    tested = [] if test_domain is None else [choose(test_domain, dataset.domains, "domain")]
-    asked = {choose(name, dataset.domains, "domain") for name in train_domains}
-    if asked & set(tested):
-        raise InputError(f"Domain {tested[0]!r} cannot be both a training and the test domain.")
-    result = Split({}, {}, {name: dataset.domains[name] for name in tested})
-    for name, examples in dataset.domains.items():
-        if name in tested or (asked and name not in asked):
-            continue
-        views = {look: view for look, view in examples.views.items() if look not in tested}
-        result.train[name], result.validation[name] = _hold_out(
-            name, dataclasses.replace(examples, views=views), validation_share, seed
-        )
-    if not result.train:
-        raise InputError(f"{tested[0]!r} is the only domain, so holding it out leaves no training.")
+    trained, tested = roles(dataset, test_domain, train_domains)
+    result = Split({}, {}, {} if tested is None else {tested: dataset.domains[tested]})
+    for name in trained:
+        examples = dataset.domains[name]
+        if len(examples) < 2:
+            raise InputError(
+                f"Domain {name!r} needs at least 2 examples: to train and to validate."
+            )
+        views = {look: view for look, view in examples.views.items() if look != tested}
+        examples = dataclasses.replace(examples, views=views)
+        held = held_out(name, examples, validation_share, seed)
+        result.train[name] = examples.take(np.flatnonzero(~held))
+        result.validation[name] = examples.take(np.flatnonzero(held))
     return result

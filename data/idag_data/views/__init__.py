@@ -1,0 +1,1 @@
+"""Views that are stored on disk: a user's own, and those that `idag views` learned."""
