@@ -1,18 +1,30 @@
 """A run's settings, and how they are read from TOML and from `--set`."""
 
 import dataclasses
+import functools
 import re
 import tomllib
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from idag_data.errors import InputError, choose
 from idag_data.options import Options
-from idag_jax import DriftConfig, IdagConfig
+from idag_jax import (
+    CoralConfig,
+    DannConfig,
+    DriftConfig,
+    ErmConfig,
+    GroupDroConfig,
+    IdagConfig,
+    IrmConfig,
+    MtlConfig,
+    SwadConfig,
+    VrexConfig,
+)
 from idag_jax.training.config import check_fields
 from rice_jax import RiceConfig
 
@@ -48,6 +60,8 @@ class RunConfig(Options):
     backbone: str
     frozen: bool = False
     augment: bool = True
+    views: tuple[str, ...] = ()
+    view_share: float = 1.0
     class_weights: tuple[str, ...] = ()
     test_domain: str | None = None
     train_domains: tuple[str, ...] = ()
@@ -58,6 +72,7 @@ class RunConfig(Options):
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
     decay_steps: int = 0
+    drop_steps: tuple[int, ...] = ()
 
     selection: Literal["validation", "last"] = "validation"
     select_by: Literal[
@@ -66,11 +81,22 @@ class RunConfig(Options):
     validate_every: int = 250
     checkpoint_every: int = 500
     log_every: int = 10
+    swad: bool = False
+    track_test: bool = False
+    tensorboard: bool = False
 
     model: ModelConfig = field(default_factory=ModelConfig)
     idag: IdagConfig = field(default_factory=IdagConfig)
     drift: DriftConfig = field(default_factory=DriftConfig)
     rice: RiceConfig = field(default_factory=RiceConfig)
+    erm: ErmConfig = field(default_factory=ErmConfig)
+    irm: IrmConfig = field(default_factory=IrmConfig)
+    groupdro: GroupDroConfig = field(default_factory=GroupDroConfig)
+    dann: DannConfig = field(default_factory=DannConfig)
+    mtl: MtlConfig = field(default_factory=MtlConfig)
+    coral: CoralConfig = field(default_factory=CoralConfig)
+    vrex: VrexConfig = field(default_factory=VrexConfig)
+    valley: SwadConfig = field(default_factory=SwadConfig)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -81,6 +107,8 @@ class RunConfig(Options):
             raise ValueError("seed must be below 2³¹.")
         if not 8 <= self.image_size <= 1024:
             raise ValueError("image_size must be from 8 to 1,024.")
+        if not 0 < self.view_share <= 1:
+            raise ValueError("view_share must be above 0 and at most 1.")
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
@@ -91,14 +119,19 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
     return flat
 
 
-def _kinds(config: Any) -> dict[str, Any]:
+def _nested_kinds(config: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(config)
     return {
-        k: _kinds(kind) if dataclasses.is_dataclass(kind) else kind for k, kind in hints.items()
+        k: _nested_kinds(kind) if dataclasses.is_dataclass(kind) else kind
+        for k, kind in hints.items()
     }
 
 
-_KINDS = flatten(_kinds(RunConfig))
+@functools.cache
+def _kinds(config: Any) -> dict[str, Any]:
+    return flatten(_nested_kinds(config))
+
+
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -127,22 +160,25 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
     raise InputError(f"{key} must be {_WORDS[kind]}, not {value!r}.")
 
 
-def checked(settings: Settings) -> Settings:
-    """The same settings with every key known and every value of its key's type."""
-    named = {choose(key.replace("-", "_"), _KINDS, "key"): value for key, value in settings.items()}
-    return {key: _convert(key, value, _KINDS[key]) for key, value in named.items()}
+def checked(settings: Settings, config: Any = RunConfig) -> Settings:
+    """The same settings with every key one of `config`'s and every value of its key's type."""
+    kinds = _kinds(config)
+    named = {choose(key.replace("-", "_"), kinds, "key"): value for key, value in settings.items()}
+    return {key: _convert(key, value, kinds[key]) for key, value in named.items()}
 
 
-def read_toml(path: Path) -> Settings:
+def read_toml(path: Path, parse: Callable[[Settings], Any] | None = None) -> Any:
+    """A run's settings, or what `parse` makes of the file's tables."""
     try:
-        return checked(flatten(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return parse(tables) if parse else checked(flatten(tables))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"In {path}: {error}") from error
 
 
-def read_assignments(assignments: list[str]) -> Settings:
+def read_assignments(assignments: Sequence[str], config: Any = RunConfig) -> Settings:
     settings = {}
     for assignment in assignments:
         key, equals, value = (part.strip() for part in assignment.partition("="))
@@ -150,24 +186,37 @@ def read_assignments(assignments: list[str]) -> Settings:
             raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
         settings[key] = value[1:-1] if quoted else value
-    return checked(settings)
+    return checked(settings, config)
 
 
 def _build(config: Any, settings: Settings, prefix: str) -> Any:
     values = {}
-    for name, kind in typing.get_type_hints(config).items():
-        if dataclasses.is_dataclass(kind):
-            values[name] = _build(kind, settings, f"{name}.")
-        elif prefix + name in settings:
-            values[name] = settings[prefix + name]
+    for each in dataclasses.fields(config):
+        if dataclasses.is_dataclass(each.default_factory):
+            values[each.name] = _build(each.default_factory, settings, f"{prefix}{each.name}.")
+        elif prefix + each.name in settings:
+            values[each.name] = settings[prefix + each.name]
     try:
         return config(**values)
     except ValueError as error:
         raise InputError(f"{prefix}{error}") from error
 
 
-def build_config(settings: Settings) -> RunConfig:
-    return _build(RunConfig, checked(settings), "")
+def build_config(settings: Settings, config: Any = RunConfig) -> Any:
+    return _build(config, checked(settings, config), "")
+
+
+def settings_of(config: Any) -> Settings:
+    return flatten(dataclasses.asdict(config))
+
+
+def differences(saved: Settings, wanted: Settings, free: Collection[str]) -> str:
+    """What has changed, apart from the `free` keys, in words; or nothing."""
+    return "; ".join(
+        f"{key} was {saved.get(key)!r} and is now {wanted.get(key)!r}"
+        for key in wanted | saved
+        if key not in free and saved.get(key) != wanted.get(key)
+    )
 
 
 def data_options(settings: Settings) -> Options:

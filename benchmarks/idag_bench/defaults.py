@@ -1,6 +1,7 @@
 """Fills in what a user left unsaid, with settings that suit the data and the backbone."""
 
 import dataclasses
+from collections.abc import Callable
 
 from idag_bench.catalog import ALGORITHMS, BACKBONES
 from idag_bench.config import RunConfig, Settings, build_config, checked, data_options
@@ -8,6 +9,7 @@ from idag_data import Dataset
 from idag_data.errors import InputError, choose, listed
 from idag_data.folders import BENCHMARKS
 from idag_data.images import ImageFiles
+from idag_data.options import Options
 from idag_data.sources import read_source, set_name
 from idag_data.tables.source import TableRows
 from idag_jax.backbones.pretrained import PUBLISHED
@@ -39,7 +41,9 @@ _TABLE: Settings = {
     "idag.warmup_steps": 0,
 }
 _FINE_TUNED: Settings = {"batch_size": 32, "learning_rate": 5e-5, "idag.bottleneck": 512}
-_FROZEN = _decaying(1000, 100) | {"batch_size": 32, "idag.bottleneck": 512}
+# CORAL and DANN act on features, so behind a frozen backbone they need a layer that trains.
+_FROZEN = _decaying(1000, 100) | {"batch_size": 32}
+_FROZEN |= {f"{section}.bottleneck": 512 for section in ("idag", "coral", "dann")}
 _SMALL_IMAGE_SIZE = 64
 
 
@@ -83,10 +87,13 @@ def _check(config: RunConfig, dataset: Dataset) -> None:
         raise InputError(f"{config.select_by} is not a score of {config.task}.")
     if config.class_weights and not dataset.classes:
         raise InputError("--class-weights does not apply to regression.")
+    if config.algorithm in ("irm", "coral") and config.batch_size < 2:
+        raise InputError(f"{config.algorithm} needs a batch_size of at least 2 from each domain.")
+    if config.view_share < 1 and not config.frozen:
+        raise InputError("view_share applies only with --frozen, where each view costs a pass.")
 
 
-def resolve(settings: Settings) -> tuple[RunConfig, Dataset]:
-    """Loads the data, and lays the user's settings over its defaults."""
+def _spelled(settings: Settings) -> Settings:
     for key in ("data", "algorithm"):
         if key not in settings:
             raise InputError(f"Give --{key}, or set {key} in the --config file.")
@@ -99,10 +106,17 @@ def resolve(settings: Settings) -> tuple[RunConfig, Dataset]:
     if settings.get("model.weights") == "none":
         settings.setdefault("model.freeze_statistics", False)
     build_config({"backbone": ""} | settings)  # Finds a bad value before the slow part.
+    return settings
 
+
+def resolve(
+    settings: Settings, read: Callable[[str, Options], Dataset] = read_source
+) -> tuple[RunConfig, Dataset]:
+    """Loads the data, and lays the user's settings over its defaults."""
+    settings = _spelled(settings)
     options = data_options(settings)
     name = set_name(settings["data"], options)
-    dataset = read_source(settings["data"], options)
+    dataset = read(settings["data"], options)
     task = (
         {"task": "classification"}
         if dataset.classes

@@ -13,7 +13,7 @@ from idag_bench import graph_drawing
 from idag_bench.console import say, show_table
 from idag_bench.files import write_csv, write_json
 from idag_bench.progress import counting
-from idag_bench.report import show_scores
+from idag_bench.terminal import show_scores
 from idag_data import InputError
 from idag_data.errors import choose, listed
 from idag_data.tables.cells import Cells

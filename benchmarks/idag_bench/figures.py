@@ -27,7 +27,7 @@ def _draw_examples(axes: Axes, dataset: Dataset, per_class: int = 2) -> None:
     axes.set(xticks=[], frame_on=False)
 
 
-def _series(records: Records, key: str) -> tuple[list[int], list[Any]]:
+def series(records: Records, key: str) -> tuple[list[int], list[Any]]:
     having = [record for record in records if key in record]
     return [record["step"] for record in having], [record[key] for record in having]
 
@@ -44,7 +44,7 @@ def _draw_adjacency(axes: Axes, pruned: NDArray[Any]) -> None:
 
 
 def _draw_h(axes: Axes, records: Records) -> None:
-    axes.plot(*_series(records, "h"), color="C1")
+    axes.plot(*series(records, "h"), color="C1")
     axes.set_yscale("symlog", linthresh=1e-6)
     axes.set(title="iDAG's acyclicity h; 0 is a DAG", xlabel="step", ylim=(0, None))
 
@@ -66,7 +66,7 @@ def learned_graph(
     _draw_adjacency(graph, pruned)
     graph.set_title("The graph, pruned to a DAG")
     _draw_h(constraint, records)
-    penalty.semilogy(*_series(records, "penalty"))
+    penalty.semilogy(*series(records, "penalty"))
     penalty.set(title="The penalty c", xlabel="step")
     return figure
 
@@ -81,8 +81,8 @@ def demo(
     _draw_examples(data, dataset)
     data.set_title("The data; “test” is never trained on")
     for title, each in records.items():
-        loss.semilogy(*_series(each, "supervised"), label=title)
-        steps, scores = _series(each, "validation")
+        loss.semilogy(*series(each, "supervised"), label=title)
+        steps, scores = series(each, "validation")
         means = [100 * np.mean([domain["accuracy"] for domain in at.values()]) for at in scores]
         seen.plot(steps, means, marker="o", label=title)
     loss.set(title="Supervised training loss", xlabel="step")
@@ -101,4 +101,40 @@ def demo(
     _draw_h(constraint, records["iDAG"])
     _draw_adjacency(graph, pruned)
     graph.set_title("iDAG's graph, pruned to a DAG")
+    return figure
+
+
+def contact_sheet(rows: list[tuple[str, NDArray[Any]]]) -> Figure:
+    """A row of images for each title."""
+    figure = Figure(figsize=(10, 1.1 * len(rows)), layout="constrained")
+    for axes, (title, images) in zip(figure.subplots(len(rows)), rows, strict=True):
+        strip = np.hstack(list(images))
+        if strip.shape[-1] != 3:
+            strip = np.dstack([strip] * 3 if strip.shape[-1] == 1 else [strip, 0 * strip])
+        axes.imshow(strip[..., :3], interpolation="nearest")
+        axes.set(xticks=[], yticks=[], frame_on=False, anchor="W")
+        axes.set_ylabel(title, rotation=0, ha="right", va="center", parse_math=False)
+    return figure
+
+
+def curves(records: Records, result: dict[str, Any]) -> Figure:
+    """The training loss, and each training domain's validation score with the selection marked."""
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    training, validation = figure.subplots(1, 2)
+    training.plot(*series(records, "supervised"))
+    training.set(title="Supervised training loss", xlabel="step")
+    by = "loss" if result["selection"] == "swad" else result["select_by"]
+    steps, scores = series(records, "validation")
+    names = result["train_domains"]
+    lines = [
+        validation.plot(steps, np.array([at[n][by] for at in scores], float), ".-")[0]
+        for n in names
+    ]
+    if averaged := result.get("swad"):
+        validation.axvspan(averaged["first_step"], averaged["last_step"], color="grey", alpha=0.15)
+    else:
+        validation.axvline(result["step"], color="grey", linestyle=":")
+    validation.set(title=f"Validation {by}; the selection is in grey", xlabel="step")
+    for text in validation.legend(lines[:10], names[:10]).get_texts():
+        text.set_parse_math(False)
     return figure

@@ -1,14 +1,16 @@
 """Writing results so that a reader never finds half of one."""
 
+import contextlib
 import csv
 import io
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from idag_bench.console import as_text
+from idag_data.errors import InputError
 
 
 def finite(value: Any) -> Any:
@@ -20,18 +22,40 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replaces the file whole or not at all."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a place to write, so that the file is replaced whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    yield partial
     partial.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(finite(value), indent=2, ensure_ascii=False) + "\n")
 
 
-def write_csv(path: Path, header: list[str], rows: Iterable[list[str]]) -> None:
+def csv_text(rows: Iterable[list[str]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header, *(map(as_text, row) for row in rows)])
-    write_text(path, text.getvalue())
+    csv.writer(text, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    return text.getvalue()
+
+
+def write_csv(path: Path, header: list[str], rows: Iterable[list[str]]) -> None:
+    write_text(path, csv_text([header, *rows]))
+
+
+def read_versioned(path: Path, newest: int, key: str, kind: str) -> dict[str, Any]:
+    """One of our JSON files, which is known by its `key`."""
+    try:
+        contents = json.loads(path.read_text(encoding="utf-8"))
+        newer, _ = contents["format_version"] > newest, contents[key]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path.parent} is not {kind}: it has no such {path.name}.") from error
+    if newer:
+        raise InputError(f"{path.parent} needs a newer release of idag-jax.")
+    return contents

@@ -39,10 +39,8 @@ def summarize_graph(state: State, columns: list[str]) -> dict[str, Any] | None:
     """h and the mask as the model uses them, and what pruning to an exact DAG would leave."""
     if (A := graph_of(state)) is None:
         return None
-    h, mask = dag.acyclicity(A), _mask(state, A)
-    pruned = dag.prune(A, EDGE_THRESHOLD)
+    h, (pruned, mask, names) = dag.acyclicity(A), pruned_graph(state, columns)
     kept, strong = np.count_nonzero(pruned), np.count_nonzero(np.abs(A) > EDGE_THRESHOLD)
-    names = _node_names(state, columns, len(mask))
     strongest = np.argsort(-np.abs(pruned[-1]), kind="stable")[:_MOST_NAMED]
     return {
         "nodes": len(A),
@@ -63,12 +61,17 @@ def summarize_graph(state: State, columns: list[str]) -> dict[str, Any] | None:
     }
 
 
+def pruned_graph(state: State, columns: list[str]) -> tuple[Any, Any, list[str]]:
+    """For a state that has a graph: the exact DAG, the mask, and the features' names."""
+    A = graph_of(state)
+    assert A is not None
+    mask = _mask(state, A)
+    return dag.prune(A, EDGE_THRESHOLD), mask, _node_names(state, columns, len(mask))
+
+
 def save_graph(state: State, columns: list[str], records: figures.Records, folder: Path) -> None:
     """Writes graph.csv, with a row for each feature, and graph.png."""
-    if (A := graph_of(state)) is None:
-        return
-    pruned, mask = dag.prune(A, EDGE_THRESHOLD), _mask(state, A)
-    names = _node_names(state, columns, len(mask))
+    pruned, mask, names = pruned_graph(state, columns)
     values = np.column_stack([mask, pruned[-1, :-1], pruned[:-1, -1]])
     rows = ([name, *(f"{v:.6g}" for v in row)] for name, row in zip(names, values, strict=True))
     write_csv(folder / "graph.csv", ["feature", "mask", "to_label", "from_label"], rows)

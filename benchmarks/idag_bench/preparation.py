@@ -1,7 +1,7 @@
 """From a split to what an algorithm trains on, and the record of how."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_bench.config import RunConfig, class_numbers
-from idag_bench.frozen import cached_features
-from idag_data import Examples, InputError, Split, fit_encoding
+from idag_bench.frozen import Pictures, cached_features, pictures
+from idag_bench.views.choices import Functions
+from idag_bench.views.rendered import rendered
+from idag_data import Examples, InputError, Split
 from idag_data.dataset import Rows
 from idag_data.encoding import Encoding
 from idag_jax import Classification, Regression
@@ -66,21 +68,31 @@ def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
 
 
 def _frozen(
-    config: RunConfig, weights: Path, split: Split, shape: tuple[int, ...]
+    config: RunConfig, weights: Path, split: Split, shape: Sequence[int], functions: Functions
 ) -> tuple[Split, float]:
-    inputs: list[Rows] = []
+    """The inputs, the stored views and the functions' views, as features of a typical size of 1."""
+    parts: list[Pictures] = []
 
     def collect(x: Rows) -> Rows:
-        inputs.append(x)
+        parts.append(pictures(x))
         return x
 
     _map_inputs(split, collect)
-    features = iter(cached_features(config, weights, shape, inputs))
+    made = rendered(functions, split, shape, config.view_share)
+    parts += [view.pictures for view in made]
+    features = iter(cached_features(config, weights, shape, parts))
     split = _map_inputs(split, lambda _: next(features))
-    scale = (
-        float(np.sqrt(np.mean([np.mean(np.asarray(e.x) ** 2) for e in split.train.values()])))
-        or 1.0
-    )
+    for view in made:
+        own = split.train[view.domain]
+        filled = np.array(own.x)
+        filled[view.present] = next(features).reshape(-1, filled.shape[1])
+        split.train[view.domain] = dataclasses.replace(
+            own,
+            views={**own.views, view.name: filled},
+            view_masks={**own.view_masks, view.name: view.present},
+        )
+    squares = [np.mean(np.asarray(examples.x) ** 2) for examples in split.train.values()]
+    scale = float(np.sqrt(np.mean(squares))) or 1.0
     return _map_inputs(split, lambda x: np.asarray(x) / scale), scale
 
 
@@ -116,12 +128,16 @@ def _fit_labels(config: RunConfig, classes: tuple[str, ...], split: Split) -> di
 
 
 def prepare(
-    config: RunConfig, classes: tuple[str, ...], split: Split, weights: Path | None
+    config: RunConfig,
+    classes: tuple[str, ...],
+    split: Split,
+    encoding: Encoding,
+    weights: Path | None,
+    functions: Functions,
 ) -> tuple[Preparation, Split]:
-    """Fits the preprocessing on the training part, and encodes the inputs of all three."""
+    """Fits the rest of the preprocessing on the training part, and encodes all three parts."""
     labels = _fit_labels(config, classes, split)
-    encoding = fit_encoding(examples.x for examples in split.train.values())
     split, scale = _map_inputs(split, encoding), 1.0
     if config.frozen and weights:
-        split, scale = _frozen(config, weights, split, encoding.shape)
+        split, scale = _frozen(config, weights, split, encoding.shape, functions)
     return Preparation(classes, encoding, scale, **labels), split

@@ -9,10 +9,12 @@ from idag_bench.console import console, say
 
 
 @contextlib.contextmanager
-def counting(name: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
+def counting(
+    name: str, total: int, start: int = 0, lines: int = 10
+) -> Iterator[Callable[[int, str], None]]:
     """Yields a function that takes the count so far and figures to show beside it.
 
-    A log file gets ten lines in place of a bar.
+    A log file gets so many `lines` in place of a bar.
     """
     output = console(stderr=True)
     bar = Progress(
@@ -23,17 +25,18 @@ def counting(name: str, total: int, start: int = 0) -> Iterator[Callable[[int, s
         TimeRemainingColumn(elapsed_when_finished=True),
         console=output,
         disable=not (output.is_terminal and total),
+        transient=not lines,
         refresh_per_second=4,
         speed_estimate_period=600,
     )
     task = bar.add_task(name, total=total, completed=start, figures="compiling")
-    if bar.disable and total:
+    if bar.disable and total and lines:
         say(f"{name} {start}/{total}  compiling")
 
     def advance(count: int, figures: str) -> None:
         before = bar.tasks[0].completed
         bar.update(task, completed=count, figures=figures)
-        if bar.disable and count * 10 // total > before * 10 // total:
+        if bar.disable and count * lines // total > before * lines // total:
             left = bar.tasks[0].time_remaining
             parts = (f"{name} {count}/{total}", figures, f"{left:.0f} s left" if left else "")
             say("  ".join(filter(None, parts)))

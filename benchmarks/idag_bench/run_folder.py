@@ -1,6 +1,8 @@
 """The files of a run. docs/formats.md describes them."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import platform
 import shutil
@@ -8,19 +10,40 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from idag_bench.config import RunConfig, build_config, flatten
-from idag_bench.files import finite, write_json, write_text
+from idag_bench.catalog import SECTIONS, sections
+from idag_bench.config import RunConfig, build_config, differences, flatten, settings_of
+from idag_bench.console import say
+from idag_bench.files import finite, read_versioned, write_json, write_text
+from idag_bench.tensorboard import Events
 from idag_data.errors import InputError
+from idag_jax.training import hosts
 from idag_jax.training.checkpoint import Checkpoints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_LIBRARIES = ("idag-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_MAY_CHANGE = {"steps", "checkpoint_every", "log_every", "data", "data_dir", "skip_unreadable"}
+MAY_CHANGE = {
+    "steps",
+    "checkpoint_every",
+    "log_every",
+    "track_test",
+    "tensorboard",
+    "skip_unreadable",
+}
+_MAY_MOVE = {"data", "data_dir", "views"}  # Their fingerprints are compared instead.
+_FINGERPRINTS = {
+    "data_fingerprint": "on other data: examples or labels have",
+    "views_fingerprint": "with other views: their names or their pictures have",
+}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    libraries = ("idag-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+    return {"python": platform.python_version(), **{n: metadata.version(n) for n in libraries}}
 
 
 class RunFolder:
-    """Reads and writes one run."""
+    """Reads and writes one run. Of several processes, only the first writes."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -29,74 +52,75 @@ class RunFolder:
         self._config = self.path / "config.json"
         self._metrics = self.path / "metrics.jsonl"
         self._result = self.path / "result.json"
+        self._events: Events | None = None
 
     def description(self) -> dict[str, Any]:
-        try:
-            description = json.loads(self._config.read_text(encoding="utf-8"))
-            version, _ = description["format_version"], description["config"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.path} is not a run: it has no run's config.json.") from error
-        if version > FORMAT_VERSION:
-            raise InputError(f"The run {self.path} needs a newer release of idag-jax.")
-        return description
+        return read_versioned(self._config, FORMAT_VERSION, "config", "a run")
 
     def config(self) -> RunConfig:
         return build_config(flatten(self.description()["config"]))
 
-    def check_resumable(self, config: RunConfig, fingerprint: str) -> int:
+    def check_resumable(self, config: RunConfig, facts: dict[str, Any]) -> int:
         """The step that training goes on from. Refuses a folder that holds anything else's work.
 
         The data may have moved, but not changed.
         """
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give --out a folder.")
         ours = (self._config, self._metrics, self._result, self.weights, self.checkpoints.folder)
         if not any(path.exists() for path in ours):
             return 0
-        saved, wanted = (flatten(dataclasses.asdict(each)) for each in (self.config(), config))
-        step = max(self.checkpoints.steps(), default=0)
-        changes = [
-            f"{key} was {saved[key]!r} and is now {value!r}"
-            for key, value in wanted.items()
-            if key not in _MAY_CHANGE and value != saved[key]
-        ]
-        if step and changes:
+        saved, described = settings_of(self.config()), self.description()
+        if not self.checkpoints.steps():
+            return 0
+        unread = {
+            key for key in saved if key.split(".")[0] in SECTIONS - set(sections(config.algorithm))
+        }
+        if changes := differences(saved, settings_of(config), MAY_CHANGE | _MAY_MOVE | unread):
             raise InputError(
-                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
+                f"{self.path} holds a run with other settings: {changes}. "
                 "Repeat those to resume it, or choose another --out."
             )
-        if step and fingerprint != self.description()["data_fingerprint"]:
-            raise InputError(
-                f"{self.path} holds a run on other data: examples or labels have changed since. "
-                "Choose another --out."
-            )
+        for key, what in _FINGERPRINTS.items():
+            if facts[key] != described.get(key):
+                raise InputError(
+                    f"{self.path} holds a run {what} changed since. Choose another --out."
+                )
+        step = usable_step(self.checkpoints)
         if step > config.steps:
             raise InputError(f"{self.path} has reached step {step}, past --steps {config.steps}.")
         return step
 
     def begin(self, config: RunConfig, facts: dict[str, Any], step: int) -> None:
-        """Writes the description, and forgets records from after the checkpoint at `step`."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        versions = {name: metadata.version(name) for name in _LIBRARIES}
-        description = {
-            "format_version": FORMAT_VERSION,
-            "config": dataclasses.asdict(config),
-            **facts,
-            "versions": {"python": platform.python_version(), **versions},
-        }
-        write_json(self._config, description)
-        kept = (json.dumps(record) + "\n" for record in self.records() if record["step"] <= step)
-        write_text(self._metrics, "".join(kept))
+        """Writes the description, and forgets what came after the checkpoint at `step`."""
+        if not hosts.is_first():
+            return
+        description = {"config": dataclasses.asdict(config), **facts, "versions": _versions()}
+        write_json(self._config, {"format_version": FORMAT_VERSION, **description})
+        kept = [record for record in self.records() if record["step"] <= step]
+        write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        self._events = Events(self.path / "tensorboard", kept) if config.tensorboard else None
 
-    def keep_weights(self, weights: Path) -> None:
-        """A frozen backbone is in no checkpoint, so the run keeps a copy of its file."""
+    def keep_weights(self, weights: Path, twin: "RunFolder | None") -> None:
+        """A frozen backbone is in no checkpoint, so the run keeps a copy of its file.
+
+        A `twin`'s copy is shared by a hard link, where the file system has them.
+        """
+        if not hosts.is_first():
+            return
         partial = self.weights.with_suffix(".partial")
-        shutil.copyfile(weights, partial)
+        partial.unlink(missing_ok=True)
+        if twin:
+            with contextlib.suppress(OSError):
+                partial.hardlink_to(twin.weights)
+        if not partial.exists():
+            shutil.copyfile(weights, partial)
         partial.replace(self.weights)
 
     def append(self, record: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite(record)) + "\n")
+        if hosts.is_first():
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(finite(record)) + "\n")
+        if self._events:
+            self._events.append(finite(record))
 
     def records(self) -> list[dict[str, Any]]:
         """The whole lines of metrics.jsonl: a killed run may have left half of one."""
@@ -104,4 +128,20 @@ class RunFolder:
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
     def finish(self, result: dict[str, Any]) -> None:
-        write_json(self._result, {"format_version": FORMAT_VERSION, **result})
+        if hosts.is_first():
+            write_json(self._result, {"format_version": FORMAT_VERSION, **result})
+
+    def result(self) -> dict[str, Any] | None:
+        """None until training has ended."""
+        if not self._result.exists():
+            return None
+        return read_versioned(self._result, FORMAT_VERSION, "scores", "a run")
+
+
+def usable_step(checkpoints: Checkpoints) -> int:
+    """The step of the last whole checkpoint, or 0. Damaged later ones are set aside, aloud."""
+    step, problems = checkpoints.last_usable()
+    if step and problems:
+        say(f"Warning: {problems[0]}")
+        checkpoints.set_aside_after(step)
+    return step or 0

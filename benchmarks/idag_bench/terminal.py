@@ -10,7 +10,7 @@ from idag_data.checks import class_counts, warnings_about
 
 _MOST_CLASSES_ACROSS = 12
 _MOST_WARNINGS = 30
-_SCORES = {
+SCORES = {
     "accuracy": ("accuracy", ".1%"),
     "majority_rate": ("majority", ".1%"),
     "balanced_accuracy": ("balanced", ".1%"),
@@ -53,7 +53,7 @@ def show_data(dataset: Dataset, split: Split) -> None:
 
 def show_scores(by_domain: Mapping[str, Any], roles: Mapping[str, str]) -> None:
     """Each domain's scores, with their 95% intervals on the line below."""
-    shown = {key: style for key, style in _SCORES.items() if key in next(iter(by_domain.values()))}
+    shown = {key: style for key, style in SCORES.items() if key in next(iter(by_domain.values()))}
 
     def cell(values: Any, spec: str) -> str:
         return "" if any(map(math.isnan, values)) else "–".join(format(v, spec) for v in values)
@@ -99,15 +99,22 @@ def _show_drift(drift: dict[str, Any]) -> None:
     print(f"\nDirections removed: {inputs} of the inputs{columns}, {features} of the features.")
 
 
-def show_result(result: dict[str, Any]) -> None:
+def model_name(result: dict[str, Any]) -> str:
+    if result["selection"] == "swad":
+        return "steps {first_step} to {last_step} (averaged by SWAD)".format(**result["swad"])
     by = f"by validation {result['select_by']}" if result["selection"] == "validation" else "last"
-    print(f"{result['algorithm']} on {result['data']}, step {result['step']} (selected: {by})")
+    return f"step {result['step']} (selected: {by})"
+
+
+def show_result(result: dict[str, Any]) -> None:
+    print(f"{result['algorithm']} on {result['data']}, {model_name(result)}")
     roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
     show_scores(result["scores"], roles)
     if result["drift"]:
         _show_drift(result["drift"])
     if result["graph"]:
-        models = {f"step {result['step']} (selected)": result}
-        if result["last"]["step"] != result["step"]:
+        averaged = result["selection"] == "swad"
+        models = {"SWAD's average" if averaged else f"step {result['step']} (selected)": result}
+        if averaged or result["last"]["step"] != result["step"]:
             models[f"step {result['last']['step']} (last)"] = result["last"]
         _show_graphs(result, models)

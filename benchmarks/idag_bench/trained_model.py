@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +24,7 @@ from idag_data.arrays import as_rows
 from idag_data.dataset import Rows
 from idag_data.errors import InputError, choose, listed
 from idag_data.images import as_shown, open_image, resized
-from idag_data.pipeline import input_batches
+from idag_data.passes import input_batches
 from idag_data.tables.reader import tidy_header
 from idag_data.tables.source import known_columns
 from idag_jax import Algorithm, State
@@ -115,9 +116,13 @@ def open_run(path: str | Path) -> TrainedModel:
     folder = RunFolder(path)
     description, config = folder.description(), folder.config()
     preparation = Preparation.from_json(description)
-    if not (saved := folder.checkpoints.steps()):
-        raise InputError(f"The run {path} has no checkpoint yet.")
-    selected = folder.checkpoints.selection(saved[-1]).step
+    checkpoints = folder.checkpoints.averages if config.swad else folder.checkpoints
+    last, problems = checkpoints.last_usable()
+    if last is None:
+        raise InputError(f"The run {path} has no {'average' if config.swad else 'checkpoint'} yet.")
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)
+    selected = checkpoints.selection(last).step
 
     shape, features = preparation.encoding.shape, None
     if config.frozen:
@@ -128,9 +133,7 @@ def open_run(path: str | Path) -> TrainedModel:
     like = jax.eval_shape(algorithm.init, jax.random.key(0), batch).replace(
         opt_state=None, hyper={}
     )
-    state = jax.device_put(
-        folder.checkpoints.restore(saved[-1] if selected < 0 else selected, like)
-    )
+    state = jax.device_put(checkpoints.restore(last if selected < 0 else selected, like))
     apply = jax.tree_util.Partial(
         functools.partial(_apply, algorithm, preparation), state, features
     )

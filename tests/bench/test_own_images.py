@@ -46,7 +46,7 @@ def test_a_moved_run_predicts_without_its_data(train, idag, tmp_path, monkeypatc
     shutil.move("pictures/sketch", "new")
     shutil.rmtree("pictures")
     monkeypatch.setenv("IDAG_CACHE", str(tmp_path / "empty cache"))
-    monkeypatch.delattr("idag_bench.run.find_weights")
+    monkeypatch.delattr("idag_bench.material.find_weights")
 
     assert idag("evaluate", "moved", "--data", "new", "--json", "scores.json").code == 0
     scores = json.loads((tmp_path / "scores.json").read_text())["scores"]["new"]
@@ -78,11 +78,11 @@ def test_features_are_computed_once_resume_and_are_never_stale(
 
     real, calls = frozen.predict_all, []
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         calls.append(1)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(*arguments, **options)
 
     monkeypatch.setattr(frozen, "_SAVED_AT_ONCE", 8)
     monkeypatch.setattr(frozen, "predict_all", interrupted)

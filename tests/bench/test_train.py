@@ -40,7 +40,7 @@ def test_a_run_leaves_a_whole_folder(train, tmp_path, algorithm, data, test_doma
     assert f"{result['test_accuracy']:.1%}" in outcome.out
     assert "step 20/20  loss" in outcome.err
     assert (result["graph"] is not None) == algorithm.startswith("idag")
-    assert description["format_version"] == 1
+    assert description["format_version"] == 2
     assert description["versions"]["jax"]
     assert set(result["accuracy"]) == {*description["train_domains"], test_domain}
 

@@ -1,5 +1,6 @@
 """The options that several commands share. Each is named after the setting that it gives."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -38,6 +39,61 @@ ClassShares = Annotated[
     list[str] | None,
     _text("Adjust the probabilities to a site with these class shares.", "CLASS=SHARE"),
 ]
+Task = Annotated[str | None, Option(help="classification or regression.")]
+ClassWeights = Annotated[
+    list[str] | None, _text("balanced, or CLASS=WEIGHT; repeatable.", "WEIGHTS")
+]
+
+TestDomain = Annotated[str | None, Option(help="The domain to hold out.")]
+TrainDomain = Annotated[
+    list[str] | None, Option(help="Train on this domain; repeatable. Default: all the others.")
+]
+Backbone = Annotated[
+    str | None, Option(help="linear, mlp, convnet, resnet18, resnet50, dinov2-small or vit-base.")
+]
+Weights = Annotated[
+    str | None, Option(help="A safetensors file, a Hugging Face repository, or none.")
+]
+Frozen = Annotated[
+    bool, Option("--frozen", help="Train on the backbone's cached features: fast on a laptop.")
+]
+Views = Annotated[
+    list[str] | None,
+    _text(
+        "For RICE; repeatable. grey, recolour, edges, fourier, colour-statistics, flip, "
+        "flip-vertical, rotate, quarter-turn, resample:COLUMN, a folder, or FILE.py:FUNCTION.",
+        "NAME_OR_DIR",
+    ),
+]
+Swad = Annotated[bool, Option("--swad", help="Average the weights over the loss's valley.")]
+Steps = Annotated[int | None, Option(help="The step to stop at.")]
+Seed = Annotated[int | None, Option(help="Seeds the data, the split and the model.")]
+CheckpointEvery = Annotated[int | None, Option(help="Steps between checkpoints.")]
+SelectBy = Annotated[
+    str | None,
+    Option(help="accuracy, balanced_accuracy, auc, calibration_error, loss, rmse, mae or r2."),
+]
+Tensorboard = Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")]
+Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting; repeatable.")
+]
+
+TestDomains = Annotated[
+    list[str] | None, Option(help="Hold out only this domain; repeatable. Default: each in turn.")
+]
+Draws = Annotated[
+    int | None, Option(help="Settings tried for each seed; the first is the defaults.")
+]
+Seeds = Annotated[int | None, Option(help="How many seeds.")]
+Selection = Annotated[str | None, Option(help="validation, leave-one-domain-out, last or oracle.")]
+Shard = Annotated[str, _text("Do only part I of N, counting from 0.", "I/N")]
+
+Distributed = Annotated[
+    bool, Option("--distributed", help="Join the other processes of this Slurm or TPU job.")
+]
+Coordinator = Annotated[str | None, _text("Where process 0 listens for the others.", "HOST:PORT")]
+Process = Annotated[str | None, _text("This is process I of N, counting from 0.", "I/N")]
 
 _SETTING_OF = {"train_domain": "train_domains", "weights": "model.weights"}
 

@@ -1,0 +1,1 @@
+"""The commands' options. Each imports what it needs when run, so that `--help` is instant."""

@@ -1,0 +1,40 @@
+"""Joins this process to the others of a job on several hosts."""
+
+import os
+import re
+import sys
+
+import jax
+
+from idag_data import InputError
+
+
+def join(detect: bool, coordinator: str | None, process: str | None) -> None:
+    """Call it before JAX computes anything. Only the first process goes on printing results."""
+    if not (detect or coordinator or process):
+        return
+    if detect and not process:
+        options = {"coordinator_address": coordinator}
+    else:
+        match = re.fullmatch(r"(\d+)/(\d+)", process or "")
+        if not (
+            match and int(match[1]) < int(match[2]) and re.fullmatch(r".+:\d+", coordinator or "")
+        ):
+            raise InputError(
+                "Give --coordinator HOST:PORT and --process I/N, with I from 0 to N−1."
+            )
+        options = {
+            "coordinator_address": coordinator,
+            "coordinator_bind_address": coordinator,  # Not every interface.
+            "cluster_detection_method": "deactivate",
+            "process_id": int(match[1]),
+            "num_processes": int(match[2]),
+        }
+    results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)  # Gloo chatters on stdout.
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(**options)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"The processes could not be joined: {error}") from error
+    sys.stdout = results if jax.process_index() == 0 else open(os.devnull, "w")  # noqa: PTH123, SIM115

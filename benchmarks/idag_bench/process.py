@@ -1,0 +1,26 @@
+"""Settings of the whole process, which the command makes and the library never does."""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def reuse_memory() -> None:
+    """Has glibc keep freed memory. Call it before any thread starts.
+
+    A step on a CPU allocates its scratch space anew. By default the kernel takes large blocks back
+    and then zeroes them again page by page, which can cost as much as the arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_MMAP_MAX, 0), (_ARENA_MAX, 1), (_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has. Call it before importing JAX."""
+    from idag_data.cache import cache_location  # Slow enough to matter to --help.
+
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_location() / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -1,0 +1,1 @@
+"""`idag reproduce`: the papers' experiments, each described by a file in `presets`."""

@@ -1,0 +1,113 @@
+"""A preset is a sweep's TOML file with three more tables: `experiment`, `published` and `cpu`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from idag_bench.config import Settings, build_config, read_assignments, read_toml, settings_of
+from idag_bench.files import write_text
+from idag_bench.locking import sole_writer
+from idag_bench.report.formats import show
+from idag_bench.report.tables import Table, sweep_table
+from idag_bench.reproduce import synthetic, triangle
+from idag_bench.reproduce.extras import EXTRAS
+from idag_bench.reproduce.parts import Parts
+from idag_bench.sweep.folder import SweepFolder
+from idag_bench.sweep.runner import run_sweep
+from idag_bench.sweep.study import parse_study, table_in
+from idag_data import InputError
+from idag_data.errors import choose
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+
+_SIMULATIONS: dict[str, Any] = {
+    "triangle": (triangle.TriangleConfig, triangle.run),
+    "synthetic": (synthetic.SyntheticConfig, synthetic.run),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """The `[experiment]` table."""
+
+    kind: Literal["sweep", "triangle", "synthetic"] = "sweep"
+    extras: tuple[str, ...] = ()
+    changes: str = ""
+    """From the published protocol."""
+
+
+def _merged(tables: Settings, overlay: Settings) -> Settings:
+    """`methods` and `search` are replaced whole, and other tables key by key."""
+    merged = dict(tables)
+    for key, value in overlay.items():
+        deep = isinstance(value, dict) and isinstance(tables.get(key), dict)
+        merged[key] = (
+            _merged(tables[key], value) if deep and key not in ("methods", "search") else value
+        )
+    return merged
+
+
+def _published(table: Settings) -> Table | None:
+    title, columns = str(table.pop("source", "Published")), table.pop("columns", [])
+    if not all(isinstance(row, list) and len(row) == len(columns) for row in table.values()):
+        raise InputError("Each row of [published] needs a value for each of its columns.")
+    rows = [[name, *map(str, values)] for name, values in table.items()]
+    return Table(title, ["method", *map(str, columns)], rows) if rows else None
+
+
+def _sweep(tables: Settings, given: "Given", extras: tuple[str, ...], out: Path) -> list[Table]:
+    study = parse_study(tables).with_algorithms([])
+    wanted = [choose(name, study.methods, "method") for name in given.methods] or study.methods
+    study = dataclasses.replace(
+        study,
+        methods={name: study.methods[name] for name in wanted},
+        sweep=study.sweep | given.sweep,
+        overrides=given.settings | read_assignments(given.assignments),
+    )
+    makers = [EXTRAS[choose(name, EXTRAS, "extra")] for name in extras]
+    run_sweep(study, out, given.shard)
+    folder = SweepFolder(out)
+    whole = all(map(folder.is_done, folder.trials())) and not given.methods
+    made = [make(folder) for make in makers if whole]
+    return [sweep_table(folder, None, None), *filter(None, made)]
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the command line changes in a preset."""
+
+    settings: Settings
+    sweep: Settings
+    assignments: list[str]
+    methods: list[str]
+    shard: tuple[int, int]
+
+
+def reproduce(name: str, scale: str, given: Given, out: Path) -> None:
+    """`name` is a preset's, or the path of a copy of one."""
+    path = (
+        Path(name) if name.lower().endswith(".toml") else PRESETS[choose(name, PRESETS, "preset")]
+    )
+    tables = read_toml(path, dict)
+    overlay = table_in(tables, "cpu")
+    if choose(scale, ("cpu", "paper"), "scale") == "cpu":
+        tables = _merged(tables, overlay)
+    experiment = build_config(table_in(tables, "experiment"), Experiment)
+    published = _published(table_in(tables, "published"))
+    if experiment.kind == "sweep":
+        results = _sweep(tables, given, experiment.extras, out)
+    else:
+        kind, run = _SIMULATIONS[experiment.kind]
+        settings = tables | given.settings | given.sweep | read_assignments(given.assignments, kind)
+        config = build_config(settings, kind)
+        with sole_writer(out):
+            results = [run(config, Parts(out / "figures.json", settings_of(config)), out)]
+    if not (copy := out / path.name).exists():
+        write_text(copy, path.read_text(encoding="utf-8-sig"))
+    for table in filter(None, [*results, published]):
+        show(table)
+        print()
+    if experiment.changes:
+        print(f"Changed from the paper: {' '.join(experiment.changes.split())}")
+    print(f"To vary it, edit {copy} and give its path as NAME.")

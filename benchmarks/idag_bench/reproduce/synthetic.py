@@ -1,0 +1,48 @@
+"""iDAG's appendix B.1: a label, its cause and its effect."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from idag_bench.report.tables import Table, spread
+from idag_bench.reproduce.parts import Parts
+from idag_bench.synthetic import LABEL, LABEL_SETTINGS, cause_label_effect
+from idag_jax import learn_dag
+
+_METHODS = ("regression", "least-squares", "invariance")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SyntheticConfig:
+    """`rows` is for each of the three domains."""
+
+    rows: int = 1000
+    seeds: int = 3
+
+
+def _weights(setting: str, method: str, rows: int, seed: int) -> list[float]:
+    """The label's, on its cause and on its effect."""
+    X, domains = cause_label_effect(setting, rows, np.random.default_rng(seed))
+    if method == "regression":
+        return np.linalg.lstsq(X[:, :LABEL], X[:, LABEL])[0].tolist()
+    if method == "least-squares":
+        return learn_dag(X, score="least-squares").adjacency[LABEL, :LABEL].tolist()
+    return learn_dag(X, domains, target=LABEL).adjacency[LABEL, :LABEL].tolist()
+
+
+def run(config: SyntheticConfig, parts: Parts, out: Path) -> Table:
+    rows = []
+    for setting, (link, *_) in LABEL_SETTINGS.items():
+        rows.append([setting, "the truth (Eq. 26)", f"{link:.2f}", "0.00"])
+        for method in _METHODS:
+            fit = functools.partial(_weights, setting, method, config.rows)
+            found = [
+                parts.once(f"{setting}, {method}, {seed}", functools.partial(fit, seed))
+                for seed in range(config.seeds)
+            ]
+            name = method if method == "regression" else f"DAG, {method} score"
+            rows.append(["", name, *(spread(own, "{:.2f}".format) for own in np.transpose(found))])
+    header = ["setting", "method", "on its cause", "on its effect"]
+    return Table(f"The label's weights, over {config.seeds} seeds", header, rows, text_columns=2)

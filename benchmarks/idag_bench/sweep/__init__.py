@@ -1,0 +1,1 @@
+"""`idag sweep`: methods × held-out domains × seeds × draws, each an ordinary run."""

@@ -1,0 +1,1 @@
+"""The views that `--views` names, and `idag views`, which learns them."""
