@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from idag_data.images import open_image, resized
+from idag_data.images import open_image
 
 CROP_DRAWS = 4
 COLOUR_DRAWS = 6
 
 _JITTER = 0.3
+_LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def crop_box(
@@ -25,26 +27,32 @@ def crop_box(
     return left, top, min(left + wide, width), min(top + high, height)
 
 
-def read_cropped(path: str, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
+def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
+    """Flips half of the images, and jitters brightness, contrast and saturation by up to 0.3."""
+    brightness, contrast, saturation = 1 + _JITTER * (2 * draws[1:4].astype(float) - 1)
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draws[0] < 0.5 else image
+    # The first two act on each value alone, so one table does both, and counts give the mean.
+    levels = np.minimum(brightness * np.arange(256), 255)
+    mean = _LUMA @ np.reshape(image.histogram(), (3, 256)) @ levels / (image.width * image.height)
+    table = np.clip(contrast * levels + (1 - contrast) * mean, 0, 255).round().astype(int)
+    mixing = np.pad(saturation * np.eye(3) + (1 - saturation) * _LUMA, [(0, 0), (0, 1)])
+    return image.point(table.tolist() * 3).convert("RGB", tuple(mixing.ravel()))
+
+
+def read_augmented(path: str, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
+    """All but `turn_hue`, which is faster in TensorFlow."""
     image = open_image(path, size)
-    return resized(image, size, size, crop_box(*image.size, draws))
+    box = crop_box(*image.size, draws[:CROP_DRAWS])
+    image = image.resize((size, size), Image.Resampling.BILINEAR, box)
+    return np.asarray(flip_and_jitter(image, draws[CROP_DRAWS:]))
 
 
-def flip_and_jitter(tf: Any, image: Any, draws: Any) -> Any:
-    """Flips half of the images, jitters the colours by up to 0.3, and greys one image in ten."""
-    flip, brightness, contrast, saturation, hue, grey = tf.unstack(draws)
+def turn_hue(tf: Any, images: Any, draws: Any) -> Any:
+    """By up to 0.3 of a turn; and then greys one image in ten."""
+    turned = tf.image.adjust_hue(images, _JITTER * (2 * draws[4] - 1))
 
-    def blend(image: Any, other: Any, draw: Any) -> Any:
-        factor = 1 + _JITTER * (2 * draw - 1)
-        return tf.clip_by_value(factor * image + (1 - factor) * other, 0, 1)
+    def grey() -> Any:
+        weights = np.tile(_LUMA.astype(np.float32)[:, None], 3)
+        return tf.reshape(tf.reshape(turned, [-1, 3]) @ weights, images.shape)
 
-    def luma(image: Any) -> Any:
-        weights = tf.constant([[0.299] * 3, [0.587] * 3, [0.114] * 3])
-        return tf.reshape(tf.reshape(image, [-1, 3]) @ weights, image.shape)
-
-    image = tf.cond(flip < 0.5, lambda: tf.reverse(image, [1]), lambda: image)
-    image = blend(image, 0.0, brightness)
-    image = blend(image, tf.reduce_mean(luma(image)), contrast)
-    image = blend(image, luma(image), saturation)
-    coloured = tf.image.adjust_hue(image, _JITTER * (2 * hue - 1))
-    return tf.clip_by_value(tf.cond(grey < 0.1, lambda: luma(coloured), lambda: coloured), 0, 1)
+    return tf.clip_by_value(tf.cond(draws[5] < 0.1, grey, lambda: turned), 0, 1)

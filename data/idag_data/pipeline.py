@@ -130,7 +130,7 @@ def _image_stream(
 
     def picture(path: str, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
         if augmented:
-            return augment.read_cropped(path, size, draws)
+            return augment.read_augmented(path, size, draws)
         return resized(open_image(path, size), size, size)
 
     def decode(row: int, draws: NDArray[np.floating]) -> tuple[NDArray[np.uint8], str]:
@@ -140,16 +140,14 @@ def _image_stream(
             return np.zeros((1 + num_views, size, size, 3), np.uint8), str(error)
 
     def read(row: Any, draws: Any) -> Batch:
-        crop, colour = draws[: augment.CROP_DRAWS], draws[augment.CROP_DRAWS :]
-        pixels, problem = tf.numpy_function(decode, [row, crop], (tf.uint8, tf.string))
-        pixels = tf.cast(tf.ensure_shape(pixels, (1 + num_views, size, size, 3)), tf.float32)
-        x, *views = (
-            augment.flip_and_jitter(tf, image, colour) if augmented else image
-            for image in tf.unstack(pixels * scale_of(np.uint8()))
-        )
-        example = {"x": x, "y": tf.gather(labels, row), "problem": problem}
-        if views:
-            example |= {"views": tf.stack(views), "view_mask": tf.gather(present, row)}
+        pixels, problem = tf.numpy_function(decode, [row, draws], (tf.uint8, tf.string))
+        images = tf.cast(tf.ensure_shape(pixels, (1 + num_views, size, size, 3)), tf.float32)
+        images *= scale_of(np.uint8())
+        if augmented:
+            images = augment.turn_hue(tf, images, draws[augment.CROP_DRAWS :])
+        example = {"x": images[0], "y": tf.gather(labels, row), "problem": problem}
+        if num_views:
+            example |= {"views": images[1:], "view_mask": tf.gather(present, row)}
         return example
 
     def batches(start_step: int = 0) -> Iterator[Batch]:

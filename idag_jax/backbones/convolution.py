@@ -1,6 +1,7 @@
-"""A convolution whose kernel's gradient, on a CPU, is a matrix product.
+"""A convolution that, on a CPU, uses matrix products wherever XLA's own is slower.
 
-XLA's own takes two to eight times as long there as the forward pass does.
+That is throughout a narrow layer, and in any layer for the kernel's gradient, which XLA takes two
+to eight times as long over as the forward pass.
 """
 
 import functools
@@ -15,6 +16,8 @@ from jaxtyping import Array, Float
 
 Images = Float[Array, "rows height width channels"]
 Kernel = Float[Array, "down across channels outputs"]
+
+_WIDE = 64
 
 
 def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
@@ -53,7 +56,8 @@ def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, I
     (x, kernel), (dx, dkernel) = primals, tangents
     terms = []
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
-        terms.append(_native(dx, kernel, stride, padding))
+        along = _native if stride == 1 else _by_products  # Transposed, a stride means idle zeros.
+        terms.append(along(dx, kernel, stride, padding))
     if not isinstance(dkernel, jax.custom_derivatives.SymbolicZero):
         terms.append(_by_products(x, dkernel, stride, padding))
     return _convolve(x, kernel, stride, padding), functools.reduce(jnp.add, terms)
@@ -62,7 +66,7 @@ def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, I
 def _dispatch(
     x: Images, kernel: Kernel, strides: Sequence[int], padding: Sequence[Sequence[int]], **_: Any
 ) -> Images:
-    on_cpu = _by_products if len(kernel) == 1 else _convolve
+    on_cpu = _by_products if len(kernel) == 1 or x.shape[-1] < _WIDE else _convolve
     function = on_cpu if jax.default_backend() == "cpu" else _native
     return function(x, kernel, strides[0], padding[0][0])
 

@@ -5,10 +5,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from idag_jax.backbones.convolution import convolution
+
+
+def _max_pool(x: Array) -> Array:
+    """3×3 with a stride of 2. On a CPU, selecting is several times faster than a window."""
+    if jax.default_backend() != "cpu":
+        return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    for axis in (1, 2):
+        padding = [(0, 0, 0)] * 4
+        padding[axis] = (0, x.shape[axis] % 2, 0)
+        lowest = jnp.array(-jnp.inf, x.dtype)
+        x = jax.lax.pad(x, lowest, padding)
+        centre, after = jnp.unstack(
+            x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :]), axis=axis + 1
+        )
+        padding[axis] = (1, -1, 0)
+        before = jax.lax.pad(after, lowest, padding)
+        x = jnp.where(before >= centre, before, centre)
+        x = jnp.where(x >= after, x, after)
+    return x
 
 
 class ResNet(nn.Module):
@@ -57,8 +77,7 @@ class ResNet(nn.Module):
                 )
             return nn.relu(x + y)
 
-        x = nn.relu(convolve(x, self.width, 7, 2, "conv1", "bn1"))
-        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = nn.relu(_max_pool(convolve(x, self.width, 7, 2, "conv1", "bn1")))
         for stage, count in enumerate(self.blocks):
             for index in range(count):
                 stride = 2 if stage and not index else 1

@@ -60,13 +60,13 @@ def _(size: int, batched: list[bool], count: Array) -> tuple[Count, bool]:
     return _largest_in_batch(jnp.max(count, axis=0, initial=0)), False
 
 
-def _series(M: Matrix, first: Vector) -> Float[Array, "terms n"]:
+def _series(M: Matrix, first: Vector, count: int = _TERMS) -> Float[Array, "terms n"]:
     """``Mᵏ·first / k!`` for k from 0."""
 
     def extend(term: Vector, k: Array) -> tuple[Vector, Vector]:
         return _product(M, term / k), term
 
-    last, others = lax.scan(extend, first, jnp.arange(1, _TERMS, dtype=M.dtype))
+    last, others = lax.scan(extend, first, jnp.arange(1, count, dtype=M.dtype))
     return jnp.vstack([others, last])
 
 
@@ -183,8 +183,8 @@ def _tangent(M: Matrix, dM: Matrix) -> Matrix:
 expm1.defjvps(lambda dM, _, M: _tangent(M, dM))
 
 
-def _last_row_series(M: Matrix, dM: Matrix) -> Vector:
-    terms = _series(M.T, jnp.zeros_like(M[0]).at[-1].set(1))
+def _last_row_series(count: int, M: Matrix, dM: Matrix) -> Vector:
+    terms = _series(M.T, jnp.zeros_like(M[0]).at[-1].set(1), count)
     # One thin product, so that the gradient is one thin product too and not a sum of outer ones.
     pushes = _matmul(terms, dM)
 
@@ -193,7 +193,7 @@ def _last_row_series(M: Matrix, dM: Matrix) -> Vector:
         term = (_matmul(term, M) + push) / k
         return term, term
 
-    lengths = jnp.arange(2, _TERMS + 1, dtype=M.dtype)
+    lengths = jnp.arange(2, count + 1, dtype=M.dtype)
     return pushes[0] + lax.scan(extend, pushes[0], (pushes[1:], lengths))[1].sum(0)
 
 
@@ -201,8 +201,10 @@ def last_row_tangent(M: Matrix, dM: Matrix) -> Vector:
     """The derivative of ``exp(M)``'s last row along ``dM``.
 
     It takes matrix-vector products alone, unless the graph is so far from a DAG (in float32, h
-    above about 30) or so deep and strong that their series would not converge.
+    above about 10⁶) or so deep and strong that their series would be too long. Each squaring that
+    the exponential needs doubles its length.
     """
     # Without the checkpoint, the branch not taken would still fill its residuals with zeros.
     in_full = jax.checkpoint(lambda M, dM: _tangent(M, dM)[-1])
-    return lax.cond(_squarings(_walks(M)) == 0, _last_row_series, in_full, M, dM)
+    by_series = [functools.partial(_last_row_series, _TERMS << squarings) for squarings in range(3)]
+    return lax.switch(_squarings(_walks(M)), [*by_series, in_full], M, dM)

@@ -171,5 +171,6 @@ def test_a_crop_keeps_70_to_100_percent(draws, width, height):
 def test_each_jitter_equals_pillows(position, draw, expected):
     tf, draws = tensorflow(), np.full(6, 0.5, "f")
     draws[position] = draw
-    jittered = augment.flip_and_jitter(tf, tf.constant(PICTURE / 255, tf.float32), draws)
+    pixels = np.asarray(augment.flip_and_jitter(Image.fromarray(PICTURE), draws))
+    jittered = augment.turn_hue(tf, tf.constant(pixels / 255, tf.float32), draws)
     np.testing.assert_allclose(255 * jittered, expected(Image.fromarray(PICTURE)), atol=1.5)

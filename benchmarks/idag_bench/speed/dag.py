@@ -1,6 +1,5 @@
 """`idag bench dag`: the time and the error of h with its gradient, in float32."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from idag_bench.console import say
 from idag_bench.speed.dag_contenders import LAYER, Matrices, Timing, time_jax, time_torch
-from idag_bench.speed.timing import check_writable, in_own_process, publish
+from idag_bench.speed.timing import check_writable, has_torch, in_own_process, publish
 
 
 def example_matrices(nodes: int) -> Matrices:
@@ -71,10 +70,8 @@ def _rows(nodes: int, matrices: Matrices, timings: list[Timing]) -> list[dict[st
 def run_benchmark(sizes: list[int], repeats: int, json_path: Path | None) -> None:
     check_writable(json_path)
     libraries = {"jax": time_jax}
-    if importlib.util.find_spec("torch"):
+    if has_torch():
         libraries["torch"] = time_torch
-    else:
-        say("PyTorch is not installed, so it is left out. The `peers` extra brings it.")
     rows = []
     for nodes in sizes:
         matrices, timings = example_matrices(nodes), []

@@ -1,5 +1,6 @@
 """The ways to compute h and its gradient that `idag bench dag` times."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -99,6 +100,34 @@ def time_torch(matrices: Matrices, repeats: int) -> list[Timing]:
         E = torch.linalg.matrix_exp(A * A)
         return E.trace() - len(A), 2 * A * E.T
 
+    def as_the_authors(A: Any) -> Any:
+        """An exponential each for h, the prototypes' mask, and the batch's detached mask."""
+        A = A.detach().requires_grad_()
+        h, mask = (torch.linalg.matrix_exp(A * A) for _ in range(2))
+        h = h.trace() - len(A)
+        detached = torch.linalg.matrix_exp((A * A).detach())
+        torch.autograd.grad(h + (mask[-1, :-1] * detached[-1, :-1]).sum(), A)
+        return h.detach(), None
+
+    def by_hand(A: Any) -> Any:
+        """exp − I to degree 9 in four products, scaled to a norm of 1 and squared back."""
+        M = A * A
+        squarings = max(math.ceil(math.log2(float(M.sum(0).max()) or 1)), 0)
+        X = M / 2**squarings
+        X2 = X @ X
+        X3 = X2 @ X
+
+        def terms(first: int) -> Any:
+            a, b, c = (1 / math.factorial(first + at) for at in range(3))
+            return (a * X).add_(X2, alpha=b).add_(X3, alpha=c)
+
+        F = terms(1).addmm_(X3, terms(4).addmm_(X3, terms(7)))
+        for _ in range(squarings):
+            F = torch.addmm(F, F, F, beta=2)
+        h = F.trace()
+        F.diagonal().add_(1)
+        return h, 2 * A * F.T
+
     size = len(next(iter(matrices.values())))
     mean = torch.full((size, size), 1 / size, device=device)
     product = _per_product(lambda: finished(mean @ mean @ mean @ mean @ mean), 4, repeats)
@@ -107,8 +136,13 @@ def time_torch(matrices: Matrices, repeats: int) -> list[Timing]:
         A = torch.from_numpy(matrices[name]).to(device)
         h, gradient = function(A)
         median = median_milliseconds(lambda: finished(function(A)), repeats)
-        gradient = gradient.cpu().numpy()
+        gradient = None if gradient is None else gradient.cpu().numpy()
         return Timing(method, name, device_name, None, median, product, float(h), gradient)
 
-    methods = {"PyTorch, autograd": by_autograd, "PyTorch, closed form": closed_form}
+    methods = {
+        "PyTorch, autograd": by_autograd,
+        "PyTorch, closed form": closed_form,
+        "PyTorch, Taylor by hand": by_hand,
+        "PyTorch, with the authors' masks": as_the_authors,
+    }
     return [measure(method, methods[method], name) for name in matrices for method in methods]

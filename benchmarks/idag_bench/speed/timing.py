@@ -1,5 +1,6 @@
 """How every benchmark measures and reports."""
 
+import importlib.util
 import multiprocessing
 import os
 import platform
@@ -11,8 +12,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from idag_bench.console import show_table
+from idag_bench.console import say, show_table
 from idag_bench.files import write_json
+from idag_bench.process import reuse_memory
 from idag_data import InputError
 
 _SECONDS_FOR_A_SLOW_CASE = 3.0
@@ -35,10 +37,28 @@ def median_milliseconds(call: Callable[[], Any], repeats: int) -> float:
     return statistics.median(times)
 
 
+def peak_megabytes(device_bytes: int | None = None) -> float | None:
+    """An accelerator's if given, and otherwise this process's, which Linux alone reports."""
+    if device_bytes or not (status := Path("/proc/self/status")).exists():
+        return device_bytes and device_bytes / 1e6
+    return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def _fresh_process() -> None:
+    reuse_memory()  # For the peers as for us.
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are to be real.
+
+
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """JAX's and PyTorch's thread pools disturb each other, so each gets a fresh process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _fresh_process) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def has_torch() -> bool:
+    if not (found := importlib.util.find_spec("torch") is not None):
+        say("PyTorch is not installed, so it is left out. The `peers` extra brings it.")
+    return found
 
 
 def check_writable(json_path: Path | None) -> None:

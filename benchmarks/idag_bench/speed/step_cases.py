@@ -1,0 +1,56 @@
+"""What `idag bench step` times. Both libraries' processes read this, so it imports neither."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Weights = dict[str, NDArray[np.float32]]
+"""By their path in Flax's parameters and batch statistics, in Flax's layouts."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One step of one algorithm. `linear` on 2,048 inputs is what follows a ResNet-50."""
+
+    algorithm: str
+    backbone: str
+    shape: tuple[int, ...]
+    batch: int = 32
+    domains: int = 3
+    classes: int = 7
+    with_peer: bool = False
+
+    def batch_of_noise(self) -> dict[str, NDArray[Any]]:
+        rng, rows = np.random.default_rng(0), (self.batch, self.domains)
+        x = rng.random((*rows, *self.shape), np.float32)
+        return {"x": x, "y": rng.integers(self.classes, size=rows, dtype=np.int32)}
+
+
+class Measured(NamedTuple):
+    """Of one case in one library."""
+
+    device: str
+    first_ms: float
+    median_ms: float
+    peak_mb: float | None
+    loss: float
+    """Of the first step, from weights that both libraries share."""
+
+
+_PHOTO = (224, 224, 3)
+
+CASES = {
+    "mlp": [Case("idag", "mlp", (14, 14, 2), 64, 2, 2, with_peer=True)],
+    "convnet": [Case("erm", "convnet", (28, 28, 3), 64, 2, 10, with_peer=True)],
+    "resnet18": [Case("erm", "resnet18", _PHOTO, 8, with_peer=True)],
+    "resnet50": [Case(algorithm, "resnet50", _PHOTO) for algorithm in ("erm", "idag")],
+    "scale": [
+        Case("erm", "linear", (2048,)),
+        *(
+            Case("idag", "linear", (2048,), 32, domains, classes)
+            for domains, classes in ((3, 7), (3, 70), (30, 7), (5, 345))
+        ),
+    ],
+}
