@@ -87,7 +87,7 @@ def edges(key: PRNGKeyArray, x: Images) -> Images:
     smooth = _luma(_images(x))
     for axis in _PIXELS * (min(x.shape[2:4]) // 64):
         padded = jnp.pad(smooth, [(int(each == axis),) * 2 for each in range(5)], "edge")
-        before, after = (jax.lax.slice_in_dim(padded, *ends, axis=axis) for ends in _NEIGHBOURS)
+        before, after = (jax.lax.slice_in_dim(padded, i, j, axis=axis) for i, j in _NEIGHBOURS)
         smooth = (before + 2 * smooth + after) / 4
     slope = jnp.hypot(*jnp.gradient(smooth, axis=_PIXELS))
     typical = jnp.sqrt(jnp.mean(slope**2, _PIXELS, keepdims=True))

@@ -101,3 +101,13 @@ def write_hospitals(path, count=400):
     }
     pd.DataFrame(columns).to_csv(path, index=False)
     return path
+
+
+TINY_GAN = {"image_size": 16, "batch_size": 2} | {
+    f"cyclegan.{key}": value
+    for key, value in {"blocks": 0, "halvings": 0, "discriminator_halvings": 0}.items()
+}
+
+
+def sets(**settings):
+    return [f"--set={key}={value}" for key, value in settings.items()]

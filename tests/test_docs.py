@@ -12,6 +12,8 @@ from tests.support import ROOT, write_hospitals, write_pictures
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = {
     "train": ["--set", "steps=2", "--set", "batch_size=2", "--set", "image_size=32"],
+    "sweep": ["--steps", "2", "--draws", "1", "--seeds", "1", "--set", "image_size=32"],
+    "views": ["--steps", "2", "--set", "image_size=16", "--set", "cyclegan.blocks=0"],
     "discover": ["--bootstrap", "2"],
 }
 
@@ -23,7 +25,8 @@ def blocks(page, language):
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     words = [shlex.split(line, comments=True) for line in lines if line.startswith("idag ")]
-    return [each[1:] for each in words if each[1] not in ("demo", "bench")]  # Tested on their own.
+    tested_apart = {"demo", "bench", "reproduce", "--distributed", "--coordinator"}
+    return [each[1:] for each in words if not tested_apart & set(each)]
 
 
 @pytest.fixture

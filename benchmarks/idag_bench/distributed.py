@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from typing import Any
 
 import jax
 
@@ -14,7 +15,7 @@ def join(detect: bool, coordinator: str | None, process: str | None) -> None:
     if not (detect or coordinator or process):
         return
     if detect and not process:
-        options = {"coordinator_address": coordinator}
+        options: dict[str, Any] = {"coordinator_address": coordinator}
     else:
         match = re.fullmatch(r"(\d+)/(\d+)", process or "")
         if not (

@@ -53,6 +53,6 @@ def turn_hue(tf: Any, images: Any, draws: Any) -> Any:
 
     def grey() -> Any:
         weights = np.tile(_LUMA.astype(np.float32)[:, None], 3)
-        return tf.reshape(tf.reshape(turned, [-1, 3]) @ weights, images.shape)
+        return tf.reshape(tf.minimum(tf.reshape(turned, [-1, 3]) @ weights, 1), images.shape)
 
-    return tf.clip_by_value(tf.cond(draws[5] < 0.1, grey, lambda: turned), 0, 1)
+    return tf.cond(draws[5] < 0.1, grey, lambda: turned)

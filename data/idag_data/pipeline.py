@@ -19,6 +19,7 @@ Stream = Callable[[int], Iterator[Batch]]
 
 _VALUES_IN_A_BLOCK = 2**21
 _MOST_STEPS_IN_A_BLOCK = 50
+_MOST_CALLS = 32
 
 
 @functools.cache
@@ -71,8 +72,12 @@ def _with_views(examples: Examples, count: int) -> tuple[list[Any], NDArray[np.b
 
 
 def _map(dataset: Any, function: Callable[..., Any]) -> Any:
-    tf = tensorflow()
-    return dataset.map(tf.autograph.experimental.do_not_convert(function), tf.data.AUTOTUNE)
+    """A call to a core and one spare, each on one thread: autotuning takes minutes to get there."""
+    tf, options = tensorflow(), tensorflow().data.Options()
+    options.threading.max_intra_op_parallelism = 1
+    options.threading.private_threadpool_size = calls = min((os.cpu_count() or 1) + 1, _MOST_CALLS)
+    plain = tf.autograph.experimental.do_not_convert(function)
+    return dataset.map(plain, calls).with_options(options)
 
 
 def _array_reader(examples: Examples, num_views: int) -> Callable[[Any], Batch]:

@@ -40,7 +40,7 @@ class _Dann(LinearHead):
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         sizes = (features.shape[-1], self.width, self.width, features.shape[1])
         discriminator = [
-            init_linear(jax.random.fold_in(key, at), *sizes[at : at + 2], features.dtype)
+            init_linear(jax.random.fold_in(key, at), sizes[at], sizes[at + 1], features.dtype)
             for at in range(3)
         ]
         return super().init(key, features)[0] | {"discriminator": discriminator}, {}

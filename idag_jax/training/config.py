@@ -7,7 +7,7 @@ import typing
 from dataclasses import dataclass
 from typing import Any, Literal
 
-_kinds = functools.cache(typing.get_type_hints)
+_kinds: Any = functools.cache(typing.get_type_hints)
 
 
 def check_fields(config: Any) -> None:

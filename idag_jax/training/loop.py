@@ -98,7 +98,7 @@ class _Loop:
     def changed(self, states: State, change: Callable[[State, Monitor], State]) -> State:
         """A diverged model's place goes to a copy of another, as its values could slow the rest."""
         new = self.each(lambda index, monitor: change(pick(states, index), monitor))
-        spare = next(iter(new.values()), None)
+        spare: Any = next(iter(new.values()), None)
         return (
             stack([new.get(index, spare) for index in range(len(self.monitors))]) if new else states
         )
@@ -146,7 +146,8 @@ class _Loop:
         periods = [plan.log_every, plan.validate_every, plan.checkpoint_every]
         periods += [algorithm.outer_every, algorithm.refit_every or algorithm.outer_every]
         chunk: list[Batch] = []
-        for batch, following in itertools.pairwise(itertools.chain(stream, [None])):
+        ended: Iterator[Any] = itertools.chain(stream, [None])
+        for batch, following in itertools.pairwise(ended):
             chunk.append(batch)
             step += 1
             due = len(chunk) == most or any(step % period == 0 for period in periods)

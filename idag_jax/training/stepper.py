@@ -72,6 +72,10 @@ def shapes(batch: Batch) -> Any:
     return jax.tree.map(np.shape, dict(batch))
 
 
+def _types(state: Any) -> Any:
+    return [(path, leaf.shape, leaf.dtype) for path, leaf in jax.tree.leaves_with_path(state)]
+
+
 class Stepper:
     """Advances one state, or under `vmap` a stack of them that share their batches."""
 
@@ -89,10 +93,7 @@ class Stepper:
         if sum(leaf.nbytes for leaf in leaves) > _LARGEST_SMALL_BATCH:
             return False
         traced = self._programs.one.trace(state, self._layout.shard(batch))
-        if jax.tree.structure(traced.out_info[0]) != jax.tree.structure(state) or any(
-            (new.shape, new.dtype) != (old.shape, old.dtype)
-            for new, old in zip(*map(jax.tree.leaves, (traced.out_info[0], state)), strict=True)
-        ):
+        if _types(traced.out_info[0]) != _types(state):
             return False  # A user's step may change its state's types, which a loop's may not.
         # Inside a loop, XLA's gradient of a convolution is some 50 times slower on a CPU.
         return "conv_general_dilated" not in str(traced.jaxpr)

@@ -45,7 +45,7 @@ class CycleGanConfig:
     @classmethod
     def small(cls, **changes: Any) -> "CycleGanConfig":
         """For images of up to about 64×64."""
-        generator = {"width": 8, "blocks": 2, "halvings": 1, "outer_kernel": 3}
+        generator: Any = {"width": 8, "blocks": 2, "halvings": 1, "outer_kernel": 3}
         discriminator = {"discriminator_width": 16, "discriminator_halvings": 2}
         training = {"learning_rate": 2e-3, "decay_steps": 2000}
         return cls(**(generator | discriminator | training | changes))
@@ -66,8 +66,8 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
     each image in the look of domain 0 and of domain 1. Under `jit`, the one not used costs nothing.
     """
     config = config or CycleGanConfig()
-    generator = Generator(config.width, config.blocks, config.halvings, config.outer_kernel)
-    discriminator = Discriminator(config.discriminator_width, config.discriminator_halvings)
+    generator: Any = Generator(config.width, config.blocks, config.halvings, config.outer_kernel)
+    discriminator: Any = Discriminator(config.discriminator_width, config.discriminator_halvings)
     adam = optax.scale_by_adam(b1=0.5)
     half = config.decay_steps // 2
     decay = optax.linear_schedule(1.0, 0.0, config.decay_steps - half, half)

@@ -8,10 +8,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 
 class Pool(NamedTuple):
-    """The first `count` of `images` are filled."""
+    """Only the first so many `images` are `filled`."""
 
     images: Float[Array, "size *image"]
-    count: Int[Array, ""]
+    filled: Int[Array, ""]
 
 
 def exchange(pool: Pool, fakes: Array, key: PRNGKeyArray) -> tuple[Pool, Array]:
@@ -22,9 +22,9 @@ def exchange(pool: Pool, fakes: Array, key: PRNGKeyArray) -> tuple[Pool, Array]:
 
     def one(pool: Pool, inputs: tuple[Array, Array]) -> tuple[Pool, Array]:
         fake, draw = inputs
-        place = jnp.where(pool.count < size, pool.count, draw)  # Past the end half of the time.
-        shown = jnp.where((pool.count == size) & (place < size), pool.images[place], fake)
+        place = jnp.where(pool.filled < size, pool.filled, draw)  # Past the end half of the time.
+        shown = jnp.where((pool.filled == size) & (place < size), pool.images[place], fake)
         images = pool.images.at[place].set(fake, mode="drop")
-        return Pool(images, jnp.minimum(pool.count + 1, size)), shown
+        return Pool(images, jnp.minimum(pool.filled + 1, size)), shown
 
     return jax.lax.scan(one, pool, (fakes, jax.random.randint(key, (len(fakes),), 0, 2 * size)))

@@ -1,5 +1,8 @@
+import importlib.util
 import json
 import sys
+
+import pytest
 
 
 def test_bench_dag_reports_every_case_with_its_error(idag, tmp_path):
@@ -32,3 +35,22 @@ def test_bench_discovery_scores_raw_and_standardised_graphs(idag, tmp_path, monk
         distance["scale-free", "raw", "likelihood"]
         == distance["scale-free", "standardised", "likelihood"]
     )
+
+
+def test_the_step_benchmark_reports_a_loss_that_its_peer_shares(idag, tmp_path):
+    outcome = idag("bench", "step", "--case=mlp", "--repeats=1", "--json", tmp_path / "step.json")
+    assert outcome.code == 0, outcome.err
+    rows = json.loads((tmp_path / "step.json").read_text())["results"]
+    assert len(rows) == 1 + bool(importlib.util.find_spec("torch"))
+    assert rows[0]["median_ms"] > 0
+    assert rows[-1]["loss"] == pytest.approx(rows[0]["loss"], rel=1e-4)
+
+
+def test_the_input_benchmark_counts_images(idag, tmp_path, monkeypatch):
+    monkeypatch.setattr("idag_bench.speed.input.in_own_process", lambda call, *rest: call(*rest))
+    monkeypatch.setattr("idag_bench.speed.input.has_torch", lambda: False)
+    monkeypatch.setattr("idag_bench.speed.input._BATCH", 2)
+    assert idag("bench", "input", "--batches=1", "--json", tmp_path / "input.json").code == 0
+    rows = json.loads((tmp_path / "input.json").read_text())["results"]
+    assert [row["examples"] for row in rows] == [96, 960, 586_656]
+    assert min(row["rate"] for row in rows) > 0

@@ -99,6 +99,8 @@ def test_another_programs_files_are_not_overwritten(train, tmp_path):
         (["--test-domain", "[red]x[/blue]"], "'[red]x[/blue]'"),
         (["--data-dir", "nowhere"], "There is no folder nowhere"),
         (["--config", "absent.toml"], "absent.toml"),
+        (["--algorithm=irm", "--set", "batch_size=1"], "batch_size of at least 2"),
+        (["--process", "2/2", "--coordinator", "127.0.0.1:1"], "I from 0 to N−1"),
         (
             ["--data=palette-mnist", "--set", "model.widths=2,2,2,2,2"],
             "too small",

@@ -53,3 +53,9 @@ def test_a_full_pass_has_every_example_once():
     assert {batch["x"].shape for batch in batches} == {(255, 2, 1)}
     x, mask = (np.concatenate([batch[name] for batch in batches]) for name in ("x", "mask"))
     assert [x[mask[:, d], d, 0].tolist() for d in (0, 1)] == [list(range(600)), [0, 1, 2]]
+
+
+def test_the_shares_of_a_batch_make_it_up():
+    whole = next(training_batches(DOMAINS, 6, views=True)(5))
+    parts = [next(training_batches(DOMAINS, 6, views=True, share=(i, 3))(5)) for i in range(3)]
+    assert_trees_equal({key: np.concatenate([p[key] for p in parts]) for key in whole}, whole)

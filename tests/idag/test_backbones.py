@@ -1,10 +1,14 @@
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from idag_jax.backbones import MLP, ConvNet
 from idag_jax.backbones.convnet import _max_pool
+from idag_jax.backbones.convolution import convolution
+from idag_jax.backbones.resnet import _max_pool
+from tests.support import assert_trees_close
 
 
 def parameters(module, *shape):
@@ -38,3 +42,27 @@ def test_pooling_equals_flaxs_on_odd_sizes():
 def test_images_too_small_are_refused():
     with pytest.raises(ValueError, match="4×4 are too small"):
         parameters(ConvNet(), 1, 4, 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "channels"),
+    [(3, 1, 0, 3), (7, 2, 3, 3), (4, 2, 1, 5), (1, 2, 0, 64), (3, 1, 1, 64), (3, 2, 1, 64)],
+)
+def test_the_convolution_and_its_derivatives_are_flaxs(size, stride, padding, channels, x64):
+    x = jax.random.normal(jax.random.key(0), (2, 9, 8, channels))
+    layers = convolution(4, size, stride, padding), nn.Conv(4, (size, size), stride, padding)
+    arguments = layers[1].init(jax.random.key(1), x), x
+
+    def results(layer):
+        gradients = jax.grad(lambda *a: jnp.sin(layer.apply(*a)).sum(), (0, 1))(*arguments)
+        return gradients, jax.jvp(layer.apply, arguments, arguments)
+
+    assert_trees_close(*map(results, layers), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 7, 3), (1, 1, 2, 1)])
+def test_resnets_pooling_is_a_windows(shape):
+    x = jax.random.normal(jax.random.key(0), shape)
+    pools = _max_pool, lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    results = ((pool(x), jax.grad(lambda x: jnp.sin(pool(x)).sum())(x)) for pool in pools)  # noqa: B023
+    assert_trees_close(*results, tolerance=1e-6)

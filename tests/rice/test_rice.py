@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,3 +80,39 @@ def test_no_views_and_misshapen_views_are_explained():
         one_step(rice(MLP(()), task=TASK), batch)
     with pytest.raises(ValueError, match=r"\[batch, domain, views, ...\]"):
         one_step(rice(MLP(()), task=TASK), batch | {"views": batch["x"]})
+
+
+def many_views(count, size=8):
+    batch, rng = make_batch(0, size), np.random.default_rng(0)
+    views = batch["x"][:, :, None] + rng.normal(size=(size, 2, count, 5)).astype("f")
+    return batch | {"views": views, "view_mask": rng.random((size, 2, count)) < 0.3}
+
+
+@pytest.mark.parametrize("supervise", ["inputs", "both"])
+def test_the_worst_view_alone_gives_the_same_loss_and_consistency_gradient(supervise):
+    results = []
+    for limit in (4, 6):
+        config = RiceConfig(supervise=supervise, all_views_up_to=limit)
+        algorithm = rice(MLP((4,), 0.3), task=TASK, config=config, optimizer=optax.sgd(0.1))
+        state, metrics = one_step(algorithm, many_views(6))
+        results.append((metrics, state.params if supervise == "inputs" else None))
+    assert_trees_close(*results, tolerance=1e-5)
+
+
+def test_the_sampled_supervised_gradient_is_right_on_average():
+    batch, steps = many_views(6), []
+    for limit in (4, 6):
+        config = RiceConfig(supervise="views", consistency_weight=0, all_views_up_to=limit)
+        algorithm = rice(MLP(()), task=TASK, config=config, optimizer=optax.sgd(1.0))
+        state = algorithm.init(jax.random.key(0), batch)
+        after = jax.vmap(lambda n: algorithm.step(state.replace(step=n), batch)[0].params)  # noqa: B023
+        steps.append(jax.tree.map(lambda leaf: leaf.mean(0), after(jnp.arange(2000))))
+    assert_trees_close(*steps, tolerance=0.01)
+
+
+def test_no_activation_is_kept_for_each_of_many_views():
+    algorithm, batch = rice(MLP((97,)), task=TASK), many_views(13)
+    state = jax.eval_shape(algorithm.init, jax.random.key(0), batch)
+    shapes = re.findall(r"f32\[([\d,]*)\]", str(jax.make_jaxpr(algorithm.step)(state, batch)))
+    hidden = [np.prod(list(map(int, shape.split(",")))) for shape in shapes if "97" in shape]
+    assert max(hidden) == 16 * 97

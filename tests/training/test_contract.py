@@ -28,6 +28,8 @@ IDAG = IdagConfig(warmup_steps=1, outer_every=2)
 OPTIONS = dataclasses.replace(
     IDAG, reconstruction="cosine", prototype_mask="ancestors", label_code="index", detach_mask=False
 )
+ANNEALED = {"anneal_steps": 3.0, "penalty_weight": 2.0}
+ADVERSARY = {"discriminator_width": 8, "gradient_penalty": 0.1}
 STEPS = 5
 
 
@@ -49,6 +51,12 @@ FACTORIES = {
     "idag-features": functools.partial(idag_jax.idag_features, config=IDAG),
     "rice": functools.partial(rice_jax.rice, views=jitter),
     "idag+rice": idag_with_rice,
+    "irm": functools.partial(idag_jax.irm, config=idag_jax.IrmConfig(**ANNEALED)),
+    "vrex": functools.partial(idag_jax.vrex, config=idag_jax.VrexConfig(**ANNEALED)),
+    "groupdro": idag_jax.groupdro,
+    "dann": functools.partial(idag_jax.dann, config=idag_jax.DannConfig(**ADVERSARY)),
+    "mtl": idag_jax.mtl,
+    "coral": idag_jax.coral,
 }
 
 pytestmark = pytest.mark.parametrize("name", FACTORIES)

@@ -86,10 +86,10 @@ def times(folder: SweepFolder) -> Table:
     return Table("Mean time of a run", ["method", "seconds"], rows, [note])
 
 
-def judged_views(folder: SweepFolder) -> Table:
+def judged_views(folder: SweepFolder) -> Table | None:
     config = folder.run(folder.trials()[0]).config()
-    views = next((folder.path / "views").glob(f"*-unseen-{config.seed}"))
-    return judge_views(read_source(config.data, config), views, config.steps)
+    views = next((folder.path / "views").glob(f"*-unseen-{config.seed}"), None)
+    return views and judge_views(read_source(config.data, config), views, config.steps)
 
 
 EXTRAS: dict[str, Callable[[SweepFolder], Table | None]] = {

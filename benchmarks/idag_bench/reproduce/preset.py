@@ -48,6 +48,11 @@ def _merged(tables: Settings, overlay: Settings) -> Settings:
     return merged
 
 
+def at_scale(tables: Settings, scale: str) -> Settings:
+    overlay = table_in(tables, "cpu")
+    return _merged(tables, overlay) if choose(scale, ("cpu", "paper"), "scale") == "cpu" else tables
+
+
 def _published(table: Settings) -> Table | None:
     title, columns = str(table.pop("source", "Published")), table.pop("columns", [])
     if not all(isinstance(row, list) and len(row) == len(columns) for row in table.values()):
@@ -68,7 +73,7 @@ def _sweep(tables: Settings, given: "Given", extras: tuple[str, ...], out: Path)
     makers = [EXTRAS[choose(name, EXTRAS, "extra")] for name in extras]
     run_sweep(study, out, given.shard)
     folder = SweepFolder(out)
-    whole = all(map(folder.is_done, folder.trials())) and not given.methods
+    whole = all(map(folder.is_done, folder.trials()))
     made = [make(folder) for make in makers if whole]
     return [sweep_table(folder, None, None), *filter(None, made)]
 
@@ -89,10 +94,7 @@ def reproduce(name: str, scale: str, given: Given, out: Path) -> None:
     path = (
         Path(name) if name.lower().endswith(".toml") else PRESETS[choose(name, PRESETS, "preset")]
     )
-    tables = read_toml(path, dict)
-    overlay = table_in(tables, "cpu")
-    if choose(scale, ("cpu", "paper"), "scale") == "cpu":
-        tables = _merged(tables, overlay)
+    tables = at_scale(read_toml(path, dict), scale)
     experiment = build_config(table_in(tables, "experiment"), Experiment)
     published = _published(table_in(tables, "published"))
     if experiment.kind == "sweep":
@@ -101,6 +103,10 @@ def reproduce(name: str, scale: str, given: Given, out: Path) -> None:
         kind, run = _SIMULATIONS[experiment.kind]
         settings = tables | given.settings | given.sweep | read_assignments(given.assignments, kind)
         config = build_config(settings, kind)
+        if low := [
+            k for k, v in settings_of(config).items() if type(v) is int and v < (k != "seed")
+        ]:
+            raise InputError(f"{low[0]} must be at least 1.")
         with sole_writer(out):
             results = [run(config, Parts(out / "figures.json", settings_of(config)), out)]
     if not (copy := out / path.name).exists():

@@ -109,7 +109,11 @@ def parse_study(tables: Settings) -> Study:
 def slug(name: str) -> str:
     """A folder's name for any text, which no other text has even where letter case is ignored."""
     plain = re.sub(r"[^a-z0-9+_-]+", "-", name.lower()).strip("-")[:40]
-    return plain if plain == name else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    return (
+        plain
+        if name and plain == name
+        else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    )
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ def with_views(
 ) -> Dataset:
     """Gives the training domains the views in `folder`, beside any that they have."""
     learned = LearnedViews(folder)
+    notices: tuple[str, ...] = ()
     if learned.manifest.exists():
-        found, notices = learned.read(dataset, train_domains, test_domain), ()
+        found = learned.read(dataset, train_domains, test_domain)
     else:
         found, notices = paired_views(folder, dataset, train_domains, test_domain)
     if lacking := [name for name in train_domains if not found.get(name)]:

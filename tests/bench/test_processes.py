@@ -1,0 +1,115 @@
+"""What only real processes show: signals, locks, the compile cache and `jax.distributed`."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from idag_jax.training.checkpoint import Checkpoints
+from tests.support import assert_trees_close, assert_trees_equal, sets, write_pictures
+
+SMALL = {"image_size": 8, "batch_size": 4, "validate_every": 10, "model.widths": 4}
+SMALL |= {"idag.warmup_steps": 3, "idag.outer_every": 5, "model.dropout": 0.1}
+
+
+@pytest.fixture
+def start(tmp_path):
+    write_pictures(tmp_path / "pictures")
+    started = []
+
+    def run(out, *arguments, devices=1):
+        command = [sys.executable, "-m", "idag_bench", "train", "--data=pictures", "--backbone=mlp"]
+        command += ["--test-domain=sketch", "--swad", f"--out={out}", *sets(**SMALL), *arguments]
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finished(process, code=0):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == code, err
+    return out, err
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.002)
+
+
+def compiled_steps():
+    return set(Path(os.environ["IDAG_CACHE"], "compiled").glob("jit_several*"))
+
+
+def saved(run, folder="checkpoints"):
+    checkpoints = Checkpoints(run / folder)
+    return checkpoints._read(checkpoints.steps()[-1])
+
+
+def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(start, idag, tmp_path):
+    arguments, run = ("--algorithm=idag", "--steps=300"), tmp_path / "run"
+    finished(start("straight", *arguments))
+    compiled = compiled_steps()
+
+    process = start("run", *arguments)
+    wait_for(
+        lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size, process
+    )
+    process.send_signal(signal.SIGSTOP)
+    second = idag("train", "--data", tmp_path / "pictures", "--algorithm=erm", "--out", run)
+    assert "Another process is writing" in second.err
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+    assert "Stopped by SIGTERM" in finished(process, 143)[1]
+    (stopped,) = Checkpoints(run / "checkpoints").steps()
+    assert 0 < stopped < 300
+
+    process = start("run", *arguments, "--checkpoint-every=7")
+    wait_for(lambda: list((run / "checkpoints").glob("*tmp*")), process)
+    process.kill()
+    finished(process, -9)
+    assert "Resuming at step" in finished(start("run", *arguments))[1]
+    for folder in ("checkpoints", "checkpoints/average"):
+        assert_trees_equal(saved(run, folder), saved(tmp_path / "straight", folder))
+    assert saved(run)["extra.lagrangian.multiplier"] > 0
+
+    assert compiled_steps() == compiled != set()
+
+
+def test_two_processes_and_two_devices_equal_one(start, tmp_path):
+    if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+        pytest.skip("Gloo would listen on this machine's own address, which is not loopback")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
+    arguments = ("--algorithm=idag-drift", "--set=drift.bottleneck=4", "--set=learning_rate=1e-4")
+    for steps in ("--steps=10", "--steps=20"):
+        pair = [start("hosts", *arguments, steps, coordinator, f"--process={i}/2") for i in (0, 1)]
+        first, second = (finished(process)[0] for process in pair)
+    assert (first.split()[0], second) == ("idag-drift", "")
+    arguments += ("--steps=20",)
+    for process in [start("one", *arguments), start("devices", *arguments, devices=2)]:
+        finished(process)
+
+    def outcome(name):
+        lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()
+        scores = json.loads((tmp_path / name / "result.json").read_text())["scores"]
+        state = {k: v for k, v in saved(tmp_path / name).items() if k.startswith("params")}
+        figures = [(each["examples"], each["loss"]) for each in scores.values()]
+        return state, np.array(figures), list(map(json.loads, lines))
+
+    assert_trees_close(outcome("hosts"), outcome("one"), 1e-3)
+    assert_trees_close(outcome("devices"), outcome("one"), 1e-3)
