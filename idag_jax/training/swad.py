@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Scalar
 
 from idag_jax.training import hosts
@@ -118,9 +119,10 @@ def chosen(state: State) -> tuple[Any, range]:
 def with_fresh_statistics(
     algorithm: Algorithm, state: State, batches: Iterable[Batch], layout: Layout
 ) -> State:
-    """Batch statistics that suit averaged parameters: the running ones, with those held still.
+    """Batch statistics that suit averaged parameters: their plain mean over the batches.
 
-    A running mean forgets fast, so its later values are themselves averaged.
+    A step moves a running mean some fixed share of the way to its batch's value. Two steps on one
+    batch reveal that share, so nothing need be known about the layers.
     """
     if not jax.tree.leaves(state.model_state):
         return state
@@ -128,15 +130,19 @@ def with_fresh_statistics(
         lambda state, batch: algorithm.step(state, batch)[0].model_state,
         out_shardings=layout.replicated,
     )
-    running = mean = state.model_state
-    for count, batch in enumerate(batches):
-        after = advance(state.replace(model_state=running), layout.shard(batch))
-        if not count and jax.tree.all(jax.tree.map(jnp.array_equal, after, running)):
-            break  # They are frozen.
-        running, share = after, 3 / (count + 3)  # So the n-th value weighs as n².
-        mean = jax.tree.map(
-            lambda old, new: (old + share * (new - old)).astype(old.dtype),  # noqa: B023
-            mean,
-            running,
-        )
-    return state.replace(model_state=mean)
+    old, stream = jax.device_get(state.model_state), map(layout.shard, batches)
+    once = advance(state, first := next(stream))
+    if jax.tree.all(jax.tree.map(np.array_equal, jax.device_get(once), old)):
+        return state  # They are frozen.
+    twice = advance(state.replace(model_state=once), first)
+
+    def settled(old: Any, once: Any, twice: Any, *others: Any) -> Any:
+        move, next_move = np.subtract(once, old, dtype=float), np.subtract(twice, once, dtype=float)
+        share = 1 - np.vdot(move, next_move) / np.vdot(move, move) if move.any() else 0
+        if share < 1e-4:
+            return old
+        return (old + (np.mean([once, *others], 0, float) - old) / share).astype(old.dtype)
+
+    others = [jax.device_get(advance(state, batch)) for batch in stream]
+    fresh = jax.tree.map(settled, old, *jax.device_get((once, twice)), *others)
+    return state.replace(model_state=layout.replicate(fresh))

@@ -7,7 +7,7 @@ import pytest
 from idag_jax.backbones import MLP, ConvNet
 from idag_jax.backbones.convnet import _max_pool
 from idag_jax.backbones.convolution import convolution
-from idag_jax.backbones.resnet import _max_pool
+from idag_jax.backbones.resnet import _max_pool as resnet_pool
 from tests.support import assert_trees_close
 
 
@@ -63,6 +63,6 @@ def test_the_convolution_and_its_derivatives_are_flaxs(size, stride, padding, ch
 @pytest.mark.parametrize("shape", [(2, 8, 7, 3), (1, 1, 2, 1)])
 def test_resnets_pooling_is_a_windows(shape):
     x = jax.random.normal(jax.random.key(0), shape)
-    pools = _max_pool, lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    pools = resnet_pool, lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
     results = ((pool(x), jax.grad(lambda x: jnp.sin(pool(x)).sum())(x)) for pool in pools)  # noqa: B023
     assert_trees_close(*results, tolerance=1e-6)

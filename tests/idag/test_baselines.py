@@ -97,7 +97,7 @@ def test_mtls_embedding_is_the_moving_mean_of_the_features():
 def domain_loss(layers, z):
     for layer in layers[:-1]:
         z = jnp.maximum(layer(z), 0)
-    return -jax.nn.log_softmax(layers[-1](z))[:, range(3), range(3)].mean()
+    return -jax.nn.log_softmax(layers[-1](z))[:, np.arange(3), np.arange(3)].mean()
 
 
 def test_dann_reverses_the_discriminators_gradient_and_penalises_it_at_the_features():

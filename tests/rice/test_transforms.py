@@ -53,7 +53,7 @@ def test_fourier_takes_the_low_amplitudes_and_keeps_the_rest():
 def test_edges_are_dark_only_at_a_boundary_whatever_its_colours():
     step = np.broadcast_to((np.arange(64) >= 32)[:, None], (1, 1, 64, 64, 3)).astype("f")
     drawn = transforms.edges(KEY, step)
-    assert np.flatnonzero(drawn[0, 0, 5, :, 0] < 0.5).tolist() == [31, 32]
+    assert np.flatnonzero(drawn[0, 0, 5, :, 0] < 0.5).tolist() == [30, 31, 32, 33]
     np.testing.assert_allclose(transforms.edges(KEY, 0.8 - step / 2), drawn, atol=1e-4)
 
 

@@ -89,7 +89,7 @@ def times(folder: SweepFolder) -> Table:
 def judged_views(folder: SweepFolder) -> Table | None:
     config = folder.run(folder.trials()[0]).config()
     views = next((folder.path / "views").glob(f"*-unseen-{config.seed}"), None)
-    return views and judge_views(read_source(config.data, config), views, config.steps)
+    return judge_views(read_source(config.data, config), views, config.steps) if views else None
 
 
 EXTRAS: dict[str, Callable[[SweepFolder], Table | None]] = {
