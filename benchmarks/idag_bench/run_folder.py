@@ -21,7 +21,8 @@ from idag_jax.training.checkpoint import Checkpoints
 
 FORMAT_VERSION = 2
 
-MAY_CHANGE = {
+_MAY_CHANGE = {
+    *("data", "data_dir"),  # The fingerprints are compared instead.
     "steps",
     "checkpoint_every",
     "log_every",
@@ -29,7 +30,6 @@ MAY_CHANGE = {
     "tensorboard",
     "skip_unreadable",
 }
-_MAY_MOVE = {"data", "data_dir", "views"}  # Their fingerprints are compared instead.
 _FINGERPRINTS = {
     "data_fingerprint": "on other data: examples or labels have",
     "views_fingerprint": "with other views: their names or their pictures have",
@@ -60,6 +60,12 @@ class RunFolder:
     def config(self) -> RunConfig:
         return build_config(flatten(self.description()["config"]))
 
+    def changes(self, config: RunConfig, *free: str) -> str:
+        """From the stored settings, leaving out those that cannot alter this run."""
+        saved, unread = settings_of(self.config()), SECTIONS - set(sections(config.algorithm))
+        idle = {key for key in saved if key.partition(".")[0] in unread}
+        return differences(saved, settings_of(config), {*_MAY_CHANGE, *idle, *free})
+
     def check_resumable(self, config: RunConfig, facts: dict[str, Any]) -> int:
         """The step that training goes on from. Refuses a folder that holds anything else's work.
 
@@ -68,13 +74,10 @@ class RunFolder:
         ours = (self._config, self._metrics, self._result, self.weights, self.checkpoints.folder)
         if not any(path.exists() for path in ours):
             return 0
-        saved, described = settings_of(self.config()), self.description()
+        described = self.description()
         if not self.checkpoints.steps():
             return 0
-        unread = {
-            key for key in saved if key.split(".")[0] in SECTIONS - set(sections(config.algorithm))
-        }
-        if changes := differences(saved, settings_of(config), MAY_CHANGE | _MAY_MOVE | unread):
+        if changes := self.changes(config, "views"):
             raise InputError(
                 f"{self.path} holds a run with other settings: {changes}. "
                 "Repeat those to resume it, or choose another --out."

@@ -3,6 +3,7 @@
 A checkpoint is a flat dictionary from a leaf's path, such as `params.graph.positive`, to its array.
 """
 
+import contextlib
 import shutil
 import zlib
 from pathlib import Path
@@ -86,6 +87,17 @@ class Checkpoints:
             raise CheckpointError(
                 f"{path} could not be saved; earlier checkpoints are intact. {_cause(error)}"
             ) from error
+
+    def save_alone(self, state: State) -> None:
+        """In place of all others, which go only once this one is whole."""
+        step = int(state.step)
+        if step in self.steps():
+            with contextlib.suppress(DamagedCheckpointError):
+                self._read(step)
+                return
+        self.set_aside_after(step - 1)
+        self.save(state, Selection())
+        self.keep_only(step)
 
     def _sweep_up(self) -> None:
         for pattern in _LEFTOVERS if hosts.is_first() else ():

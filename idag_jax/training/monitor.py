@@ -131,6 +131,5 @@ class Monitor:
         if full_pass and not algorithm.refit_every:
             average = refitted(algorithm, average, full_pass, self.layout)
         if self.checkpoints:
-            self.checkpoints.averages.keep_only()
-            self.checkpoints.averages.save(average.replace(opt_state=None), Selection())
+            self.checkpoints.averages.save_alone(average.replace(opt_state=None))
         return FitResult(state, average, self.history, steps)

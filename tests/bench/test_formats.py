@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
+import idag_data
+from idag_data.views.stored import with_views
 from tests.support import ROOT, write_hospitals
 
 
@@ -34,3 +37,33 @@ def test_a_newer_version_is_refused(run, idag):
     description = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(description | {"format_version": 99}))
     assert "needs a newer release" in idag("predict", run, "patients.csv").err
+
+
+def test_a_version_1_run_is_reported(run, idag):
+    accuracy = json.loads((run / "result.json").read_text())["test_accuracy"]
+    assert f">{100 * accuracy:.1f}<" in idag("report", run, "--format=html").out
+
+
+def test_a_version_1_sweep_of_a_version_2_run_scores_as_it_did_and_continues(run, idag):
+    shutil.copytree(ROOT / "tests/fixtures/sweep-format-1", "sweep")
+    (stored,) = Path("sweep").glob("runs/*/*/*/result.json")
+    result = json.loads(stored.read_text())
+    assert f"{100 * result['test_accuracy']:.1f}" in idag("report", "sweep").out
+    idag("evaluate", stored.parent, "--data", "patients.csv", "--json", "again.json")
+    again = json.loads(Path("again.json").read_text())["scores"]["Hungary"]
+    assert again["loss"] == pytest.approx(result["test_loss"], rel=1e-4)
+
+    outcome = idag(
+        *("sweep", "--data=patients.csv", "--label=num", "--positive=>0", "--domain=dataset"),
+        *("--ignore=id", "--algorithm=erm", "--backbone=linear", "--swad", "--test-domain=Hungary"),
+        *("--draws=1", "--seeds=1", "--steps=60", "--out=sweep"),
+    )
+    assert outcome.code == 0
+    assert json.loads(stored.read_text())["swad"] == {"first_step": 1, "last_step": 60}
+
+
+def test_version_1_views_still_pair_with_their_images():
+    dataset = idag_data.load(ROOT / "tests/fixtures/views-format-1/pictures", image_size=8)
+    viewed = with_views(dataset, ROOT / "tests/fixtures/views-format-1/views", ["photo"], None)
+    (view,) = viewed.domains["photo"].views.values()
+    assert view.pixels().shape == (2, 8, 8, 3)

@@ -78,11 +78,11 @@ def test_the_average_is_a_plain_mean_and_survives_resuming(tmp_path):
 def test_batch_statistics_are_those_of_the_averaged_weights():
     algorithm = idag_jax.erm(Awkward(), task=Classification(CLASSES), optimizer=optax.adam(0.05))
     average = fit_with_swad(algorithm, 33).selected
-    x = make_batch(0, size=20_000)["x"].reshape(-1, 5)
+    x = np.stack([make_batch(step, size=32)["x"].reshape(-1, 5) for step in range(200)])
     hidden = x @ average.params["network"]["backbone"]["Dense_0"]["kernel"]
     statistics = average.model_state["batch_stats"]["backbone"]["BatchNorm_0"]
-    np.testing.assert_allclose(statistics["mean"], hidden.mean(0), atol=0.05)
-    np.testing.assert_allclose(statistics["var"], hidden.var(0), rtol=0.06)
+    np.testing.assert_allclose(statistics["mean"], hidden.mean((0, 1)), atol=5e-3)
+    np.testing.assert_allclose(statistics["var"], hidden.var(1).mean(0), rtol=5e-3)
 
 
 @pytest.mark.parametrize("validate", [None, lambda state: 0.9])

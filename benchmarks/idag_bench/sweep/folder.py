@@ -1,14 +1,13 @@
 """The files of a sweep. docs/formats.md describes them."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
-from idag_bench.config import RunConfig, differences, settings_of
+from idag_bench.config import RunConfig
 from idag_bench.files import read_versioned, write_json
 from idag_bench.locking import sole_writer
-from idag_bench.run_folder import MAY_CHANGE, RunFolder
+from idag_bench.run_folder import RunFolder
 from idag_bench.sweep.study import Trial
 from idag_data import InputError
 
@@ -56,8 +55,7 @@ class SweepFolder:
         run = self.run(trial)
         if not (run.checkpoints.steps() or self.outcome(trial)["diverged"]):
             return
-        free = MAY_CHANGE | {"data", "data_dir"}
-        changes = differences(settings_of(run.config()), settings_of(config), free)
+        changes = run.changes(config)
         if (reached := max(run.checkpoints.steps(), default=0)) > config.steps:
             changes = f"it has reached step {reached}, past --steps {config.steps}"
         if changes:
@@ -81,5 +79,5 @@ class SweepFolder:
             for trial, config in planned:
                 self._check(trial, config)
                 known[trial.folder] = trial
-            listed = json.loads(json.dumps([dataclasses.asdict(each) for each in known.values()]))
+            listed = [dataclasses.asdict(each) for each in known.values()]
             write_json(self.manifest, {"format_version": FORMAT_VERSION, **facts, "trials": listed})
