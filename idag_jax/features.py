@@ -27,14 +27,19 @@ _TOLERANCE = 1e-3
 _FIRST_PENALTY = 1e4  # Any lower, and a solve forgets which way the last one's arrows pointed.
 
 
+def _polar(with_label: Any) -> tuple[Any, Any]:
+    """Each feature's covariance with the label, as a length and a direction."""
+    strength = (with_label**2).sum(1) ** 0.5
+    return strength, with_label / strength.clip(min=1e-12)[:, None]
+
+
 def _least_squares(A: Matrix, covariance: Matrix, with_label: Float[Array, "features k"]) -> Scalar:
     """Eq. 30 for standardised features and a whitened label, which may be a vector.
 
     Each feature meets the label along the direction in which the two covary. For two classes or a
     number that is the usual score, and for more classes it does not depend on their order.
     """
-    strength = jnp.linalg.norm(with_label, axis=1)
-    direction = with_label / jnp.maximum(strength, 1e-12)[:, None]
+    strength, direction = _polar(with_label)
     inner, children, parents = A[:-1, :-1], A[:-1, -1], A[-1, :-1]
     left_for_label = jnp.sum((with_label - inner @ with_label) * direction, axis=1)
     features = residual_variances(inner, covariance) + children * (children - 2 * left_for_label)
@@ -44,8 +49,7 @@ def _least_squares(A: Matrix, covariance: Matrix, with_label: Float[Array, "feat
 
 def _label_as_sink(covariance: Any, with_label: Any) -> Any:
     """As in Algorithm 1, every feature starts as a parent: with its ridge regression weight."""
-    strength = np.linalg.norm(with_label, axis=1)
-    direction = with_label / np.maximum(strength, 1e-12)[:, None]
+    strength, direction = _polar(with_label)
     A = np.zeros((len(strength) + 1,) * 2)
     A[-1, :-1] = np.linalg.solve(
         covariance * (direction @ direction.T) + np.eye(len(strength)) / 10, strength

@@ -8,12 +8,13 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def reuse_memory() -> None:
-    """Has glibc keep freed memory. Call it before any thread starts.
+    """Has glibc keep freed memory, unless the user has tuned it. Call it before threads start.
 
     A step on a CPU allocates its scratch space anew. By default the kernel takes large blocks back
     and then zeroes them again page by page, which can cost as much as the arithmetic.
     """
-    if platform.libc_ver()[0] == "glibc":
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
         for option, value in ((_MMAP_MAX, 0), (_ARENA_MAX, 1), (_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
 

@@ -69,7 +69,7 @@ def _programs(algorithm: Algorithm, stacked: bool, replicated: Any) -> _Programs
 
 
 def shapes(batch: Batch) -> Any:
-    return jax.tree.map(np.shape, dict(batch))
+    return jax.tree.map(np.shape, batch)
 
 
 def _types(state: Any) -> Any:
