@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import numpy as np
@@ -48,6 +49,7 @@ def test_every_method_of_a_preset_has_valid_settings(name, scale, stand_ins):
 )
 def test_a_copy_of_a_preset_runs(idag, tmp_path, stand_ins, name, scale, methods, shown):
     text = PRESETS[name].read_text().replace('size = "paper"', 'size = "small"')
+    text = re.sub(r"(?m)^cyclegan = .*$", "", text)
     tiny = "".join(f"{key} = {value}\n" for key, value in TINY_GAN.items())
     (tmp_path / "mine.toml").write_text(text.replace('"small"\n', f'"small"\nsteps = 2\n{tiny}'))
     small = stand_ins(name) | {"batch_size": 2, "image_size": 28, "model.widths": 4}
