@@ -72,7 +72,7 @@ def _with_views(examples: Examples, count: int) -> tuple[list[Any], NDArray[np.b
 
 
 def _map(dataset: Any, function: Callable[..., Any]) -> Any:
-    """A call to a core and one spare, each on one thread: autotuning takes minutes to get there."""
+    """A call to a core and one spare, each on one thread: faster here than autotuning."""
     tf, options = tensorflow(), tensorflow().data.Options()
     options.threading.max_intra_op_parallelism = 1
     options.threading.private_threadpool_size = calls = min((os.cpu_count() or 1) + 1, _MOST_CALLS)

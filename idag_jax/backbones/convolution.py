@@ -1,6 +1,6 @@
 """A convolution that, on a CPU, uses matrix products wherever XLA's own is slower.
 
-That is throughout a narrow layer, and in any layer for the kernel's gradient, which XLA takes two
+That is throughout a small layer, and in any layer for the kernel's gradient, which XLA takes two
 to eight times as long over as the forward pass.
 """
 
@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 Images = Float[Array, "rows height width channels"]
 Kernel = Float[Array, "down across channels outputs"]
 
-_WIDE = 64
+_WIDE, _LARGE = 64, 5  # In channels, and in a kernel's side.
 
 
 def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
@@ -66,7 +66,8 @@ def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, I
 def _dispatch(
     x: Images, kernel: Kernel, strides: Sequence[int], padding: Sequence[Sequence[int]], **_: Any
 ) -> Images:
-    on_cpu = _by_products if len(kernel) == 1 or x.shape[-1] < _WIDE else _convolve
+    small = len(kernel) == 1 or (x.shape[-1] < _WIDE and len(kernel) < _LARGE)
+    on_cpu = _by_products if small else _convolve
     function = on_cpu if jax.default_backend() == "cpu" else _native
     return function(x, kernel, strides[0], padding[0][0])
 
