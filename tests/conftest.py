@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from idag_jax.backbones.pretrained import PUBLISHED
 from tests.support import SHARED, write_mnist
 from tests.tiny_backbones import TINY, write_tiny_weights
 
+gc.set_threshold(100_000)  # Tracing makes many objects, and collecting them often is slow.
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")  # Tolerances assume true float32.
 os.environ["NO_GCE_CHECK"] = "true"

@@ -7,13 +7,13 @@ import shlex
 import pytest
 
 from idag_bench.config import RunConfig, flatten
-from tests.support import ROOT, write_hospitals, write_pictures
+from tests.support import ROOT, TINY_GAN, sets, write_hospitals, write_pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = {
-    "train": ["--set", "steps=2", "--set", "batch_size=2", "--set", "image_size=32"],
-    "sweep": ["--steps", "2", "--draws", "1", "--seeds", "1", "--set", "image_size=32"],
-    "views": ["--steps", "2", "--set", "image_size=16", "--set", "cyclegan.blocks=0"],
+    "train": sets(steps=2, batch_size=2, image_size=32, **{"idag.bottleneck": 8}),
+    "sweep": ["--steps=2", "--draws=1", "--seeds=1", "--test-domain=sketch", "--set=image_size=32"],
+    "views": ["--steps=2", *sets(**TINY_GAN)],
     "discover": ["--bootstrap", "2"],
 }
 

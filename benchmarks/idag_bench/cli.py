@@ -1,5 +1,6 @@
 """The `idag` command."""
 
+import gc
 import io
 import signal
 import sys
@@ -49,6 +50,7 @@ def main() -> None:
     before = {number: signal.signal(number, _stop) for number in stops}
     try:
         if "jax" not in sys.modules and sys.argv[1:] and "--help" not in sys.argv:
+            gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
             process.reuse_memory()
             process.keep_compiled_programs()
         app(prog_name="idag")

@@ -68,7 +68,8 @@ def _dispatch(
 ) -> Images:
     small = len(kernel) == 1 or (x.shape[-1] < _WIDE and len(kernel) < _LARGE)
     on_cpu = _by_products if small else _convolve
-    function = on_cpu if jax.default_backend() == "cpu" else _native
+    empty = min(x.shape[1:3]) + 2 * padding[0][0] < len(kernel) or not x.size
+    function = on_cpu if jax.default_backend() == "cpu" and not empty else _native
     return function(x, kernel, strides[0], padding[0][0])
 
 

@@ -19,14 +19,24 @@ SMALL = {"image_size": 8, "batch_size": 4, "validate_every": 10, "model.widths":
 SMALL |= {"idag.warmup_steps": 3, "idag.outer_every": 5, "model.dropout": 0.1}
 
 
+TRAIN = [
+    "train",
+    "--data=pictures",
+    "--backbone=mlp",
+    "--test-domain=sketch",
+    "--swad",
+    *sets(**SMALL),
+]
+
+
 @pytest.fixture
-def start(tmp_path):
-    write_pictures(tmp_path / "pictures")
+def start(tmp_path, monkeypatch):
+    """Starts `idag train` in a process of its own. The tests' process has two devices."""
+    monkeypatch.chdir(write_pictures(tmp_path / "pictures").parent)
     started = []
 
     def run(out, *arguments, devices=1):
-        command = [sys.executable, "-m", "idag_bench", "train", "--data=pictures", "--backbone=mlp"]
-        command += ["--test-domain=sketch", "--swad", f"--out={out}", *sets(**SMALL), *arguments]
+        command = [sys.executable, "-m", "idag_bench", *TRAIN, f"--out={out}", *arguments]
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes))
@@ -61,10 +71,7 @@ def saved(run, folder="checkpoints"):
 
 def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(start, idag, tmp_path):
     arguments, run = ("--algorithm=idag", "--steps=300"), tmp_path / "run"
-    finished(start("straight", *arguments))
-    compiled = compiled_steps()
-
-    process = start("run", *arguments)
+    process = start("run", *arguments, devices=2)
     wait_for(
         lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size, process
     )
@@ -76,33 +83,35 @@ def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(start, idag,
     assert "Stopped by SIGTERM" in finished(process, 143)[1]
     (stopped,) = Checkpoints(run / "checkpoints").steps()
     assert 0 < stopped < 300
+    compiled = compiled_steps()
 
-    process = start("run", *arguments, "--checkpoint-every=7")
+    process = start("run", *arguments, "--checkpoint-every=7", devices=2)
     wait_for(lambda: list((run / "checkpoints").glob("*tmp*")), process)
     process.kill()
     finished(process, -9)
-    assert "Resuming at step" in finished(start("run", *arguments))[1]
+    assert compiled_steps() == compiled != set()
+
+    assert "Resuming at step" in idag(*TRAIN, "--out=run", *arguments).err
+    idag(*TRAIN, "--out=straight", *arguments)
     for folder in ("checkpoints", "checkpoints/average"):
         assert_trees_equal(saved(run, folder), saved(tmp_path / "straight", folder))
     assert saved(run)["extra.lagrangian.multiplier"] > 0
 
-    assert compiled_steps() == compiled != set()
 
-
-def test_two_processes_and_two_devices_equal_one(start, tmp_path):
+def test_two_processes_and_two_devices_equal_one(start, idag, tmp_path):
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("Gloo would listen on this machine's own address, which is not loopback")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
     arguments = ("--algorithm=idag-drift", "--set=drift.bottleneck=4", "--set=learning_rate=1e-4")
-    for steps in ("--steps=10", "--steps=20"):
-        pair = [start("hosts", *arguments, steps, coordinator, f"--process={i}/2") for i in (0, 1)]
-        first, second = (finished(process)[0] for process in pair)
-    assert (first.split()[0], second) == ("idag-drift", "")
     arguments += ("--steps=20",)
-    for process in [start("one", *arguments), start("devices", *arguments, devices=2)]:
-        finished(process)
+    finished(start("one", *arguments))
+    idag(*TRAIN, "--out=devices", *arguments)
+    idag(*TRAIN, "--out=hosts", *arguments, "--steps=10")  # So the two processes also resume.
+    pair = [start("hosts", *arguments, coordinator, f"--process={i}/2") for i in (0, 1)]
+    first, second = (finished(process)[0] for process in pair)
+    assert (first.split()[0], second) == ("idag-drift", "")
 
     def outcome(name):
         lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()

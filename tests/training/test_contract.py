@@ -133,6 +133,8 @@ def test_two_devices_equal_one_under_jit(name):
 
 
 def test_two_devices_equal_one_under_pmap(name):
+    if name in ("irm", "vrex", "groupdro", "dann", "mtl", "coral"):
+        pytest.skip("`shard_map` checks the same collectives, and ERM checks them under `pmap`")
     algorithm = build(name, "devices")
     results = run(
         algorithm,
