@@ -84,8 +84,9 @@ class Checkpoints:
             _orbax().PyTreeCheckpointer().save(path, contents | {"checksum": _checksum(contents)})
         except (OSError, ValueError) as error:  # A full disk is a ValueError to TensorStore.
             self._sweep_up()
+            cause = "The disk is full." if "RESOURCE_EXHAUSTED" in str(error) else _cause(error)
             raise CheckpointError(
-                f"{path} could not be saved; earlier checkpoints are intact. {_cause(error)}"
+                f"{path} could not be saved; earlier checkpoints are intact. {cause}"
             ) from error
 
     def save_alone(self, state: State) -> None:
