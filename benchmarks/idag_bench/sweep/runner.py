@@ -58,6 +58,15 @@ def _units(jobs: list[_Job]) -> list[list[_Job]]:
     return units
 
 
+def _without_look(dataset: Dataset, look: str) -> Dataset:
+    """A run that only helps to select must not meet the table's test domain in a view either."""
+    domains = {
+        name: dataclasses.replace(each, views={k: v for k, v in each.views.items() if k != look})
+        for name, each in dataset.domains.items()
+    }
+    return dataclasses.replace(dataset, domains=domains)
+
+
 class _Sweep:
     def __init__(self, study: Study, folder: SweepFolder, batching: str) -> None:
         self.study, self.folder, self.batching = study, folder, batching
@@ -104,6 +113,8 @@ class _Sweep:
 
     def run_unit(self, jobs: list[_Job], title: str) -> None:
         dataset = self.read.for_run(jobs[0].config, jobs[0].settings)
+        if jobs[0].trial.left_out is not None:
+            dataset = _without_look(dataset, jobs[0].trial.test_domain)
         facts = self.trainer.use(self.with_learned_views(jobs[0], dataset), dataset).facts
         with contextlib.ExitStack() as locks:
             starts = []
