@@ -67,16 +67,17 @@ class Material:
                 f"{config.algorithm} needs views, and these training domains have none that do "
                 "not come from the test domain. Give --views a name, a folder or a function."
             )
-        views = repr((function_names(config.views), views_fingerprint(self.dataset)))
         self.facts: dict[str, Any] = {
             "train_domains": trained,
             "test_domain": tested,
             "views_saw": domains_seen(config.views),
             "data_fingerprint": fingerprint(dataset),
-            "views_fingerprint": hashlib.sha256(views.encode()).hexdigest()
-            if config.views
-            else None,
+            "views_fingerprint": self._views_digest() if config.views else None,
         }
+
+    def _views_digest(self) -> str:
+        views = repr((function_names(self._config.views), views_fingerprint(self.dataset)))
+        return hashlib.sha256(views.encode()).hexdigest()
 
     def check_model(self, config: RunConfig) -> None:
         if config.batch_size % (devices := jax.device_count()):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from idag_bench.catalog import ALGORITHMS, WITH_RICE
-from idag_bench.config import RunConfig, Settings, build_config, checked, flatten
+from idag_bench.config import RunConfig, Settings, build_config, checked, data_options, flatten
 from idag_bench.defaults import resolve
 from idag_bench.sweep.search import Space, draw, usual_space
 from idag_bench.views.learning import ViewsConfig
@@ -146,12 +146,9 @@ class Reader:
 
     def for_run(self, config: RunConfig, settings: Settings) -> Dataset:
         """Defaults may have added options that the data was not read with."""
-        options = build_config({k: v for k, v in settings.items() if k in _OPTIONS}, Options)
+        options = data_options(checked(settings))
         seeded = set_name(config.data, options) in DIGIT_SETS
         return (self._read if seeded else self)(settings["data"], options)
-
-
-_OPTIONS = {each.name for each in dataclasses.fields(Options)}
 
 
 def _rows(study: Study, read: Reader) -> Iterator[tuple[str, Method, RunConfig, Dataset]]:
