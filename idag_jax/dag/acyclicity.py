@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Scalar
 
-from idag_jax.dag.expm import Matrix, Vector, expm1, last_row_tangent, saturate, unsaturate
+from idag_jax.dag.expm import Matrix, Vector, expm1, last_row_tangent, saturate, trace, unsaturate
 
 
 def _as_matrix(adjacency: ArrayLike) -> Matrix:
@@ -19,7 +19,7 @@ def _as_matrix(adjacency: ArrayLike) -> Matrix:
 
 
 def _trace(F: Matrix) -> Scalar:
-    return unsaturate(jnp.trace(F))
+    return unsaturate(trace(F))
 
 
 def _trace_tangent(A: Matrix, F: Matrix, dA: Matrix) -> Scalar:

@@ -11,6 +11,7 @@ meets: a label with 512 unit parents has norm 512 and needs no squaring at all.
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +23,10 @@ Matrix = Float[Array, "n n"]
 Vector = Float[Array, " n"]
 Count = Int[Array, ""]
 
-_ORDERS = (2, 4, 8, 14)  # Of _POLYNOMIALS, which take 1, 2, 3 and 4 products.
+_ORDERS = (2, 4, 8, 14)  # Of the polynomials, which take 1, 2, 3 and 4 products.
 _SHORTFALL = (0.22, 0.65, 1.0)  # The share of the terms 15, 16 and 17 that the last one lacks.
 _TERMS = _ORDERS[-1] + len(_SHORTFALL) + 1
+_SHORT_SERIES = 8
 _MAX_SQUARINGS = 12  # A matrix that asks for more overflows.
 
 # Float32 products would otherwise run in TF32 on GPUs and in bfloat16 on TPUs.
@@ -45,6 +47,11 @@ def unsaturate(values: Array) -> Array:
     return jnp.where(values >= _ceiling(values), jnp.inf, values)
 
 
+def trace(M: Matrix) -> Float[Array, ""]:
+    """`jnp.trace` would make a pass over the whole matrix."""
+    return M[np.diag_indices(len(M))].sum()
+
+
 def _product(left: Array, right: Array) -> Array:
     return saturate(_matmul(left, right))
 
@@ -60,19 +67,21 @@ def _(size: int, batched: list[bool], count: Array) -> tuple[Count, bool]:
     return _largest_in_batch(jnp.max(count, axis=0, initial=0)), False
 
 
-def _series(M: Matrix, first: Vector, count: int = _TERMS) -> Float[Array, "terms n"]:
+def _series(
+    times_M: Callable[[Vector], Vector], first: Vector, count: int = _TERMS
+) -> Float[Array, "terms n"]:
     """``Mᵏ·first / k!`` for k from 0."""
 
     def extend(term: Vector, k: Array) -> tuple[Vector, Vector]:
-        return _product(M, term / k), term
+        return times_M(term / k), term
 
-    last, others = lax.scan(extend, first, jnp.arange(1, count, dtype=M.dtype))
+    last, others = lax.scan(extend, first, jnp.arange(1, count, dtype=first.dtype))
     return jnp.vstack([others, last])
 
 
 def _walks(M: Matrix) -> Float[Array, "terms n"]:
     """The weight of the walks into each node, by length."""
-    return _series(lax.stop_gradient(M), jnp.ones_like(M[0]))
+    return _series(functools.partial(_product, lax.stop_gradient(M)), jnp.ones_like(M[0]))
 
 
 def _tolerance(values: Array) -> float:
@@ -94,7 +103,7 @@ def _squarings(walks: Array) -> Count:
 
 def _polynomial(M: Matrix, M2: Matrix, walks: Array) -> Count:
     """The cheapest whose missing terms are negligible even beside the trace, however small."""
-    least_trace = lax.stop_gradient(jnp.trace(M) + jnp.trace(M2) / 2)
+    least_trace = lax.stop_gradient(trace(M) + trace(M2) / 2)
     missing = jnp.stack([walks[order + 1 :].sum() for order in _ORDERS[:-1]])
     too_low = missing > _tolerance(M) * jnp.minimum(least_trace, 1)
     return _largest_in_batch(jnp.sum(too_low, dtype=jnp.int32))
@@ -144,9 +153,6 @@ def _degree_16(X: Matrix, X2: Matrix) -> Matrix:
     return W + 10.35152216143058 * Z + 5.047604166390878 * Y + 0.48384587787780564 * X2 + X
 
 
-_POLYNOMIALS = (_degree_2, _degree_4, _degree_8, _degree_16)
-
-
 def _scaled(M: Matrix, M2: Matrix, squarings: Count) -> tuple[Matrix, Matrix]:
     scale = 1 / jnp.left_shift(1, squarings).astype(M.dtype)  # Exact, unlike exp2.
     return M * scale, M2 * (scale * scale)
@@ -158,11 +164,23 @@ def _square(F: Matrix) -> Matrix:
 
 @jax.custom_jvp
 def expm1(M: Matrix) -> Matrix:
-    """``exp(M) − I`` for a saturated ``M ≥ 0``, in one to four products plus the squarings."""
-    M2, walks = _product(M, M), _walks(M)
+    """``exp(M) − I`` for a saturated ``M ≥ 0``, in one to four products plus the squarings.
+
+    On a CPU a pass over a matrix costs a sixth of a product. So each branch saturates and scales
+    for itself, where those passes fuse with others.
+    """
+    M2, walks = _matmul(M, M), _walks(M)
+
+    def unscaled(polynomial: Callable[[Matrix, Matrix], Matrix]) -> Callable[[], Matrix]:
+        return lambda: saturate(polynomial(M, saturate(M2)))
+
+    def scaled_and_squared() -> Matrix:
+        F = saturate(_degree_16(*_scaled(M, saturate(M2), squarings)))
+        return lax.fori_loop(0, squarings, lambda _, F: _square(F), F)
+
     squarings = _squarings(walks)
-    F = saturate(lax.switch(_polynomial(M, M2, walks), _POLYNOMIALS, *_scaled(M, M2, squarings)))
-    return lax.fori_loop(0, squarings, lambda _, F: _square(F), F)
+    branches = [*map(unscaled, (_degree_2, _degree_4, _degree_8)), scaled_and_squared]
+    return lax.switch(_polynomial(M, M2, walks), branches)
 
 
 def _expm1_fixed_length(M: Matrix) -> Matrix:
@@ -184,7 +202,7 @@ expm1.defjvps(lambda dM, _, M: _tangent(M, dM))
 
 
 def _last_row_series(count: int, M: Matrix, dM: Matrix) -> Vector:
-    terms = _series(M.T, jnp.zeros_like(M[0]).at[-1].set(1), count)
+    terms = _series(lambda term: _product(term, M), jnp.zeros_like(M[0]).at[-1].set(1), count)
     # One thin product, so that the gradient is one thin product too and not a sum of outer ones.
     pushes = _matmul(terms, dM)
 
@@ -197,6 +215,15 @@ def _last_row_series(count: int, M: Matrix, dM: Matrix) -> Vector:
     return pushes[0] + lax.scan(extend, pushes[0], (pushes[1:], lengths))[1].sum(0)
 
 
+def _short_series_suffices(walks: Array) -> Array:
+    """The derivative of ``Mᵏ`` sums ``Mᵃ·dM·Mᵇ`` over a + b = k − 1, which the walks bound."""
+    a, b = np.indices((_TERMS, _TERMS))
+    factorial = np.cumprod([1.0, *range(1, 2 * _TERMS)])
+    shares = factorial[a] * factorial[b] / factorial[a + b + 1] * (a + b >= _SHORT_SERIES)
+    heaviest = walks.max(1)
+    return _product(_product(heaviest, shares.astype(walks.dtype)), heaviest) <= _tolerance(walks)
+
+
 def last_row_tangent(M: Matrix, dM: Matrix) -> Vector:
     """The derivative of ``exp(M)``'s last row along ``dM``.
 
@@ -206,5 +233,8 @@ def last_row_tangent(M: Matrix, dM: Matrix) -> Vector:
     """
     # Without the checkpoint, the branch not taken would still fill its residuals with zeros.
     in_full = jax.checkpoint(lambda M, dM: _tangent(M, dM)[-1])
-    by_series = [functools.partial(_last_row_series, _TERMS << squarings) for squarings in range(3)]
-    return lax.switch(_squarings(_walks(M)), [*by_series, in_full], M, dM)
+    counts = (_SHORT_SERIES, _TERMS, 2 * _TERMS, 4 * _TERMS)
+    by_series = [functools.partial(_last_row_series, count) for count in counts]
+    walks = _walks(M)
+    longer = _largest_in_batch(jnp.int32(~_short_series_suffices(walks)))
+    return lax.switch(longer * (1 + _squarings(walks)), [*by_series, in_full], M, dM)

@@ -198,3 +198,15 @@ def test_every_product_asks_for_full_precision():
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.parametrize("depth", [3, 4, 5, 7])
+def test_the_masks_gradient_follows_an_edge_that_would_join_two_chains(depth):
+    """No walk is longer than `depth`, but the derivative's are twice as long."""
+    A = np.float32(2 * np.eye(2 * depth + 2, k=-1))
+    A[depth + 1, depth] = 1e-6
+    weights = np.zeros_like(A)
+    weights[-1, 0] = 1
+    adjoint = scipy.linalg.expm_frechet(np.square(A, dtype=np.float64).T, weights)[1]
+    gradient = jax.grad(lambda A: acyclicity_and_mask(A)[1][0])(A)
+    assert relative(gradient, 2 * A * adjoint) < 1e-4
