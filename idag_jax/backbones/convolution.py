@@ -1,7 +1,7 @@
 """A convolution that, on a CPU, uses matrix products wherever XLA's own is slower.
 
-That is throughout a small layer, and in any layer for the kernel's gradient, which XLA takes two
-to eight times as long over as the forward pass.
+That is throughout a small layer; in any layer for the kernel's gradient, which XLA takes two to
+eight times as long over as the forward pass; and, in training, for 3×3 kernels by Winograd's way.
 """
 
 import functools
@@ -14,10 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from idag_jax.backbones.winograd import convolve_3x3
+
 Images = Float[Array, "rows height width channels"]
 Kernel = Float[Array, "down across channels outputs"]
 
 _WIDE, _LARGE = 64, 5  # In channels, and in a kernel's side.
+_FEWEST_PIXELS = 256
 
 
 def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
@@ -48,19 +51,55 @@ def _by_products(x: Images, kernel: Kernel, stride: int, padding: int) -> Images
     return functools.reduce(jnp.add, terms)
 
 
+def _by_unfolding(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
+    """For a stem, whose inputs are so much thinner than its outputs that only they are copied.
+
+    Each square of stride × stride pixels becomes one pixel first, so that the copies are long.
+    """
+    size, _, _, outputs = kernel.shape
+    taps = -(-size // stride)
+    height, width = ((side + 2 * padding - size) // stride + 1 for side in x.shape[1:3])
+    down, across = height + taps - 1, width + taps - 1
+    margins = [
+        (padding, count * stride - side - padding, 0)
+        for count, side in zip((down, across), x.shape[1:3], strict=True)
+    ]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
+    x = lax.collapse(x.reshape(len(x), down, stride, across, -1).swapaxes(2, 3), 3)
+    wide = jnp.concatenate([x[:, :, at : at + width] for at in range(taps)], axis=-1)
+    kernel = jnp.pad(kernel, [(0, taps * stride - size)] * 2 + [(0, 0)] * 2)
+    weights = lax.collapse(kernel.reshape(taps, stride, taps, -1, outputs).swapaxes(1, 2), 1, 4)
+    terms = (lax.collapse(wide[:, at : at + height], 0, 3) @ weights[at] for at in range(taps))
+    return functools.reduce(jnp.add, terms).reshape(len(x), height, width, outputs)
+
+
+def _by_winograd(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
+    return convolve_3x3(x, kernel, padding)
+
+
 _convolve = jax.custom_jvp(_native, nondiff_argnums=(2, 3))
+
+
+def _fastest(x: Images, kernel: Kernel, stride: int) -> tuple[Any, Any, Any]:
+    """For the value, for the derivative along x, and for that along the kernel."""
+    size, _, channels, outputs = kernel.shape
+    # Half precision would lose too much, and few pixels do not repay transforming the kernel.
+    if (size, stride) == (3, 1) and x.itemsize >= 4 and x.size >= _FEWEST_PIXELS * channels:
+        return (_by_winograd,) * 3
+    along_x = _native if stride == 1 else _by_products  # Transposed, a stride means idle zeros.
+    return _convolve, along_x, _by_unfolding if size * channels < outputs else _by_products
 
 
 @functools.partial(_convolve.defjvp, symbolic_zeros=True)
 def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, Images]:
     (x, kernel), (dx, dkernel) = primals, tangents
+    value, along_x, along_kernel = _fastest(x, kernel, stride)
     terms = []
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
-        along = _native if stride == 1 else _by_products  # Transposed, a stride means idle zeros.
-        terms.append(along(dx, kernel, stride, padding))
+        terms.append(along_x(dx, kernel, stride, padding))
     if not isinstance(dkernel, jax.custom_derivatives.SymbolicZero):
-        terms.append(_by_products(x, dkernel, stride, padding))
-    return _convolve(x, kernel, stride, padding), functools.reduce(jnp.add, terms)
+        terms.append(along_kernel(x, dkernel, stride, padding))
+    return value(x, kernel, stride, padding), functools.reduce(jnp.add, terms)
 
 
 def _dispatch(

@@ -3,11 +3,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
 
 from idag_jax.backbones import MLP, ConvNet
 from idag_jax.backbones.convnet import _max_pool
 from idag_jax.backbones.convolution import convolution
 from idag_jax.backbones.resnet import _max_pool as resnet_pool
+from idag_jax.backbones.winograd import convolve_3x3
 from tests.support import assert_trees_close
 
 
@@ -45,19 +47,31 @@ def test_images_too_small_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("size", "stride", "padding", "channels"),
-    [(3, 1, 0, 3), (7, 2, 3, 3), (4, 2, 1, 5), (1, 2, 0, 64), (3, 1, 1, 64), (3, 2, 1, 64)],
+    ("size", "stride", "padding", "channels", "rows"),
+    [
+        *[(3, 1, 0, 3, 2), (4, 2, 1, 5, 2), (1, 2, 0, 64, 2), (3, 1, 1, 64, 2), (3, 2, 1, 64, 2)],
+        *[(7, 2, 3, 3, 2), (7, 2, 3, 1, 2), (7, 1, 0, 1, 2), (6, 3, 1, 1, 2)],  # Stems.
+        *[(3, 1, 1, 64, 4), (3, 1, 0, 64, 4)],  # Enough pixels for Winograd's way.
+    ],
 )
-def test_the_convolution_and_its_derivatives_are_flaxs(size, stride, padding, channels, x64):
-    x = jax.random.normal(jax.random.key(0), (2, 9, 8, channels))
-    layers = convolution(4, size, stride, padding), nn.Conv(4, (size, size), stride, padding)
+def test_the_convolution_and_its_derivatives_are_flaxs(size, stride, padding, channels, rows, x64):
+    x = jax.random.normal(jax.random.key(0), (rows, 9, 8, channels))
+    layers = convolution(8, size, stride, padding), nn.Conv(8, (size, size), stride, padding)
     arguments = layers[1].init(jax.random.key(1), x), x
 
     def results(layer):
         gradients = jax.grad(lambda *a: jnp.sin(layer.apply(*a)).sum(), (0, 1))(*arguments)
         return gradients, jax.jvp(layer.apply, arguments, arguments)
 
-    assert_trees_close(*map(results, layers), tolerance=1e-5)
+    assert_trees_close(*(jax.jit(results, static_argnums=0)(each) for each in layers), 1e-5)
+
+
+def test_winograds_way_keeps_float32s_accuracy():
+    rng = np.random.default_rng(0)
+    x, kernel = rng.random((1, 10, 7, 64), "f"), rng.normal(size=(3, 3, 64, 1)).astype("f")
+    truth = scipy.signal.correlate(np.float64(x[0]), np.float64(kernel[..., 0]), "valid")
+    error = np.asarray(convolve_3x3(x, kernel, 0)[0]) - truth
+    assert np.linalg.norm(error) < 5e-6 * np.linalg.norm(truth)
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 7, 3), (1, 1, 2, 1)])
