@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.console import as_text
-from idag_data.errors import InputError
 
 
 def finite(value: Any) -> Any:
@@ -47,15 +46,3 @@ def csv_text(rows: Iterable[list[str]]) -> str:
 
 def write_csv(path: Path, header: list[str], rows: Iterable[list[str]]) -> None:
     write_text(path, csv_text([header, *rows]))
-
-
-def read_versioned(path: Path, newest: int, key: str, kind: str) -> dict[str, Any]:
-    """One of our JSON files, which is known by its `key`."""
-    try:
-        contents = json.loads(path.read_text(encoding="utf-8"))
-        newer, _ = contents["format_version"] > newest, contents[key]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path.parent} is not {kind}: it has no such {path.name}.") from error
-    if newer:
-        raise InputError(f"{path.parent} needs a newer release of idag-jax.")
-    return contents

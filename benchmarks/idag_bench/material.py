@@ -15,8 +15,9 @@ from idag_bench.config import RunConfig
 from idag_bench.console import say
 from idag_bench.preparation import Preparation, prepare
 from idag_bench.views.choices import domains_seen, function_names, functions, with_chosen_views
-from idag_data import Dataset, Examples, InputError, Split
+from idag_data import Dataset, InputError, Split
 from idag_data.checks import fingerprint, views_fingerprint
+from idag_data.dataset import without_views
 from idag_data.options import Options
 from idag_data.pipeline import Stream
 from idag_data.splits import roles
@@ -38,12 +39,6 @@ def material_key(config: RunConfig) -> tuple[Any, ...]:
     return (*(getattr(config, name) for name in _DECIDING), *model, uses_views(config))
 
 
-def _without_views(domains: dict[str, Examples]) -> dict[str, Examples]:
-    return {
-        name: dataclasses.replace(each, views={}, view_masks={}) for name, each in domains.items()
-    }
-
-
 class Material:
     """Making one finds a user's mistakes, before anything slow is done or anything is written."""
 
@@ -58,8 +53,8 @@ class Material:
             validation_share=config.validation_share,
             seed=config.seed,
         )
-        train = split.train if uses_views(config) else _without_views(split.train)
-        self.split = Split(train, _without_views(split.validation), _without_views(split.test))
+        train = split.train if uses_views(config) else without_views(split.train)
+        self.split = Split(train, without_views(split.validation), without_views(split.test))
         self.encoding = idag_data.fit_encoding(examples.x for examples in train.values())
         self.functions = functions(config.views, self.encoding)
         if uses_views(config) and not (self.functions or any(e.views for e in train.values())):

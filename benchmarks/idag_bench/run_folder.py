@@ -13,9 +13,10 @@ from typing import Any
 from idag_bench.catalog import SECTIONS, sections
 from idag_bench.config import RunConfig, build_config, differences, flatten, settings_of
 from idag_bench.console import say
-from idag_bench.files import finite, read_versioned, write_json, write_text
+from idag_bench.files import finite, write_json, write_text
 from idag_bench.tensorboard import Events
 from idag_data.errors import InputError
+from idag_data.versioned import read_versioned
 from idag_jax.training import hosts
 from idag_jax.training.checkpoint import Checkpoints
 
@@ -142,9 +143,4 @@ class RunFolder:
 
 
 def usable_step(checkpoints: Checkpoints) -> int:
-    """The step of the last whole checkpoint, or 0. Damaged later ones are set aside, aloud."""
-    step, problems = checkpoints.last_usable()
-    if step and problems:
-        say(f"Warning: {problems[0]}")
-        checkpoints.set_aside_after(step)
-    return step or 0
+    return checkpoints.step_to_resume(lambda problem: say(f"Warning: {problem}")) or 0

@@ -1,7 +1,7 @@
 """What every source produces."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -61,3 +61,15 @@ def by_domain(
     if not domains:
         raise InputError("No example has both a label and a domain.")
     return domains
+
+
+def without_views(domains: Mapping[str, Examples], look: str | None = None) -> dict[str, Examples]:
+    """Drops the views that have this look, or all of them."""
+
+    def kept(by_look: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: each for name, each in by_look.items() if look not in (name, None)}
+
+    return {
+        name: replace(each, views=kept(each.views), view_masks=kept(each.view_masks))
+        for name, each in domains.items()
+    }

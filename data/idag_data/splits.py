@@ -1,6 +1,5 @@
 """Which examples train, which select, and which test."""
 
-import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_data.dataset import Dataset, Examples
+from idag_data.dataset import Dataset, Examples, without_views
 from idag_data.errors import InputError, choose
 
 
@@ -66,14 +65,13 @@ def split(
         raise InputError(f"validation_share must be between 0 and 1, not {validation_share}.")
     trained, tested = roles(dataset, test_domain, train_domains)
     result = Split({}, {}, {} if tested is None else {tested: dataset.domains[tested]})
+    domains = dataset.domains if tested is None else without_views(dataset.domains, tested)
     for name in trained:
-        examples = dataset.domains[name]
+        examples = domains[name]
         if len(examples) < 2:
             raise InputError(
                 f"Domain {name!r} needs at least 2 examples: to train and to validate."
             )
-        views = {look: view for look, view in examples.views.items() if look != tested}
-        examples = dataclasses.replace(examples, views=views)
         held = held_out(name, examples, validation_share, seed)
         result.train[name] = examples.take(np.flatnonzero(~held))
         result.validation[name] = examples.take(np.flatnonzero(held))

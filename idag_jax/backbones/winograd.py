@@ -38,7 +38,7 @@ def convolve_3x3(
     x = jnp.concatenate([x[:, :, :, :-1], x[:2, :, :, 1:]], axis=0)  # Tiles overlap by 2.
     x = jnp.concatenate([x[:, :, :, :, :-1], x[:, :2, :, :, 1:]], axis=1)
 
-    def transformed(matrix: NDArray[np.float64], each: Array) -> Array:
+    def transformed(matrix: NDArray[np.floating], each: Array) -> Array:
         return jnp.asarray(matrix, each.dtype) @ each.reshape(matrix.shape[1], -1)
 
     tiles = transformed(np.linalg.inv(_values(_SIDE)).T, x).reshape(_SIDE**2, -1, channels)

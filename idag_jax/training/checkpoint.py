@@ -6,6 +6,7 @@ A checkpoint is a flat dictionary from a leaf's path, such as `params.graph.posi
 import contextlib
 import shutil
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,7 +97,7 @@ class Checkpoints:
             with contextlib.suppress(DamagedCheckpointError):
                 self._read(step)
                 return
-        self.set_aside_after(step - 1)
+        self._set_aside_after(step - 1)
         self.save(state, Selection())
         self.keep_only(step)
 
@@ -152,7 +153,15 @@ class Checkpoints:
             raise CheckpointError(f"{problems[0]}\nNone in {self.folder} is usable.")
         return None, []
 
-    def set_aside_after(self, step: int) -> None:
+    def step_to_resume(self, warn: Callable[[str], object]) -> int | None:
+        """The last usable one. Damaged later ones are set aside, aloud."""
+        step, problems = self.last_usable()
+        if step is not None and problems:
+            warn(problems[0])
+            self._set_aside_after(step)
+        return step
+
+    def _set_aside_after(self, step: int) -> None:
         """Frees later steps to be saved again. Their files stay, as `STEP.damaged`."""
         self._rename({later for later in self.steps() if later > step}, "damaged")
 

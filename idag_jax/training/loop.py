@@ -1,5 +1,6 @@
 """The training loop, for any algorithm and any source of batches."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -50,14 +51,8 @@ def _with_stand_in_pass(batches: Batches) -> tuple[Batches, Pass]:
 
 
 def _saved_step(monitors: list[Monitor]) -> int | None:
-    steps = set()
-    for monitor in monitors:
-        step, problems = monitor.checkpoints.last_usable() if monitor.checkpoints else (None, [])
-        if monitor.checkpoints and step is not None and problems:
-            warnings.warn(problems[0], stacklevel=4)
-            monitor.checkpoints.set_aside_after(step)
-        steps.add(step)
-    (common,) = steps
+    warn = functools.partial(warnings.warn, stacklevel=5)
+    (common,) = {m.checkpoints.step_to_resume(warn) if m.checkpoints else None for m in monitors}
     return common
 
 

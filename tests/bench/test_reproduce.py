@@ -40,6 +40,7 @@ def test_every_method_of_a_preset_has_valid_settings(name, scale, stand_ins):
         ("palette-mnist", "paper", ["rice"], "96.9"),
         ("learned-views", "cpu", [], "digit read right"),
         ("pacs", "cpu", ["rice", "idag-features", "coral"], "not comparable"),
+        ("pacs-ridge", "cpu", ["rice+ridge"], "leave-one-domain-out"),
         ("vlcs", "paper", ["rice"], "the views saw cartoon, photo"),
         ("office-home", "cpu", ["mtl"], "Mean time of a run"),
         ("domain-net", "cpu", ["groupdro"], "frozen"),

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.config import Settings, differences
-from idag_bench.files import read_versioned, write_json
+from idag_bench.files import write_json
 from idag_data import InputError
+from idag_data.versioned import read_versioned
 
 FORMAT_VERSION = 1
 

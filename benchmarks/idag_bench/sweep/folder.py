@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.config import RunConfig
-from idag_bench.files import read_versioned, write_json
+from idag_bench.files import write_json
 from idag_bench.locking import sole_writer
 from idag_bench.run_folder import RunFolder
 from idag_bench.sweep.study import Trial
 from idag_data import InputError
+from idag_data.versioned import read_versioned
 
 FORMAT_VERSION = 1
 

@@ -22,6 +22,7 @@ from idag_bench.views.choices import domains_seen
 from idag_bench.views.learning import learn_views, views_config
 from idag_data import Dataset, InputError
 from idag_data.checks import fingerprint, warnings_about
+from idag_data.dataset import without_views
 from idag_data.sources import DIGIT_SETS
 from idag_jax import NonFiniteError
 
@@ -56,15 +57,6 @@ def _units(jobs: list[_Job]) -> list[list[_Job]]:
             size = MOST_TOGETHER if is_small(group[0].config) else 1
             units += [group[start : start + size] for start in range(0, len(group), size)]
     return units
-
-
-def _without_look(dataset: Dataset, look: str) -> Dataset:
-    """A run that only helps to select must not meet the table's test domain in a view either."""
-    domains = {
-        name: dataclasses.replace(each, views={k: v for k, v in each.views.items() if k != look})
-        for name, each in dataset.domains.items()
-    }
-    return dataclasses.replace(dataset, domains=domains)
 
 
 class _Sweep:
@@ -114,7 +106,9 @@ class _Sweep:
     def run_unit(self, jobs: list[_Job], title: str) -> None:
         dataset = self.read.for_run(jobs[0].config, jobs[0].settings)
         if jobs[0].trial.left_out is not None:
-            dataset = _without_look(dataset, jobs[0].trial.test_domain)
+            # A run that only helps to select must not meet the table's test domain in a view.
+            domains = without_views(dataset.domains, jobs[0].trial.test_domain)
+            dataset = dataclasses.replace(dataset, domains=domains)
         facts = self.trainer.use(self.with_learned_views(jobs[0], dataset), dataset).facts
         with contextlib.ExitStack() as locks:
             starts = []

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from idag_data import Dataset, InputError
+from idag_data.dataset import without_views
 from idag_data.encoding import Encoding
 from idag_data.errors import choose, fold
 from idag_data.views.learned import LearnedViews
@@ -70,8 +71,7 @@ def with_chosen_views(
             "Only the named digit sets come with paired views. Give a folder of yours."
         )
     if views and _PAIRED not in names:
-        bare = {name: dataclasses.replace(e, views={}) for name, e in dataset.domains.items()}
-        dataset = dataclasses.replace(dataset, domains=bare)
+        dataset = dataclasses.replace(dataset, domains=without_views(dataset.domains))
     for folder in folders:
         dataset = with_views(dataset, folder, train_domains, test_domain)
     return dataset

@@ -1,7 +1,6 @@
 """The folder that `idag views` writes. docs/formats.md describes it."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from idag_data.checks import content
 from idag_data.dataset import Dataset, Rows
 from idag_data.errors import InputError, listed
 from idag_data.images import ImageFiles
+from idag_data.versioned import read_versioned
 from idag_data.views.paired import Views, readable
 
 FORMAT_VERSION = 1
@@ -31,14 +31,7 @@ class LearnedViews:
         self.manifest = path / "views.json"
 
     def description(self) -> dict[str, Any]:
-        try:
-            description = json.loads(self.manifest.read_text(encoding="utf-8"))
-            version, _ = description["format_version"], description["domains"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.manifest} does not describe views.") from error
-        if version > FORMAT_VERSION:
-            raise InputError(f"The views {self.path} need a newer release of idag-jax.")
-        return description
+        return read_versioned(self.manifest, FORMAT_VERSION, "domains", "a folder of views")
 
     def files(self, source: int, target: int, x: Rows) -> list[Path]:
         """Where the views of `x` go: a picture for each image file, or one array."""

@@ -1,0 +1,19 @@
+"""Reading the JSON files that carry a `format_version`. docs/formats.md describes them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from idag_data.errors import InputError
+
+
+def read_versioned(path: Path, newest: int, key: str, kind: str) -> dict[str, Any]:
+    """One of our JSON files, which is known by its `key`."""
+    try:
+        contents = json.loads(path.read_text(encoding="utf-8"))
+        newer, _ = contents["format_version"] > newest, contents[key]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path.parent} is not {kind}: it has no such {path.name}.") from error
+    if newer:
+        raise InputError(f"{path.parent} needs a newer release of idag-jax.")
+    return contents
