@@ -1,7 +1,5 @@
 """The augmentation of iDAG's appendix E.4. Randomness comes in as numbers drawn from [0, 1)."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -13,6 +11,7 @@ COLOUR_DRAWS = 6
 
 _JITTER = 0.3
 _LUMA = np.array([0.299, 0.587, 0.114])
+_CORNERS = np.array([0, 2, -2], np.int16)[:, None, None]  # Of red, green and blue, in sides.
 
 
 def crop_box(
@@ -27,10 +26,8 @@ def crop_box(
     return left, top, min(left + wide, width), min(top + high, height)
 
 
-def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
-    """Flips half of the images, and jitters brightness, contrast and saturation by up to 0.3."""
-    brightness, contrast, saturation = 1 + _JITTER * (2 * draws[1:4].astype(float) - 1)
-    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if draws[0] < 0.5 else image
+def _jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
+    brightness, contrast, saturation = 1 + _JITTER * (2 * draws.astype(float) - 1)
     # The first two act on each value alone, so one table does both, and counts give the mean.
     levels = np.minimum(brightness * np.arange(256), 255)
     mean = _LUMA @ np.reshape(image.histogram(), (3, 256)) @ levels / (image.width * image.height)
@@ -39,20 +36,36 @@ def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Im
     return image.point(table.tolist() * 3).convert("RGB", tuple(mixing.ravel()))
 
 
+def turn_hue(pixels: NDArray[np.uint8], turn: float) -> NDArray[np.uint8]:
+    """HSV's rotation by a third of a turn at most, in 16-bit integers and with no division.
+
+    A hue is a distance from red around a hexagon whose side is the chroma. A channel is full within
+    one side of its own corner, and falls to the floor over the next.
+    """
+    red, green, blue = pixels.transpose(2, 0, 1).astype(np.int16, order="C")
+    floor = np.minimum(red, np.minimum(green, blue))
+    side = np.maximum(red, np.maximum(green, blue)) - floor
+    hue = (side + green + blue - red - floor) * (1 - 2 * (green < blue).astype(np.int16))
+    hue += np.rint(side * np.float32(6 * turn)).astype(np.int16)
+    from_opposite = np.abs(np.abs(hue - _CORNERS * side) - 3 * side)
+    planes = np.minimum(np.maximum(from_opposite, side), 2 * side) + (floor - side)
+    return np.stack(planes.astype(np.uint8), axis=-1)
+
+
+def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
+    """Flips half of the images and greys a tenth.
+
+    Brightness, contrast, saturation and hue each change by up to 0.3.
+    """
+    pixels = np.asarray(_jitter(image, draws[1:4]))[:, :: -1 if draws[0] < 0.5 else 1]
+    pixels = turn_hue(pixels, _JITTER * (2 * draws[4] - 1))
+    if draws[5] < 0.1:
+        return np.asarray(Image.fromarray(pixels).convert("L").convert("RGB"))
+    return pixels
+
+
 def read_augmented(path: str, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """All but `turn_hue`, which is faster in TensorFlow."""
     image = open_image(path, size)
     box = crop_box(*image.size, draws[:CROP_DRAWS])
     image = image.resize((size, size), Image.Resampling.BILINEAR, box)
-    return np.asarray(flip_and_jitter(image, draws[CROP_DRAWS:]))
-
-
-def turn_hue(tf: Any, images: Any, draws: Any) -> Any:
-    """By up to 0.3 of a turn; and then greys one image in ten."""
-    turned = tf.image.adjust_hue(images, _JITTER * (2 * draws[4] - 1))
-
-    def grey() -> Any:
-        weights = np.tile(_LUMA.astype(np.float32)[:, None], 3)
-        return tf.reshape(tf.minimum(tf.reshape(turned, [-1, 3]) @ weights, 1), images.shape)
-
-    return tf.cond(draws[5] < 0.1, grey, lambda: turned)
+    return flip_and_jitter(image, draws[CROP_DRAWS:])

@@ -1,8 +1,10 @@
 """The stream of training batches, through tf.data."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +29,7 @@ def tensorflow() -> Any:
     """TensorFlow, imported at first use because that takes seconds, and kept off the GPUs."""
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # Importing JAX sets it to 1.
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Of no use here, and it announces itself.
     import tensorflow as tf
 
     if tf.config.get_visible_devices("GPU"):
@@ -78,6 +81,18 @@ def _map(dataset: Any, function: Callable[..., Any]) -> Any:
     options.threading.private_threadpool_size = calls = min((os.cpu_count() or 1) + 1, _MOST_CALLS)
     plain = tf.autograph.experimental.do_not_convert(function)
     return dataset.map(plain, calls).with_options(options)
+
+
+def _closed_at_exit(batches: Generator[Batch, None, None]) -> Iterator[Batch]:
+    """Freed any later, a stream waits for ever on threads that may no longer run Python."""
+
+    def close(reference: "weakref.ref[Generator[Batch, None, None]]") -> None:
+        if (alive := reference()) is not None:
+            with contextlib.suppress(ValueError):  # Another thread is reading it.
+                alive.close()
+
+    weakref.finalize(batches, close, weakref.ref(batches))
+    return batches
 
 
 def _array_reader(examples: Examples, num_views: int) -> Callable[[Any], Batch]:
@@ -148,21 +163,22 @@ def _image_stream(
         pixels, problem = tf.numpy_function(decode, [row, draws], (tf.uint8, tf.string))
         images = tf.cast(tf.ensure_shape(pixels, (1 + num_views, size, size, 3)), tf.float32)
         images *= scale_of(np.uint8())
-        if augmented:
-            images = augment.turn_hue(tf, images, draws[augment.CROP_DRAWS :])
         example = {"x": images[0], "y": tf.gather(labels, row), "problem": problem}
         if num_views:
             example |= {"views": images[1:], "view_mask": tf.gather(present, row)}
         return example
 
-    def batches(start_step: int = 0) -> Iterator[Batch]:
+    def batches(start_step: int) -> Generator[Batch, None, None]:
         examples = _map(_map(tf.data.Dataset.range(start_step, 2**40), deal).unbatch(), read)
         for batch in examples.batch(shape[0] * shape[1]).prefetch(2).as_numpy_iterator():
             for problem in filter(None, batch.pop("problem")):
                 raise InputError(f"An image has become unreadable: {problem.decode()}")
             yield {name: array.reshape(shape + array.shape[1:]) for name, array in batch.items()}
 
-    return batches
+    def stream(start_step: int = 0) -> Iterator[Batch]:
+        return _closed_at_exit(batches(start_step))
+
+    return stream
 
 
 def training_batches(

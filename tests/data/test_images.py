@@ -1,4 +1,7 @@
+import colorsys
 import shutil
+import subprocess
+import sys
 from itertools import islice
 
 import numpy as np
@@ -10,7 +13,6 @@ from PIL import Image, ImageEnhance
 import idag_data
 from idag_data import InputError, augment, images
 from idag_data.checks import warnings_about
-from idag_data.pipeline import tensorflow
 from tests.support import assert_trees_equal, write_pictures
 
 PICTURE = np.kron(
@@ -169,8 +171,26 @@ def test_a_crop_keeps_70_to_100_percent(draws, width, height):
     ],
 )
 def test_each_jitter_equals_pillows(position, draw, expected):
-    tf, draws = tensorflow(), np.full(6, 0.5, "f")
+    draws = np.full(6, 0.5, "f")
     draws[position] = draw
-    pixels = np.asarray(augment.flip_and_jitter(Image.fromarray(PICTURE), draws))
-    jittered = augment.turn_hue(tf, tf.constant(pixels / 255, tf.float32), draws)
-    np.testing.assert_allclose(255 * jittered, expected(Image.fromarray(PICTURE)), atol=1.5)
+    jittered = augment.flip_and_jitter(Image.fromarray(PICTURE), draws)
+    np.testing.assert_allclose(jittered, expected(Image.fromarray(PICTURE)), atol=1)
+
+
+@given(st.tuples(*[st.integers(0, 255)] * 3), st.floats(-1 / 3, 1 / 3))
+def test_a_turn_of_the_hue_equals_hsvs(colour, turn):
+    hue, saturation, value = colorsys.rgb_to_hsv(*colour)
+    expected = colorsys.hsv_to_rgb((hue + turn) % 1, saturation, value)
+    turned = augment.turn_hue(np.array([[colour]], np.uint8), turn)
+    np.testing.assert_allclose(turned[0, 0], expected, atol=0.501)
+
+
+def test_a_program_ends_quietly_with_a_stream_still_open(pictures):
+    program = (
+        "import sys, idag_data\n"
+        "stream = idag_data.training_batches(idag_data.load(sys.argv[1]).domains, 200)(0)\n"
+        "next(stream)"
+    )
+    command = [sys.executable, "-c", program, pictures]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (ended.returncode, ended.stderr) == (0, "")
