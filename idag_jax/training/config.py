@@ -4,18 +4,21 @@ import dataclasses
 import functools
 import math
 import typing
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
 _kinds: Any = functools.cache(typing.get_type_hints)
 
 
-def check_fields(config: Any) -> None:
-    """Refuses a negative or non-finite number, and a word outside its `Literal`."""
+def check_fields(config: Any, counts: Collection[str] = ()) -> None:
+    """Refuses a negative or non-finite number, a count of 0, and a word outside its `Literal`."""
     for name, kind in _kinds(type(config)).items():
         value = getattr(config, name)
         if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
             raise ValueError(f"{name} is one of {', '.join(typing.get_args(kind))}, not {value!r}.")
+        if name in counts and value < 1:
+            raise ValueError(f"{name} must be at least 1.")
         if isinstance(value, int | float) and not 0 <= value < math.inf:
             raise ValueError(f"{name} must be finite and not negative, but is {value}.")
 

@@ -32,9 +32,7 @@ class SwadConfig:
     """It ends before `end_patience` losses in a row above (1 + this) × the mean of those."""
 
     def __post_init__(self) -> None:
-        check_fields(self)
-        if not (self.start_patience and self.end_patience):
-            raise ValueError("start_patience and end_patience must be at least 1.")
+        check_fields(self, ("start_patience", "end_patience"))
 
 
 class Mean(NamedTuple):

@@ -36,9 +36,7 @@ class CycleGanConfig:
     """The rate is constant for the first half of these, and then falls in a line to 0."""
 
     def __post_init__(self) -> None:
-        check_fields(self)
-        if not (self.width and self.discriminator_width and self.decay_steps):
-            raise ValueError("width, discriminator_width and decay_steps must be at least 1.")
+        check_fields(self, ("width", "discriminator_width", "decay_steps"))
         if self.outer_kernel % 2 == 0:
             raise ValueError("outer_kernel must be odd.")
 

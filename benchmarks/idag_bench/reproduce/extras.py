@@ -12,9 +12,8 @@ from idag_bench.report.tables import Table
 from idag_bench.reproduce.judges import judge_views
 from idag_bench.sweep.folder import SweepFolder
 from idag_bench.sweep.selection import choose_runs
+from idag_bench.sweep.study import FROM
 from idag_data.sources import read_source
-
-_FROM = " from "
 
 
 def _chosen(folder: SweepFolder) -> dict[str, dict[str, list[Any]]]:
@@ -60,11 +59,11 @@ def single_domain_bars(folder: SweepFolder) -> None:
         means = {
             m: 100 * np.mean([c.scores["accuracy"] for c in own]) for m, own in methods.items()
         }
-        alone = [method.partition(_FROM)[::2] for method in means if _FROM in method]
+        alone = [method.partition(FROM)[::2] for method in means if FROM in method]
         names, sources = (list(dict.fromkeys(part)) for part in zip(*alone, strict=True))
         for index, name in enumerate(names):
             places = np.arange(len(sources)) + 0.8 * (index + 0.5) / len(names) - 0.4
-            heights = [means.get(name + _FROM + source, np.nan) for source in sources]
+            heights = [means.get(name + FROM + source, np.nan) for source in sources]
             axes.bar(places, heights, 0.8 / len(names), color=f"C{index}", label=name)
             axes.axhline(means.get(name, np.nan), color=f"C{index}", linestyle="--")
         axes.set_xticks(range(len(sources)), sources, parse_math=False)

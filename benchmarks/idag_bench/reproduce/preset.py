@@ -103,10 +103,6 @@ def reproduce(name: str, scale: str, given: Given, out: Path) -> None:
         kind, run = _SIMULATIONS[experiment.kind]
         settings = tables | given.settings | given.sweep | read_assignments(given.assignments, kind)
         config = build_config(settings, kind)
-        if low := [
-            k for k, v in settings_of(config).items() if type(v) is int and v < (k != "seed")
-        ]:
-            raise InputError(f"{low[0]} must be at least 1.")
         with sole_writer(out):
             results = [run(config, Parts(out / "figures.json", settings_of(config)), out)]
     if not (copy := out / path.name).exists():

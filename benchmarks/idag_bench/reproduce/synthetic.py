@@ -10,6 +10,7 @@ from idag_bench.report.tables import Table, spread
 from idag_bench.reproduce.parts import Parts
 from idag_bench.synthetic import LABEL, LABEL_SETTINGS, cause_label_effect
 from idag_jax import learn_dag
+from idag_jax.training.config import check_fields
 
 _METHODS = ("regression", "least-squares", "invariance")
 
@@ -20,6 +21,9 @@ class SyntheticConfig:
 
     rows: int = 1000
     seeds: int = 3
+
+    def __post_init__(self) -> None:
+        check_fields(self, ("rows", "seeds"))
 
 
 def _weights(setting: str, method: str, rows: int, seed: int) -> list[float]:

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from idag_bench.progress import counting
 from idag_bench.report.tables import Table
 from idag_bench.reproduce.parts import Parts
+from idag_jax.training.config import check_fields
 from rice_jax import consistency_loss
 
 Triangles = Float[Array, "rows 2 2"]
@@ -40,6 +41,9 @@ class TriangleConfig:
     steps: int = 400
     learning_rate: float = 0.05
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_fields(self, ("simulations", "rows", "test_rows", "restarts", "steps"))
 
 
 def sample(key: PRNGKeyArray, rows: int, correlation: Any) -> tuple[Triangles, Array]:

@@ -23,6 +23,8 @@ from idag_data.splits import roles
 Rule = Literal["validation", "leave-one-domain-out", "last", "oracle"]
 
 MOST_TRIALS = 100_000
+FROM = " from "
+"""In a row's name, between a method and the one domain that it trains on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +161,7 @@ def _rows(study: Study, read: Reader) -> Iterator[tuple[str, Method, RunConfig, 
         for domain in dataset.domains if method.single_domain else ():
             own = dataclasses.replace(method, settings=settings | {"train_domains": (domain,)})
             alone = dataclasses.replace(config, train_domains=(domain,))
-            yield f"{name} from {domain}", own, alone, dataset
+            yield name + FROM + domain, own, alone, dataset
 
 
 def _cells(

@@ -52,9 +52,7 @@ class ViewsConfig:
     cyclegan: CycleGanConfig = field(default_factory=CycleGanConfig)
 
     def __post_init__(self) -> None:
-        check_fields(self)
-        if not (self.steps and self.batch_size and self.checkpoint_every):
-            raise ValueError("steps, batch_size and checkpoint_every must be at least 1.")
+        check_fields(self, ("steps", "batch_size", "checkpoint_every"))
         if not 8 <= self.image_size <= 1024 or self.seed >= 2**31:
             raise ValueError("image_size must be from 8 to 1,024, and seed below 2³¹.")
 
