@@ -103,7 +103,7 @@ def _is_an_effect(moves: Floats, contrasts: Floats, counts: Floats, least_ratio:
     """Within the drifting directions: does the drift look like a shortcut whose strength varies?
 
     It does if each domain just rescales the classes' contrast there, or if that contrast dwarfs the
-    drift, so that a model would lean on it. A change of style is neither.
+    drift, so that a model would lean on it. A change of style is seldom either.
     """
     moves, own = moves.reshape(*counts.shape, -1), np.sqrt(counts)[..., None] * contrasts
     sizes = np.maximum(np.sum(own**2, axis=(1, 2)), 1e-300)
