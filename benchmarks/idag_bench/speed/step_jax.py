@@ -7,7 +7,12 @@ from flax.traverse_util import flatten_dict
 import idag_jax
 from idag_bench.speed.dag import example_matrices
 from idag_bench.speed.step_cases import Case, Measured, Weights
-from idag_bench.speed.timing import median_milliseconds, milliseconds, peak_megabytes
+from idag_bench.speed.timing import (
+    SECONDS_FOR_A_STEP,
+    median_milliseconds,
+    milliseconds,
+    peak_megabytes,
+)
 from idag_jax.backbones import MLP, ConvNet, pretrained
 from idag_jax.training.optimizer import coupled_adam
 from idag_jax.training.sharding import Layout
@@ -56,7 +61,7 @@ def time_step(case: Case, dtype: str, repeats: int) -> tuple[Measured, Weights]:
         losses.append(taken.metrics["loss"])
 
     first = milliseconds(dispatch)
-    median = median_milliseconds(dispatch, repeats) / stepper.most_steps
+    median = median_milliseconds(dispatch, repeats, SECONDS_FOR_A_STEP) / stepper.most_steps
     device = layout.local_devices[0]
     peak = peak_megabytes((device.memory_stats() or {}).get("peak_bytes_in_use"))
     return Measured(device.device_kind, first, median, peak, float(losses[0][0])), weights

@@ -6,7 +6,12 @@ import torch
 from torch.nn import functional as F
 
 from idag_bench.speed.step_cases import Case, Measured, Weights
-from idag_bench.speed.timing import median_milliseconds, milliseconds, peak_megabytes
+from idag_bench.speed.timing import (
+    SECONDS_FOR_A_STEP,
+    median_milliseconds,
+    milliseconds,
+    peak_megabytes,
+)
 
 Tensor = Any
 Params = dict[str, Tensor]
@@ -118,7 +123,7 @@ def time_step(case: Case, weights: Weights, dtype: str, rate: float, repeats: in
         losses.append(loss.item())
 
     first = milliseconds(step)
-    median = median_milliseconds(step, repeats)
+    median = median_milliseconds(step, repeats, SECONDS_FOR_A_STEP)
     peak = peak_megabytes(torch.cuda.max_memory_allocated() if on_gpu else None)
     return Measured(
         torch.cuda.get_device_name() if on_gpu else "cpu", first, median, peak, losses[0]

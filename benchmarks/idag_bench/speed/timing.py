@@ -17,7 +17,7 @@ from idag_bench.files import write_json
 from idag_bench.process import reuse_memory
 from idag_data import InputError
 
-_SECONDS_FOR_A_SLOW_CASE = 3.0
+SECONDS_FOR_A_STEP = 20.0  # Enough that the few steps in which the heap grows are no majority.
 _FEWEST_REPEATS = 3
 
 
@@ -27,12 +27,12 @@ def milliseconds(call: Callable[[], Any]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def median_milliseconds(call: Callable[[], Any], repeats: int) -> float:
-    """`call` must wait for its result and must have run once. A slow one is repeated less."""
+def median_milliseconds(call: Callable[[], Any], repeats: int, seconds: float = 3.0) -> float:
+    """`call` must wait for its result and must have run once. After `seconds`, three will do."""
     times: list[float] = []
     while len(times) < repeats:
         times.append(milliseconds(call))
-        if len(times) >= _FEWEST_REPEATS and sum(times) > 1e3 * _SECONDS_FOR_A_SLOW_CASE:
+        if len(times) >= _FEWEST_REPEATS and sum(times) > 1e3 * seconds:
             break
     return statistics.median(times)
 
