@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from idag_data.dataset import Examples
 from idag_data.errors import InputError
 from idag_data.images import ImageFiles, open_image, resized
 from idag_data.passes import Batch, as_array, scale_of
+from idag_data.workers import in_worker
 
 Stream = Callable[[int], Iterator[Batch]]
 
@@ -131,6 +133,16 @@ def _array_stream(domains: list[Examples], order: _Order, num_views: int) -> Str
     return batches
 
 
+def _pictures(paths: list[str], size: int, draws: NDArray[np.floating] | None) -> Any:
+    """An example and its views, or else what is wrong with them."""
+    try:
+        if draws is None:
+            return np.stack([resized(open_image(path, size), size, size) for path in paths])
+        return np.stack([augment.read_augmented(path, size, draws) for path in paths])
+    except InputError as error:  # Raised, it would come out buried in TensorFlow's own.
+        return str(error)
+
+
 def _image_stream(
     domains: list[Examples], order: _Order, num_views: int, size: int, augmented: bool
 ) -> Stream:
@@ -148,16 +160,15 @@ def _image_stream(
         rows = order.rows(step, 1) + offsets
         return tf.reshape(rows, [-1]), tf.reshape(draws[order.own], [-1, drawn[-1]])
 
-    def picture(path: str, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
-        if augmented:
-            return augment.read_augmented(path, size, draws)
-        return resized(open_image(path, size), size, size)
-
     def decode(row: int, draws: NDArray[np.floating]) -> tuple[NDArray[np.uint8], str]:
+        own = [str(Path(path).absolute()) for path in paths[row]]
         try:
-            return np.stack([picture(path, draws) for path in paths[row]]), ""
-        except InputError as error:  # Raised here, it would come out buried in TensorFlow's own.
-            return np.zeros((1 + num_views, size, size, 3), np.uint8), str(error)
+            found = in_worker(_pictures, own, size, draws if augmented else None)
+        except ChildProcessError as error:
+            found = f"{own[0]}: {error}"
+        if isinstance(found, str):
+            return np.zeros((1 + num_views, size, size, 3), np.uint8), found
+        return found, ""
 
     def read(row: Any, draws: Any) -> Batch:
         pixels, problem = tf.numpy_function(decode, [row, draws], (tf.uint8, tf.string))
