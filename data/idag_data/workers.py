@@ -39,7 +39,7 @@ def _start() -> "subprocess.Popen[bytes]":
         [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         start_new_session=True,  # Out of Ctrl-C's reach.
         pipesize=2**18,
     )
