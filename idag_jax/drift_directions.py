@@ -146,7 +146,10 @@ def find_drift(moments: ClassMoments, margin: float, least_ratio: float) -> Drif
     # is the errors-in-variables correction: it takes out the share that noise is expected to hide.
     hidden = np.clip((trust.sum() - len(sizes)) / sizes**2, 0, _LARGEST_NOISE_SHARE)
     stable = contrasts.T - drifting @ (contrasts @ drifting / (1 - hidden)).T
-    drifting = drifting - stable @ np.linalg.lstsq(stable, drifting, rcond=1e-6)[0]
+    # With more classes than directions remain, `stable` would span the drifting ones as well.
+    basis, lengths, _ = np.linalg.svd(stable, full_matrices=False)
+    basis = basis[:, lengths > 1e-6 * lengths[0]][:, : kept - len(sizes)]
+    drifting = drifting - basis @ (basis.T @ drifting)
 
     read, write = axes * np.sqrt(trust / variances), axes * np.sqrt(variances / trust)
     rest = np.eye(kept) - drifting @ np.linalg.pinv(drifting)

@@ -89,6 +89,19 @@ def test_noise_style_and_one_domain_are_not_effects_but_rescaling_is():
     assert directions(classes * np.reshape([1, 2, 3], (3, 1, 1)), rng) == 6
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_more_classes_than_features_still_keep_the_cause(seed):
+    rng = np.random.default_rng(seed)
+    levels = np.linspace(-2, 2, 4)
+    means = np.stack(np.broadcast_arrays(levels, np.outer([1, 2], levels)), axis=-1)
+    x = means[:, :, None] + rng.normal(size=(2, 4, 1000, 2))
+    flat = x.reshape(-1, 2)
+    found = find_drift(ClassMoments(np.full((2, 4), 1000.0), x.sum(2), flat.T @ flat), 2.0, 8.0)
+    cause, effect = np.linalg.norm(found.cleaning.matrix, axis=1)
+    assert found.directions == 1
+    assert effect < 0.1 * cause
+
+
 def test_refit_runs_under_jit_and_vmap():
     x, y, _ = flipping_effects((3, 6), 2000, np.random.default_rng(0))
     algorithm, batch = idag_jax.idag_drift(MLP((4,)), task=Classification(3)), {"x": x, "y": y}
