@@ -137,12 +137,14 @@ def _write(paths: list[Path], x: Any, translate: Translate, scale: float) -> Non
             with replacing(paths[0]) as partial, partial.open("wb") as file:
                 np.save(file, views.round().astype(np.uint8) if x.dtype == np.uint8 else views)
         return
-    for start in range(0, len(absent), _WRITTEN_AT_ONCE):
-        rows = absent[start : start + _WRITTEN_AT_ONCE]
-        views = (255 * translate(x[rows])).round().astype(np.uint8)
-        for row, pixels in zip(rows, views, strict=True) if hosts.is_first() else ():
+    for block, rows in itertools.groupby(absent, lambda row: row // _WRITTEN_AT_ONCE):
+        # Whole blocks, because rounding depends on the batch, and resuming must change no pixel.
+        start = block * _WRITTEN_AT_ONCE
+        whole = np.arange(start, min(start + _WRITTEN_AT_ONCE, len(x)))
+        views = (255 * translate(x[whole])).round().astype(np.uint8)
+        for row in rows if hosts.is_first() else ():
             with replacing(paths[row]) as partial:
-                Image.fromarray(pixels).save(partial, "PNG")
+                Image.fromarray(views[row - start]).save(partial, "PNG")
 
 
 def _translate(predict: Any, state: idag_jax.State, x: Any) -> NDArray[np.floating]:
