@@ -152,7 +152,11 @@ class IdagMethod:
         penalty = hyper["in_domain_weight"] * terms["in_domain"]
         penalty += self.after_warmup(state, later)
         diagnostics = {"multiplier": lagrangian.multiplier, "penalty": lagrangian.penalty}
+        warming = state.step < self.config.warmup_steps
+        unused = warming | (hyper["reconstruction_weight"] == 0)
+        resting = {"prototype_classifier": unused}
         return Outcome(
+            resting=resting | ({"graph": warming} if self.config.detach_mask else {}),
             head=lambda features: params["classifier"](features * mask),
             penalty=penalty,
             extra=state.extra | {"prototypes": prototypes},
@@ -211,4 +215,9 @@ def idag(
         axis_name=axis_name,
         extra_losses=extra_losses,
     )
-    return dataclasses.replace(algorithm, outer=method.outer, outer_every=config.outer_every)
+    return dataclasses.replace(
+        algorithm,
+        outer=method.outer,
+        outer_every=config.outer_every,
+        warmup_steps=config.warmup_steps,
+    )

@@ -1,6 +1,7 @@
 """`idag-features` (appendix D.2): the DAG is solved on all features, not learned on prototypes."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -167,6 +168,11 @@ def idag_features(
         axis_name=axis_name,
         extra_losses=extra_losses,
     )
+    every = config.outer_every
     return dataclasses.replace(
-        algorithm, summarize=method.summarize, refit=method.refit, refit_every=config.outer_every
+        algorithm,
+        summarize=method.summarize,
+        refit=method.refit,
+        refit_every=every,
+        warmup_steps=every * max(math.ceil(config.warmup_steps / every), 1),  # The first solve.
     )

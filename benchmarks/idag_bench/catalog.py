@@ -16,6 +16,7 @@ from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.tasks import Task
 from idag_jax.training.config import hyper_fields
 from idag_jax.training.optimizer import coupled_adam
+from idag_jax.training.step import first_hyper
 from rice_jax.algorithm import Transformation
 
 BACKBONES = ("linear", "mlp", "convnet", *PUBLISHED)
@@ -61,9 +62,8 @@ def _view_losses(config: RunConfig, task: Task, views: Sequence[Transformation])
 
 def hyper_of(config: RunConfig) -> dict[str, float]:
     """The `State.hyper` that `build_algorithm` starts from."""
-    numbers = hyper_fields(getattr(config, _base(config.algorithm)[1]))
-    for loss in _view_losses(config, idag_jax.Regression(), ()):
-        numbers |= loss.hyper
+    losses = _view_losses(config, idag_jax.Regression(), ())
+    numbers = first_hyper(getattr(config, _base(config.algorithm)[1]), losses)
     return numbers | {"learning_rate": config.learning_rate, "weight_decay": config.weight_decay}
 
 

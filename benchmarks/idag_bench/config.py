@@ -31,6 +31,8 @@ from rice_jax import RiceConfig
 Settings = dict[str, Any]
 """Values by dotted key, such as `idag.temperature`."""
 
+MOST_IN_A_BATCH = 500_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -103,6 +105,8 @@ class RunConfig(Options):
         for name in ("steps", "batch_size", "validate_every", "checkpoint_every", "log_every"):
             if not 1 <= getattr(self, name) < 2**31:
                 raise ValueError(f"{name} must be at least 1, and below 2³¹.")
+        if self.batch_size > MOST_IN_A_BATCH:
+            raise ValueError(f"batch_size is at most {MOST_IN_A_BATCH:,} examples from a domain.")
         if self.seed >= 2**31:
             raise ValueError("seed must be below 2³¹.")
         if not 8 <= self.image_size <= 1024:

@@ -32,14 +32,14 @@ def series(records: Records, key: str) -> tuple[list[int], list[Any]]:
     return [record["step"] for record in having], [record[key] for record in having]
 
 
-def _draw_adjacency(axes: Axes, pruned: NDArray[Any]) -> None:
+def _draw_adjacency(axes: Axes, pruned: NDArray[Any], features: list[str]) -> None:
     limit = float(np.quantile(np.abs(pruned[pruned != 0]), 0.9)) if pruned.any() else 1
     image = axes.imshow(pruned, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
     axes.figure.colorbar(image, ax=axes, shrink=0.8, extend="both", label="edge weight")
-    ticks = [0, len(pruned) // 2, len(pruned) - 1]
-    names = ["z0", f"z{ticks[1]}", "label"]
-    axes.set_xticks(ticks, names)
-    axes.set_yticks(ticks, names)
+    ticks = np.unique(np.linspace(0, len(features), _MOST_NAMED_BARS + 1).round().astype(int))
+    names = [[*features, "label"][at] for at in ticks]
+    axes.set_xticks(ticks, names, parse_math=False, size=8, rotation=90)
+    axes.set_yticks(ticks, names, parse_math=False, size=8)
     axes.set(xlabel="cause", ylabel="effect", frame_on=False)
 
 
@@ -63,7 +63,7 @@ def learned_graph(
         bars.stairs(mask[order], fill=True)
         bars.set_xlabel("features, strongest first")
     bars.set_title("The mask: each feature's total effect on the label")
-    _draw_adjacency(graph, pruned)
+    _draw_adjacency(graph, pruned, names)
     graph.set_title("The graph, pruned to a DAG")
     _draw_h(constraint, records)
     penalty.semilogy(*series(records, "penalty"))
@@ -99,7 +99,7 @@ def demo(
     accuracy.set(title="Accuracy on the unseen domain, %", ylim=(0, 105))
 
     _draw_h(constraint, records["iDAG"])
-    _draw_adjacency(graph, pruned)
+    _draw_adjacency(graph, pruned, [f"z{at}" for at in range(len(pruned) - 1)])
     graph.set_title("iDAG's graph, pruned to a DAG")
     return figure
 
@@ -125,7 +125,7 @@ def curves(records: Records, result: dict[str, Any]) -> Figure:
     training.set(title="Supervised training loss", xlabel="step")
     by = "loss" if result["selection"] == "swad" else result["select_by"]
     steps, scores = series(records, "validation")
-    names = result["train_domains"]
+    names = [name for name in result["train_domains"] if name in result["scores"]]
     lines = [
         validation.plot(steps, np.array([at[n][by] for at in scores], float), ".-")[0]
         for n in names

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.backbones.weights import find_weights
 from idag_jax.training import hosts
 
+_MOST_BATCH_BYTES = 2**33
 _DECIDING = (
     *(field.name for field in dataclasses.fields(Options)),
     *("data", "backbone", "frozen", "augment", "views", "view_share", "class_weights"),
@@ -53,6 +55,8 @@ class Material:
             validation_share=config.validation_share,
             seed=config.seed,
         )
+        if config.swad and not split.validation:
+            raise InputError("--swad needs validation examples: raise validation_share.")
         train = split.train if uses_views(config) else without_views(split.train)
         self.split = Split(train, without_views(split.validation), without_views(split.test))
         self.encoding = idag_data.fit_encoding(examples.x for examples in train.values())
@@ -77,6 +81,12 @@ class Material:
     def check_model(self, config: RunConfig) -> None:
         if config.batch_size % (devices := jax.device_count()):
             raise InputError(f"batch_size must be a multiple of {devices}, the number of devices.")
+        rows = config.batch_size * len(self.split.train) // jax.process_count()
+        if not config.frozen and 4 * rows * math.prod(self.encoding.shape) > _MOST_BATCH_BYTES:
+            raise InputError(
+                f"A batch_size of {config.batch_size:,} from each of {len(self.split.train):,} "
+                f"domains takes over {_MOST_BATCH_BYTES >> 30} GiB, the limit. Lower batch_size."
+            )
         x, key = jax.ShapeDtypeStruct((1, *self.encoding.shape), np.float32), jax.random.key(0)
         try:
             if config.frozen:

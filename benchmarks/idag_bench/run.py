@@ -17,6 +17,7 @@ from idag_bench.run_folder import RunFolder
 from idag_bench.scoring import Scorer
 from idag_bench.terminal import show_data
 from idag_data import Dataset, InputError
+from idag_data.errors import listed
 from idag_jax import Algorithm, FitResult, NonFiniteError
 from idag_jax.training import hosts
 from idag_jax.training.loop import Plan, fit_together
@@ -148,6 +149,9 @@ def train(config: RunConfig, dataset: Dataset, out: Path) -> Finished:
     with sole_writer(out):
         used = trainer.use(config, dataset)
         show_data(used.dataset, used.split)
+        alone = [name for name in used.split.train if name not in used.split.validation]
+        if alone and config.validation_share:
+            say(f"Warning: a domain of one example trains, and is not validated: {listed(alone)}.")
         start = folder.check_resumable(config, used.facts)
         if config.views and config.algorithm not in WITH_RICE:
             say(f"{config.algorithm} takes the views as augmentation, with no consistency term.")

@@ -56,6 +56,12 @@ class RunFolder:
         self._events: Events | None = None
 
     def description(self) -> dict[str, Any]:
+        if not self._config.exists() and Checkpoints(self.path).steps():
+            raise InputError(
+                f"{self.path} holds the checkpoints of `idag_jax.fit`, which do not say what model "
+                "they belong to. Give it to `fit` as checkpoint_dir, with the same algorithm, "
+                "batches and steps: that trains no further, and returns the states."
+            )
         return read_versioned(self._config, FORMAT_VERSION, "config", "a run")
 
     def config(self) -> RunConfig:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_bench.config import RunConfig
-from idag_bench.learned import graph_of, summarize_drift, summarize_graph
+from idag_bench.learned import summarize_drift, summarize_graph
 from idag_bench.preparation import Preparation
 from idag_bench.run_folder import RunFolder
 from idag_data import Examples, Split
@@ -59,10 +59,8 @@ class Scorer:
         for name, own in self._outputs(state, self.split.test).items() if config.track_test else ():
             record["test"] = scores.scores(self.algorithm.task, own, self.split.test[name].y)
         self.folder.append(record)
-        if config.selection == "last" and not config.swad:
+        if (config.selection == "last" and not config.swad) or not held:
             return step
-        if graph_of(state) is not None and step <= config.idag.warmup_steps:
-            return math.nan  # Never selected: without its graph, the model is not yet iDAG.
         return merit(by_domain, "loss" if config.swad else config.select_by)
 
     def _test_parts(self, outputs: dict[str, NDArray[Any]]) -> Scores | None:
@@ -78,9 +76,9 @@ class Scorer:
 
     def _confusion(self, outputs: dict[str, NDArray[Any]]) -> list[list[int]] | None:
         """[true, predicted, count] on the test domain, or without one on the validation parts."""
-        if not self.preparation.classes:
-            return None
         domains = self.split.test or self.split.validation
+        if not (self.preparation.classes and domains):
+            return None
         pairs = [np.column_stack([e.y, outputs[name].argmax(1)]) for name, e in domains.items()]
         return np.column_stack(np.unique(np.vstack(pairs), axis=0, return_counts=True)).tolist()
 
@@ -110,12 +108,13 @@ class Scorer:
         config, averaged, last = self.config, fitted.averaged_steps, self._describe(fitted.state)
         same = not averaged and int(fitted.selected.step) == last["step"]
         peaks = [record["peak_h"] for record in self.folder.records() if "peak_h" in record]
+        selection = config.selection if self.split.validation else "last"
         return {
             "algorithm": config.algorithm,
             "data": config.data,
             "seed": config.seed,
             **{key: facts[key] for key in ("train_domains", "test_domain", "views_saw")},
-            "selection": "swad" if averaged else config.selection,
+            "selection": "swad" if averaged else selection,
             "select_by": config.select_by,
             "swad": averaged and {"first_step": averaged[0], "last_step": averaged[-1]},
             **(last if same else self._describe(fitted.selected)),

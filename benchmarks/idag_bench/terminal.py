@@ -109,7 +109,8 @@ def model_name(result: dict[str, Any]) -> str:
 def show_result(result: dict[str, Any]) -> None:
     print(f"{result['algorithm']} on {result['data']}, {model_name(result)}")
     roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
-    show_scores(result["scores"], roles)
+    if result["scores"]:
+        show_scores(result["scores"], roles)
     if result["drift"]:
         _show_drift(result["drift"])
     if result["graph"]:

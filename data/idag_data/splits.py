@@ -28,7 +28,7 @@ def held_out(name: str, examples: Examples, share: float, seed: int) -> NDArray[
     """Takes evenly spaced rows from a shuffle sorted by label, so every class gives its share."""
     rng = np.random.default_rng([seed, zlib.crc32((examples.twins or name).encode())])
     order = np.lexsort((rng.random(len(examples)), examples.y))
-    count = min(max(round(share * len(examples)), 1), len(examples) - 1)
+    count = min(max(round(share * len(examples)), int(share > 0)), len(examples) - 1)
     held = np.zeros(len(examples), bool)
     held[order[((np.arange(count) + rng.random()) * len(examples) / count).astype(int)]] = True
     return held
@@ -60,19 +60,17 @@ def split(
 
     Without `train_domains`, every domain but the test domain trains. A domain's split depends on
     the seed and on that domain alone. Views that have the test domain's look are dropped.
+    A domain of one example has no validation part, nor has any with a `validation_share` of 0.
     """
-    if not 0 < validation_share < 1:
+    if not 0 <= validation_share < 1:
         raise InputError(f"validation_share must be between 0 and 1, not {validation_share}.")
     trained, tested = roles(dataset, test_domain, train_domains)
     result = Split({}, {}, {} if tested is None else {tested: dataset.domains[tested]})
     domains = dataset.domains if tested is None else without_views(dataset.domains, tested)
     for name in trained:
         examples = domains[name]
-        if len(examples) < 2:
-            raise InputError(
-                f"Domain {name!r} needs at least 2 examples: to train and to validate."
-            )
         held = held_out(name, examples, validation_share, seed)
         result.train[name] = examples.take(np.flatnonzero(~held))
-        result.validation[name] = examples.take(np.flatnonzero(held))
+        if held.any():
+            result.validation[name] = examples.take(np.flatnonzero(held))
     return result

@@ -57,6 +57,8 @@ class Algorithm:
     outer: Callable[[State], State] = _unchanged
     """To be called after every `outer_every` steps."""
     outer_every: int = 100
+    warmup_steps: int = 0
+    """Up to this step the method is not yet at work, so validation selects no checkpoint."""
     for_validation: Callable[[State], State] = _unchanged
     """The state to score when choosing a checkpoint, if `predict`'s own would mislead."""
     summarize: Callable[[State, Batch], Any] | None = None

@@ -40,6 +40,7 @@ def fit(
         seed: For `algorithm.init`.
         state: A state to go on from, in place of a new one. It is copied, not consumed.
         validate: Scores a state; higher is better. Called every `validate_every` steps and last.
+            A state from the algorithm's warm-up is scored, but never selected.
         full_pass: Gives every training example once, for an algorithm that has `summarize`. By
             default `batches` serves if it is a list, and otherwise its first 200 batches do;
             examples that these repeat make chance patterns look real.

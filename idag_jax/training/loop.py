@@ -128,7 +128,7 @@ class _Loop:
             if self.full_pass and not self.algorithm.refit_every:
                 state = self.refit(state, monitor)
             if last or on_schedule:
-                state = monitor.validate(state, on_schedule)
+                state = monitor.validate(state, on_schedule, step > self.algorithm.warmup_steps)
             if saving:
                 monitor.save(state)
             return state

@@ -97,10 +97,11 @@ class Monitor:
                     f"Training stopped at step {state.step}: {name} is not finite."
                 )
 
-    def validate(self, state: State, on_schedule: bool) -> State:
+    def validate(self, state: State, on_schedule: bool, selectable: bool) -> State:
         if not self.trial.validate:
             return state
         step, score = int(state.step), float(self.trial.validate(state))
+        score = score if selectable else np.nan
         if self.valley and on_schedule:  # Or else a continued run would differ from a longer one.
             valley = swad.observe(hosts.local(state.valley), -score, step, self.valley)
             return copied(state.replace(valley=self.layout.replicate(valley)))

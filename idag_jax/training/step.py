@@ -1,7 +1,7 @@
 """The one training step. An algorithm supplies what follows the features; the rest is shared."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 import flax.linen as nn
@@ -32,6 +32,8 @@ class Outcome(NamedTuple):
     metrics: Metrics
     restart: Array | None = None
     """True at a step where the loss's scale jumps, so that Adam must forget its moments."""
+    resting: Mapping[str, Array] = {}
+    """By parameter group: true while the loss leaves it out, so that no decay may move it."""
 
 
 class Shared(TypedDict, total=False):
@@ -97,6 +99,20 @@ def features_in_use(network: nn.Module, state: State, batch: Batch) -> tuple[Fea
     return flat.reshape(*batch["x"].shape[:2], -1), batch
 
 
+def first_hyper(config: Config, extra_losses: Sequence[ExtraLoss]) -> dict[str, float]:
+    """The config's floats and the extra losses' numbers.
+
+    An extra loss that takes over part of the supervised loss gives its `…supervised_weight`
+    numbers as shares of the config's `supervised_weight`.
+    """
+    numbers = hyper_fields(config)
+    for extra_loss in extra_losses:
+        for name, value in getattr(extra_loss, "hyper", {}).items():
+            is_share = name.endswith("supervised_weight")
+            numbers[name] = value * config.supervised_weight if is_share else value
+    return numbers
+
+
 def assemble(
     network: nn.Module,
     method: Method,
@@ -109,7 +125,7 @@ def assemble(
     extra_losses: Sequence[ExtraLoss] = (),
 ) -> Algorithm:
     """Joins a network, called as ``network(x, train)``, to a method."""
-    transform = coupled_adam() if optimizer is None else optimizer
+    transform = optax.with_extra_args_support(optimizer or coupled_adam())
 
     @jax.jit
     def init(key: PRNGKeyArray, batch: Batch) -> State:
@@ -120,9 +136,7 @@ def assemble(
         model_state = dict(variables)
         params = {"network": model_state.pop("params", {}), **groups}
         opt_state = transform.init(params)
-        numbers = hyper_fields(config)
-        for extra_loss in extra_losses:
-            numbers |= getattr(extra_loss, "hyper", {})
+        numbers = first_hyper(config, extra_losses)
         hyper = {name: jnp.asarray(value, flat.dtype) for name, value in numbers.items()}
         return State(
             params=params,
@@ -165,28 +179,36 @@ def assemble(
             value, reported = extra_loss(forward, batch, key, state.hyper)
             total += value
             metrics |= reported or {f"extra_loss_{index}": value}
-        return total, (model_state, outcome.extra, outcome.restart, metrics | {"loss": total})
+        return total, (model_state, outcome._replace(head=None, metrics=metrics | {"loss": total}))  # type: ignore[arg-type]
 
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
         _check(batch, task, num_domains)
         if axis_name:
             batch = jax.tree.map(lambda local: collectives.gather(local, axis_name), dict(batch))
-        gradients, (model_state, extra, restart, metrics) = jax.grad(loss, has_aux=True)(
-            state.params, state, _without_padding(batch)
-        )
-        if axis_name:
-            gradients = jax.lax.pmean(gradients, axis_name)
-        opt_state = with_hyper(state.opt_state, state.hyper)
-        if restart is not None:
-            opt_state = without_moments(opt_state, restart)
-        updates, opt_state = transform.update(gradients, opt_state, state.params)
+        batch = _without_padding(batch)
+
+        def averaged(tree: Any) -> Any:
+            return jax.lax.pmean(tree, axis_name) if axis_name else tree
+
+        def value_at(params: Any) -> Scalar:
+            """For a line search. Averaging equal parameters averages the devices' gradients."""
+            return loss(averaged(params), state, batch)[0]
+
+        gradients, (model_state, outcome) = jax.grad(loss, has_aux=True)(state.params, state, batch)
+        gradients, opt_state = averaged(gradients), with_hyper(state.opt_state, state.hyper)
+        if outcome.restart is not None:
+            opt_state = without_moments(opt_state, outcome.restart)
+        of_loss = {"value": outcome.metrics["loss"], "grad": gradients, "value_fn": value_at}
+        updates, opt_state = transform.update(gradients, opt_state, state.params, **of_loss)
+        for name, rests in outcome.resting.items():
+            updates[name] = optax.tree.scale(~rests, updates[name])
         return state.replace(
             params=method.project(optax.apply_updates(state.params, updates)),
             model_state=model_state,
             opt_state=opt_state,
             step=state.step + 1,
-            extra=extra,
-        ), metrics
+            extra=outcome.extra,
+        ), outcome.metrics
 
     def predict(state: State, x: Array) -> Array:
         return method.head(state)(_evaluated(network, state, jnp.asarray(x)))

@@ -1,6 +1,12 @@
 import json
 
+import numpy as np
 import pytest
+
+import idag_jax
+from idag_bench import figures, load_run
+from idag_data import InputError
+from tests.support import assert_trees_equal, stream, write_hospitals
 
 
 @pytest.fixture
@@ -100,6 +106,8 @@ def test_another_programs_files_are_not_overwritten(train, tmp_path):
         (["--data-dir", "nowhere"], "There is no folder nowhere"),
         (["--config", "absent.toml"], "absent.toml"),
         (["--algorithm=irm", "--set", "batch_size=1"], "batch_size of at least 2"),
+        (["--set", "batch_size=100000000"], "batch_size is at most 500,000"),
+        (["--data=rotated-mnist", "--set", "batch_size=500000"], "over 8 GiB"),
         (["--process", "2/2", "--coordinator", "127.0.0.1:1"], "I from 0 to N−1"),
         (
             ["--data=palette-mnist", "--set", "model.widths=2,2,2,2,2"],
@@ -116,3 +124,40 @@ def test_a_mistake_is_one_sentence_and_leaves_nothing(train, tmp_path, arguments
     assert (outcome.code, outcome.out) == (1, "")
     assert message in outcome.err.splitlines()[-1]
     assert not (tmp_path / "run").exists()
+
+
+def test_a_validation_share_of_0_trains_on_every_row(train, idag, tmp_path):
+    outcome = train("--set", "validation_share=0", "--test-domain=minus90")
+    result = read(tmp_path / "run" / "result.json")
+    assert (outcome.code, result["selection"], result["step"]) == (0, "last", 20)
+    assert list(result["scores"]) == ["minus90"]
+    assert idag("report", tmp_path / "run", "--format=html").code == 0
+    assert train("--set", "validation_share=0", out="whole").code == 0
+    assert "has no scores" in idag("report", tmp_path / "whole").err
+    assert "needs validation" in train("--set", "validation_share=0", "--swad", out="swad").err
+
+
+def test_a_domain_of_one_row_trains_with_a_notice(idag, tmp_path):
+    table = write_hospitals(tmp_path / "patients.csv")
+    table.write_text(table.read_text() + "401,50,Oslo,none,200,0.5,1\n")
+    options = ("--data", table, "--label=num", "--positive=>0", "--domain=dataset", "--ignore=id")
+    options += ("--algorithm=erm", "--backbone=linear", "--steps=20", "--test-domain=Hungary")
+    assert "is not validated: Oslo" in idag("train", *options, "--out", tmp_path / "run").err
+    assert "Oslo" in read(tmp_path / "run" / "result.json")["train_domains"]
+    outcome = idag("sweep", *options, "--draws=1", "--seeds=1", "--out", tmp_path / "sweep")
+    assert (outcome.code, "missing" in outcome.out) == (0, False)
+
+
+def test_the_folder_that_fit_wrote_says_how_to_open_it(tmp_path):
+    algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(3))
+    trained = idag_jax.fit(algorithm, stream(), steps=2, checkpoint_dir=tmp_path)
+    with pytest.raises(InputError, match="Give it to `fit` as checkpoint_dir"):
+        load_run(tmp_path)
+    again = idag_jax.fit(algorithm, stream(), steps=2, checkpoint_dir=tmp_path)
+    assert_trees_equal(again.state, trained.state)
+
+
+def test_the_plot_of_a_graph_names_its_nodes():
+    figure = figures.learned_graph(np.eye(3, k=-1), np.ones(2), ["age", "$cost$"], [])
+    for labels in (figure.axes[1].get_xticklabels(), figure.axes[1].get_yticklabels()):
+        assert [label.get_text() for label in labels] == ["age", "$cost$", "label"]

@@ -80,12 +80,12 @@ def test_a_python_function_runs_inside_the_step_and_is_not_needed_to_predict(tra
 
 
 def test_frozen_views_are_the_features_of_the_views_and_never_stale(train, tmp_path, capsys):
-    def prepared(data="pictures", **settings):
+    def prepared(data="pictures", part="photo", **settings):
         settings |= {"data": data, "frozen": True, "image_size": 28, "test_domain": "sketch"}
         config, dataset = resolve({"algorithm": "rice"} | settings)
         found = Material(config, dataset).prepared(published_weights(config))
         extracted = [line for line in capsys.readouterr().err.splitlines() if "features 0/" in line]
-        return found.split.train["photo"], found.preparation.feature_scale, extracted
+        return found.split.train[part], found.preparation.feature_scale, extracted
 
     for path in (tmp_path / "pictures").rglob("*.png"):
         Image.open(path).resize((28, 28)).save(path)
@@ -105,6 +105,17 @@ def test_frozen_views_are_the_features_of_the_views_and_never_stale(train, tmp_p
     np.testing.assert_allclose(list(prepared(views=views)[0].views.values())[2], stored, atol=1e-4)
     (mask,) = prepared(views=["flip"], view_share=0.5)[0].view_masks.values()
     assert 0 < mask.sum() < len(mask)
+
+    for axis, donor in ((1, "cartoon"), (0, "photo")):
+        (tmp_path / "mine.py").write_text(
+            f"import jax\nview = lambda _, x: jax.numpy.flip(x, {axis})"
+        )
+        whole = {"validation_share": 0, "views": ["mine.py:view"]}
+        examples, _, _ = prepared(**whole)
+        donors, _, _ = prepared(**whole, part=donor)
+        (views,) = examples.views.values()
+        gaps = np.abs(views[:, None] - donors.x).max(-1)
+        assert gaps.min(1).max() < 1e-3 < np.abs(views - examples.x).max()
 
 
 def test_resampling_a_column_makes_the_model_ignore_it(idag, tmp_path):

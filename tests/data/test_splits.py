@@ -31,6 +31,13 @@ def test_a_domains_split_depends_on_the_seed_and_not_on_the_others():
     assert held(seed=1) != held(seed=2)
 
 
+def test_one_example_or_a_share_of_0_trains_whole():
+    parts = split(numbered(a=9, tiny=1))
+    assert (len(parts.train["tiny"]), list(parts.validation)) == (1, ["a"])
+    parts = split(numbered(a=9, b=4), validation_share=0)
+    assert ([len(each) for each in parts.train.values()], parts.validation) == ([9, 4], {})
+
+
 def test_no_twin_of_a_validation_digit_trains(mnist_dir):
     parts = split(idag_data.load("palette-mnist", data_dir=mnist_dir), test_domain="test")
     for part in (parts.train, parts.validation):
@@ -47,7 +54,6 @@ def test_views_with_the_test_domains_look_are_dropped(mnist_dir):
     [
         ({"test_domain": "phto"}, "Did you mean photo"),
         ({"test_domain": "photo", "train_domains": ["Photo"]}, "both a training and the test"),
-        ({"train_domains": ["tiny"]}, "at least 2 examples"),
         ({"validation_share": 1}, "between 0 and 1"),
     ],
 )

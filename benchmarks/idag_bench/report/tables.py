@@ -10,7 +10,7 @@ import numpy as np
 
 from idag_bench.run_folder import RunFolder
 from idag_bench.sweep.folder import SweepFolder
-from idag_bench.sweep.selection import RULES, choose_runs
+from idag_bench.sweep.selection import RULES, choose_runs, validation_scores
 from idag_bench.sweep.study import Trial
 from idag_bench.terminal import SCORES, model_name
 from idag_data import InputError
@@ -67,6 +67,8 @@ def run_table(folder: RunFolder, score_name: str | None) -> Table:
     folder.description()
     if not (result := folder.result()):
         raise InputError(f"The run {folder.path} has not finished: repeat its command.")
+    if not result["scores"]:
+        raise InputError(f"The run {folder.path} trained on every example, so it has no scores.")
     score, rows = Score(score_name, [result]), []
     for name, own in result["scores"].items():
         bounds = [score.text(v) for v in own["intervals"].get(score.name, ()) if v is not None]
@@ -160,13 +162,13 @@ def every_run(folder: SweepFolder, score_name: str | None) -> Table:
     runs = [(trial, result) for trial in folder.trials() if (result := folder.result(trial))]
     score, rows = Score(score_name, (result for _, result in runs)), []
     for trial, result in runs:
-        seen = [score.of(result["scores"][name]) for name in result["train_domains"]]
+        seen = list(map(score.of, validation_scores(result["scores"], result).values()))
         rows.append(
             [
                 *(trial.method, trial.test_domain, trial.left_out or ""),
                 " ".join(f"{key}={value}" for key, value in trial.drawn.items()),
                 *map(str, (trial.seed, trial.draw, result["step"])),
-                score.text(float(np.mean(seen))),
+                score.text(float(np.mean(seen or [math.nan]))),
                 score.text(score.of(result["scores"][result["test_domain"]])),
             ]
         )

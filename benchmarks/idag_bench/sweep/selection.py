@@ -26,6 +26,11 @@ class Choice(NamedTuple):
     scores: dict[str, Any]
 
 
+def validation_scores(scores: dict[str, Any], result: Result) -> dict[str, Any]:
+    """By training domain. One of a single example has none."""
+    return {name: scores[name] for name in result["train_domains"] if name in scores}
+
+
 def _candidate(
     rule: Rule, trial: Trial, result: Result, helpers: list[Result | None]
 ) -> tuple[float, Choice]:
@@ -36,7 +41,7 @@ def _candidate(
         return merit({"": parts.get("held_out", {})}, by), Choice(trial, parts["rest"])
     choice = Choice(trial, model["scores"][trial.test_domain])
     if rule != "leave-one-domain-out":
-        return merit({name: model["scores"][name] for name in result["train_domains"]}, by), choice
+        return merit(validation_scores(model["scores"], result), by), choice
     left_out = {
         each["test_domain"]: each["scores"][each["test_domain"]] for each in helpers if each
     }

@@ -189,6 +189,10 @@ def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunCon
         space: Any = study.search
         if space is None:
             space = {k: v for k, v in usual_space(base).items() if k not in method.settings}
+        if not base.validation_share and sweep.selection != "leave-one-domain-out":
+            raise InputError(
+                "With a validation_share of 0, a sweep needs --selection leave-one-domain-out."
+            )
         draws = min(method.draws or sweep.draws, sweep.draws)
         cells = list(_cells(sweep, base, dataset))
         if (count := count + len(cells) * sweep.seeds * draws) > MOST_TRIALS:
