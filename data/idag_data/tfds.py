@@ -15,6 +15,14 @@ def library() -> Any:
     return tfds
 
 
+def declared_configs(name: str) -> set[str]:
+    """The configs that the set's code lists. A set that exists only as files lists none."""
+    try:
+        return set(library().core.registered.imported_builder_cls(name).builder_configs)
+    except Exception:  # If there is code and it is broken, `prepared` says so.
+        return set()
+
+
 def prepared(name: str, data_dir: Path | None, advice: str) -> Any:
     """The set's builder. It downloads from the set's own source if need be, never from a bucket."""
     tfds = library()

@@ -19,7 +19,7 @@ from idag_data.labels import labelled
 from idag_data.options import Options
 from idag_data.tables.cells import Kind
 from idag_data.tables.source import table_dataset
-from idag_data.tfds import library, prepared
+from idag_data.tfds import declared_configs, library, prepared
 
 _ADVICE = "If you have it already, pass its TensorFlow Datasets folder as --data-dir."
 _LARGEST_IN_MEMORY = 64 * 64 * 3
@@ -35,19 +35,26 @@ def _leaves(features: Any, prefix: str = "") -> dict[str, Any]:
     }
 
 
+def _configs(name: str, folder: Path | None) -> list[str]:
+    """The names of all the set's configs, including those whose download has not finished."""
+    root = (folder or Path(library().core.constants.DATA_DIR)) / name
+    started = {path.name for path in root.glob("[!.]*") if path.is_dir()}
+    started = {each for each in started if not re.search(r"^\d+\.\d+\.\d+$|incomplete", each)}
+    if not started and any(root.glob("*/dataset_info.json")):
+        return []
+    return sorted(started | declared_configs(name))
+
+
 def _builders(name: str, options: Options) -> list[Any]:
     """One for the set or, when its configs are the domains, one for each of those."""
-    if not re.fullmatch(r"\w+(/[\w.=,-]+)?(:[\d.*]+)?", name):
+    if not (match := re.fullmatch(r"(\w+)(/[\w.=,-]+)?(:[\d.*]+)?", name)):
         raise InputError(f"{name!r} is not NAME, NAME/CONFIG or NAME:VERSION.")
+    base, config, version = match.groups("")
     folder = None if options.data_dir is None else Path(options.data_dir).expanduser()
-    configs = []
-    if "/" not in name and options.domain in (None, _BY_CONFIG):
-        root = (folder or Path(library().core.constants.DATA_DIR)) / name
-        configs = sorted({path.parent.parent.name for path in root.glob("*/*/dataset_info.json")})
-        if not configs and not root.is_dir():
-            first = prepared(name, folder, _ADVICE)
-            configs = [config.name for config in first.BUILDER_CONFIGS]
-    return [prepared(each, folder, _ADVICE) for each in [f"{name}/{c}" for c in configs] or [name]]
+    configs = _configs(base, folder) if not config and options.domain in (None, _BY_CONFIG) else []
+    advice = f"{_ADVICE} Every config is a domain; tfds:{base}/CONFIG takes one alone."
+    builders = [prepared(f"{base}/{each}{version}", folder, advice) for each in configs]
+    return builders or [prepared(name, folder, _ADVICE)]
 
 
 def _cells(feature: Any, values: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """Processes that decode and augment pictures, since threads would queue for the GIL.
 
-They are plain subprocesses: `multiprocessing` would run the user's script again in each, or fork
-a process that has threads. Each ends when its pipe closes, so none outlives the program.
+Each ends when its pipe closes, so none outlives the program.
 """
 
 import atexit
@@ -34,6 +33,7 @@ def _serve() -> None:
     os._exit(0)  # A normal exit would flush into the closed pipe.
 
 
+# Not a standard pool: that reruns a script that has no main guard, or forks JAX's threads.
 def _start() -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],

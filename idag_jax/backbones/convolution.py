@@ -21,12 +21,12 @@ Kernel = Float[Array, "down across channels outputs"]
 
 _WIDE, _LARGE = 64, 5  # In channels, and in a kernel's side.
 _FEWEST_PIXELS = 256
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
-    layout = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(
-        x, kernel, (stride,) * 2, [(padding, padding)] * 2, dimension_numbers=layout
+        x, kernel, (stride,) * 2, [(padding, padding)] * 2, dimension_numbers=_LAYOUT
     )
 
 
@@ -102,20 +102,32 @@ def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, I
     return value(x, kernel, stride, padding), functools.reduce(jnp.add, terms)
 
 
-def _dispatch(
-    x: Images, kernel: Kernel, strides: Sequence[int], padding: Sequence[Sequence[int]], **_: Any
-) -> Images:
+def _dispatch(x: Images, kernel: Kernel, strides: Sequence[int], padding: Any, **options: Any) -> Images:
+    """`lax.conv_general_dilated`, which itself takes every case but the plain, square one."""
+    plain = {
+        "lhs_dilation": (1, 1),
+        "rhs_dilation": (1, 1),
+        "feature_group_count": 1,
+        "dimension_numbers": lax.conv_dimension_numbers((1,) * 4, (1,) * 4, _LAYOUT),
+    }
+    margins = set() if isinstance(padding, str) else {side for pair in padding for side in pair}
+    if (
+        jax.default_backend() != "cpu"
+        or {name: value for name, value in options.items() if value is not None} != plain
+        or not len(margins) == len(set(strides)) == len(set(kernel.shape[:2])) == 1
+        or (margin := margins.pop()) < 0
+        or min(x.shape[1:3]) + 2 * margin < len(kernel)
+        or not x.size
+    ):
+        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
     small = len(kernel) == 1 or (x.shape[-1] < _WIDE and len(kernel) < _LARGE)
-    on_cpu = _by_products if small else _convolve
-    empty = min(x.shape[1:3]) + 2 * padding[0][0] < len(kernel) or not x.size
-    function = on_cpu if jax.default_backend() == "cpu" and not empty else _native
-    return function(x, kernel, strides[0], padding[0][0])
+    return (_by_products if small else _convolve)(x, kernel, strides[0], margin)
 
 
 def convolution(
     outputs: int, size: int, stride: int = 1, padding: int = 0, **options: Any
 ) -> nn.Conv:
-    """A square `nn.Conv`, with the same parameters and results."""
+    """A square `nn.Conv`, with the same options, parameters and results."""
     return nn.Conv(
         outputs, (size, size), stride, padding, conv_general_dilated=_dispatch, **options
     )

@@ -87,17 +87,19 @@ def pretrained(
     dropout: float = 0.0,
     freeze_statistics: bool = True,
     dtype: Any = None,
+    strict: bool = True,
 ) -> nn.Module:
     """A backbone for images with values in [0, 1], of shape [rows, height, width, 1 or 3].
 
     Args:
         name: The network.
         weights: A safetensors file, a repository of the Hugging Face hub, "default" for the
-            network's usual one, or None for random weights.
+            network's usual one at a fixed revision, or None for random weights.
         image_size: If given, images of another size are resized to this.
         dropout: On the features.
         freeze_statistics: Whether a ResNet keeps its batch statistics while it trains.
         dtype: What to compute in, such as `jnp.bfloat16`. Weights and features stay float32.
+        strict: Whether to refuse a file with layers that the network lacks, or only warn of it.
     """
     if name not in PUBLISHED:
         raise ValueError(f"Unknown backbone {name!r}. Choices: {', '.join(PUBLISHED)}.")
@@ -108,6 +110,6 @@ def pretrained(
     initial = None
     if weights is not None:
         path = find_weights(published.repository if weights == "default" else weights)
-        variables = read_weights(path, network, published.renames)
+        variables = read_weights(path, network, published.renames, strict)
         initial = lambda: jax.tree.map(jnp.asarray, variables)  # noqa: E731
     return Pretrained(network, published.mean, published.std, image_size, dropout, initial)

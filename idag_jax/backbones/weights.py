@@ -1,5 +1,7 @@
 """PyTorch's safetensors files as Flax variables."""
 
+import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,17 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+# What has no part in the features: heads, batch norm's counters, and pre-training's mask.
+_NOT_FEATURES = re.compile(
+    r"(fc|classifier|(vit\.)?pooler\.dense)\.(weight|bias)"
+    r"|.*\.num_batches_tracked|(vit\.)?embeddings\.mask_token"
+)
+REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+}
 
 
 class WeightsError(ValueError):
@@ -27,18 +40,16 @@ def find_weights(source: str | Path) -> Path:
         raise WeightsError(f"There is no weights file {path}.")
     import huggingface_hub as hub
 
+    revision = REVISIONS.get(str(source), "main")
+    file: Any = {"repo_id": str(source), "filename": "model.safetensors", "revision": revision}
     try:
-        cached = hub.try_to_load_from_cache(str(source), "model.safetensors")
-        return Path(
-            cached
-            if isinstance(cached, str)
-            else hub.hf_hub_download(str(source), "model.safetensors")
-        )
+        cached = hub.try_to_load_from_cache(**file)
+        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(**file))
     except Exception as error:  # The hub, its HTTP client and the disk each fail in their own way.
         raise WeightsError(
             f"The weights {source} could not be downloaded ({type(error).__name__}). On a machine "
-            f"with a network, get https://huggingface.co/{source}/resolve/main/model.safetensors "
-            "and give its path as the weights (--weights FILE)."
+            f"with a network, get https://huggingface.co/{source}/resolve/{revision}/"
+            "model.safetensors and give its path as the weights (--weights FILE)."
         ) from error
 
 
@@ -51,8 +62,8 @@ def torch_name(path: Any, renames: Mapping[str, str]) -> str:
     return name
 
 
-def read_weights(path: Path, network: nn.Module, renames: Mapping[str, str]) -> Any:
-    """Every variable of `network`, as float32. The file's other tensors are not read."""
+def read_weights(path: Path, network: nn.Module, renames: Mapping[str, str], strict: bool) -> Any:
+    """Every variable of `network`, as float32. The file may hold nothing more than a head."""
     shapes = jax.eval_shape(network.init, jax.random.key(0), jnp.zeros((1, 224, 224, 3)))
 
     def read(file: Any, variable: Any, wanted: jax.ShapeDtypeStruct) -> Any:
@@ -68,6 +79,16 @@ def read_weights(path: Path, network: nn.Module, renames: Mapping[str, str]) -> 
 
     try:
         with safe_open(path, "np") as file:
-            return jax.tree.map_with_path(lambda *leaf: read(file, *leaf), shapes)
+            variables = jax.tree.map_with_path(lambda *leaf: read(file, *leaf), shapes)
+            others = set(file.keys()) - {torch_name(at, renames) for at, _ in jax.tree.leaves_with_path(shapes)}
     except SafetensorError as error:
         raise WeightsError(f"{path} is not a whole safetensors file: {error}") from error
+    if unused := sorted(name for name in others if not _NOT_FEATURES.fullmatch(name)):
+        problem = (
+            f"{path} is another network's weights, perhaps a deeper one's: this network has no "
+            f"place for {len(unused)} of its tensors, such as {unused[0]}."
+        )
+        if strict:
+            raise WeightsError(problem)
+        warnings.warn(problem, stacklevel=3)
+    return variables

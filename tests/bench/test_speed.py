@@ -1,8 +1,11 @@
 import importlib.util
 import json
+import math
 import sys
 
 import pytest
+
+from idag_bench.speed.step_cases import Measured
 
 
 def test_bench_dag_reports_every_case_with_its_error(idag, tmp_path):
@@ -37,13 +40,24 @@ def test_bench_discovery_scores_raw_and_standardised_graphs(idag, tmp_path, monk
     )
 
 
-def test_the_step_benchmark_reports_a_loss_that_its_peer_shares(idag, tmp_path):
+def test_the_step_benchmark_reports_its_loss_and_any_peers(idag, tmp_path):
     outcome = idag("bench", "step", "--case=mlp", "--repeats=1", "--json", tmp_path / "step.json")
     assert outcome.code == 0, outcome.err
-    rows = json.loads((tmp_path / "step.json").read_text())["results"]
-    assert len(rows) == 1 + bool(importlib.util.find_spec("torch"))
-    assert rows[0]["median_ms"] > 0
-    assert rows[-1]["loss"] == pytest.approx(rows[0]["loss"], rel=1e-4)
+    ours, *peers = json.loads((tmp_path / "step.json").read_text())["results"]
+    assert ours["median_ms"] > 0
+    assert ours["loss"] > 0
+    expected = [pytest.approx(ours["loss"], rel=1e-4)] if importlib.util.find_spec("torch") else []
+    assert [peer["loss"] for peer in peers] == expected
+
+
+@pytest.mark.parametrize(("peers_loss", "code"), [(2.0001, 0), (2.001, 1), (math.nan, 1)])
+def test_the_step_benchmark_refuses_a_peer_with_another_loss(idag, monkeypatch, peers_loss, code):
+    ours = Measured(**dict.fromkeys(Measured._fields, 2.0) | {"device": "cpu"})
+    answers = iter([(ours, None, 0.1), ours._replace(loss=peers_loss)])
+    monkeypatch.setattr("idag_bench.speed.step.has_torch", lambda: True)
+    monkeypatch.setattr("idag_bench.speed.step.in_own_process", lambda *_: next(answers))
+    outcome = idag("bench", "step", "--case=mlp")
+    assert (outcome.code, "not one step" in outcome.err) == (code, bool(code))
 
 
 def test_the_input_benchmark_counts_images(idag, tmp_path, monkeypatch):

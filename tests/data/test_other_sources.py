@@ -35,12 +35,12 @@ def test_a_wrong_npz_is_explained(tmp_path, arrays, message):
         idag_data.load(tmp_path / "a.npz")
 
 
-def store(folder, features, examples, config=None):
+def store(folder, features, examples, config=None, version="1.0.0"):
     tfds = library()
     features = features | {"label": tfds.features.ClassLabel(names=["dark", "light"])}
     tfds.dataset_builders.store_as_tfds_dataset(
         "made_up",
-        "1.0.0",
+        version,
         tfds.features.FeaturesDict(features),
         {"train": list(enumerate(examples[2:])), "test": list(enumerate(examples[:2]))},
         config=config,
@@ -71,6 +71,49 @@ def test_tfds_configs_as_domains(tmp_path):
         dataset = idag_data.load("tfds:made_up", data_dir=tmp_path, image_size=8)
         assert_labels_match_shades(dataset, {"photo": 8, "sketch": 8})
     assert list(idag_data.load("tfds:made_up/photo", data_dir=tmp_path).domains) == ["photo"]
+
+
+def test_a_tfds_version_has_all_its_configs(tmp_path):
+    features = {"image": library().features.Image(shape=(8, 8, 3))}
+    for config in ("photo", "sketch"):
+        store(tmp_path, features, shaded(8), config)
+    store(tmp_path, features, shaded(8)[:6], "photo", "2.0.0")
+    for version in ("1.0.0", "1.*.*"):
+        dataset = idag_data.load(f"tfds:made_up:{version}", data_dir=tmp_path)
+        assert_labels_match_shades(dataset, {"photo": 8, "sketch": 8})
+    with pytest.raises(InputError, match=r"could not get made_up/sketch:2\.0\.0"):
+        idag_data.load("tfds:made_up:2.0.0", data_dir=tmp_path)
+    (tmp_path / "made_up" / "cartoon").mkdir()
+    with pytest.raises(InputError, match="could not get made_up/cartoon"):
+        idag_data.load("tfds:made_up", data_dir=tmp_path)
+
+
+def test_a_tfds_download_that_failed_is_finished_or_refused(tmp_path):
+    tfds, unreachable = library(), {"b"}
+
+    class Flaky(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+        BUILDER_CONFIGS = tuple(tfds.core.BuilderConfig(name=name) for name in "abc")
+
+        def _info(self):
+            label = tfds.features.ClassLabel(names=["dark", "light"])
+            features = {"image": tfds.features.Image(shape=(8, 8, 3)), "label": label}
+            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+        def _split_generators(self, _):
+            if self.builder_config.name in unreachable:
+                raise ConnectionError("the line dropped")
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            yield from enumerate(shaded(8))
+
+    for _ in ("the download", "the same command again"):
+        with pytest.raises(InputError, match=r"flaky/b .the line dropped"):
+            idag_data.load("tfds:flaky", data_dir=tmp_path)
+    unreachable.clear()
+    dataset = idag_data.load("tfds:flaky", data_dir=tmp_path)
+    assert_labels_match_shades(dataset, {"a": 8, "b": 8, "c": 8})
 
 
 def test_a_tfds_feature_as_the_domain(tmp_path):

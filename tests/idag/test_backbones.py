@@ -66,6 +66,40 @@ def test_the_convolution_and_its_derivatives_are_flaxs(size, stride, padding, ch
     assert_trees_close(*(jax.jit(results, static_argnums=0)(each) for each in layers), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("options", "as_in_lax"),
+    [
+        ({"kernel_dilation": 2}, {"rhs_dilation": (2, 2)}),
+        ({"input_dilation": (1, 2)}, {"lhs_dilation": (1, 2)}),
+        ({"feature_group_count": 2}, {"feature_group_count": 2}),
+        ({"stride": (1, 2)}, {"window_strides": (1, 2)}),
+        ({"padding": "SAME"}, {"padding": "SAME"}),
+        ({"padding": ((0, 2), (1, 1))}, {"padding": ((0, 2), (1, 1))}),
+        ({"padding": -1}, {"padding": ((-1, -1), (-1, -1))}),
+    ],
+)
+def test_the_convolution_honours_each_option_of_laxs(options, as_in_lax):
+    x = np.random.default_rng(0).normal(size=(2, 9, 8, 4)).astype("f")
+    layer = convolution(6, 3, use_bias=False, **options)
+    y, variables = layer.init_with_output(jax.random.key(0), x)
+    plain = {"window_strides": (1, 1), "padding": ((0, 0), (0, 0))}
+    plain["dimension_numbers"] = ("NHWC", "HWIO", "NHWC")
+    truth = jax.lax.conv_general_dilated(x, variables["params"]["kernel"], **plain | as_in_lax)
+    np.testing.assert_allclose(y, truth, atol=1e-5)
+
+
+def test_the_convolution_passes_a_precision_on_and_otherwise_takes_the_fast_way():
+    def products(**options):
+        layer = convolution(6, 3, kernel_init=nn.initializers.ones, **options)
+        program = jax.make_jaxpr(layer.init)(jax.random.key(0), np.ones((2, 9, 8, 4), "f"))
+        found = (each for each in program.eqns if "precision" in each.params)
+        return {(each.primitive.name, each.params["precision"][0].name) for each in found}
+
+    assert products(precision="high") == {("conv_general_dilated", "HIGH")}
+    if jax.default_backend() == "cpu":
+        assert products() == {("dot_general", "HIGHEST")}
+
+
 def test_winograds_way_keeps_float32s_accuracy():
     rng = np.random.default_rng(0)
     x, kernel = rng.random((1, 10, 7, 64), "f"), rng.normal(size=(3, 3, 64, 1)).astype("f")

@@ -1,19 +1,22 @@
 import json
+import re
 from pathlib import Path
 
 import flax.linen as nn
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import idag_jax
 from idag_jax.backbones import pretrained
 from idag_jax.backbones.pretrained import PUBLISHED
-from idag_jax.backbones.weights import WeightsError
+from idag_jax.backbones.weights import WeightsError, find_weights
 from tests.support import assert_trees_equal
-from tests.tiny_backbones import pattern
+from tests.tiny_backbones import TINY, pattern, write_tiny_weights
 
 # Some features of `pattern`, as timm's ResNets and transformers' ViTs compute them in PyTorch.
 PYTORCH = json.loads(Path(__file__).with_name("pytorch_features.json").read_text())
@@ -85,3 +88,38 @@ def test_weights_that_cannot_be_used_are_explained(tiny_backbones, tiny_weights,
     ):
         with pytest.raises(WeightsError, match=message):
             pretrained("resnet18", weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "deeper", "tensor"),
+    [
+        ("resnet18", {"blocks": (2, 2)}, "layer1.1"),
+        ("resnet50", {"blocks": (2, 3)}, "layer2.1"),
+        ("dinov2-small", {"depth": 3}, "encoder.layer.2"),
+        ("vit-base", {"depth": 3}, "vit.encoder.layer.2"),
+    ],
+)
+def test_a_deeper_networks_weights_are_refused(tiny_backbones, monkeypatch, tmp_path, name, deeper, tensor):
+    monkeypatch.setitem(TINY, name, TINY[name].clone(**deeper))
+    path = write_tiny_weights(name, tmp_path / "deeper.safetensors")
+    with pytest.raises(WeightsError, match=f"deeper.*such as {tensor}"):
+        pretrained(name, weights=path)
+    with pytest.warns(UserWarning, match=tensor):
+        pretrained(name, weights=path, strict=False)
+
+
+def test_a_head_and_counters_may_be_left_over(tiny_backbones, tiny_weights, tmp_path):
+    spare = dict.fromkeys(("fc.weight", "fc.bias", "bn1.num_batches_tracked"), np.ones(1))
+    save_file(load_file(tiny_weights["resnet18"]) | spare, tmp_path / "model.safetensors")
+    found = features(pretrained("resnet18", weights=tmp_path), pattern(64))[0]
+    assert error(found, PYTORCH["tiny"]["resnet18"]) < 1e-4
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_weights_are_asked_for_by_commit(name, monkeypatch):
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda **file: asked.append(file))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda **file: file["revision"])
+    downloaded = str(find_weights(PUBLISHED[name].repository))
+    assert re.fullmatch("[0-9a-f]{40}", downloaded)
+    assert [file["revision"] for file in asked] == [downloaded]
