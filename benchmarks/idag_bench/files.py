@@ -5,11 +5,13 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from idag_bench.console import as_text
+from idag_data.errors import InputError
 
 
 def finite(value: Any) -> Any:
@@ -21,9 +23,19 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def refuse_url(path: Path) -> None:
+    """As a path, `gs://bucket/run` would mean a local folder named `gs:`."""
+    if url := re.match(r"([A-Za-z][\w+.-]+):(/|$)", path.as_posix()):
+        raise InputError(
+            f"{url[1]}:// starts a URL, and results are written only to files and folders. "
+            "Give a local or mounted path."
+        )
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a place to write, so that the file is replaced whole or not at all."""
+    refuse_url(path)
     partial = path.with_name(f".{path.name}.partial")
     yield partial
     partial.replace(path)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import filelock
 
+from idag_bench.files import refuse_url
 from idag_data.errors import InputError
 from idag_jax.training import hosts
 
@@ -17,18 +18,27 @@ class BusyError(InputError):
 @contextlib.contextmanager
 def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
     """Makes the folder, and takes it away again if it is new and nothing was written."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
+    refuse_url(folder)
     new = [each for each in (folder, *folder.parents) if not each.exists()]
     path = folder / ".lock"
     lock = filelock.FileLock(path, timeout=-1 if wait else 0)
-    if hosts.is_first():
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire()
-    if not hosts.from_all(lock.is_locked)[0]:
-        raise BusyError(f"Another process is writing to {folder}. Wait, or choose another --out.")
+
+    def acquire() -> bool:
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file. Give --out a folder.")
+        if hosts.is_first():
+            folder.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire()
+        return lock.is_locked
+
     try:
+        if not hosts.from_all_or_raise(acquire)[0]:
+            raise BusyError(
+                f"Another process is writing to {folder}. Wait, or choose another --out."
+            )
+        if not hosts.share(folder):
+            raise InputError(f"The hosts do not share {folder}. Give --out a folder that all see.")
         yield
     finally:
         unused = new and lock.is_locked and list(folder.iterdir()) == [path]

@@ -134,7 +134,7 @@ def _fit(
 
         return Trial(
             validate=scorer.validate,
-            checkpoint_dir=scorer.folder.checkpoints.folder,
+            checkpoint_dir=scorer.folder.checkpoints,
             log=log,
             hyper=hyper_of(scorer.config),
         )

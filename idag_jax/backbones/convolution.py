@@ -102,7 +102,9 @@ def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, I
     return value(x, kernel, stride, padding), functools.reduce(jnp.add, terms)
 
 
-def _dispatch(x: Images, kernel: Kernel, strides: Sequence[int], padding: Any, **options: Any) -> Images:
+def _dispatch(
+    x: Images, kernel: Kernel, strides: Sequence[int], padding: Any, **options: Any
+) -> Images:
     """`lax.conv_general_dilated`, which itself takes every case but the plain, square one."""
     plain = {
         "lhs_dilation": (1, 1),

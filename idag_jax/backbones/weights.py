@@ -80,7 +80,9 @@ def read_weights(path: Path, network: nn.Module, renames: Mapping[str, str], str
     try:
         with safe_open(path, "np") as file:
             variables = jax.tree.map_with_path(lambda *leaf: read(file, *leaf), shapes)
-            others = set(file.keys()) - {torch_name(at, renames) for at, _ in jax.tree.leaves_with_path(shapes)}
+            others = set(file.keys()) - {
+                torch_name(at, renames) for at, _ in jax.tree.leaves_with_path(shapes)
+            }
     except SafetensorError as error:
         raise WeightsError(f"{path} is not a whole safetensors file: {error}") from error
     if unused := sorted(name for name in others if not _NOT_FEATURES.fullmatch(name)):

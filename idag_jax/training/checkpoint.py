@@ -3,12 +3,12 @@
 A checkpoint is a flat dictionary from a leaf's path, such as `params.graph.positive`, to its array.
 """
 
-import contextlib
+import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +17,8 @@ from idag_jax.training import hosts
 from idag_jax.training.contract import State
 
 FORMAT_VERSION = 2
+
+T = TypeVar("T")
 
 _LEFTOVERS = ("*.discarded", "*.orbax-checkpoint-tmp*")
 
@@ -58,11 +60,57 @@ def _orbax() -> Any:
     return orbax.checkpoint
 
 
+def _is_read_error(error: BaseException | None) -> bool:
+    """Whether the machine failed to read. That is no sign of damage, as a lost file is."""
+    if error is None:
+        return False
+    if isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError):
+        return True
+    in_tensorstore = re.search(r"os_error_code='(?!2'|ENOENT')", str(error))
+    return bool(in_tensorstore) or _is_read_error(error.__cause__ or error.__context__)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    """Reads a checkpoint and checks that it is whole."""
+    from etils import epath
+
+    ocp = _orbax()
+    handler = ocp.PyTreeCheckpointHandler()  # A Checkpointer would wait for a host that failed.
+    try:
+        names = handler.metadata(epath.Path(path)).tree
+        as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
+        saved = handler.restore(
+            epath.Path(path), args=ocp.args.PyTreeRestore(restore_args=as_numpy)
+        )
+        version = saved["format_version"]
+    except Exception as error:  # Orbax raises a bare Exception for a damaged file.
+        if _is_read_error(error):
+            raise CheckpointError(
+                f"The checkpoint {path} could not be read, and is left as it is: {_cause(error)}"
+            ) from error
+        raise DamagedCheckpointError(
+            f"The checkpoint {path} is damaged: {_cause(error)}"
+        ) from error
+    if version > FORMAT_VERSION:
+        raise CheckpointError(f"The checkpoint {path} needs a newer release of idag-jax.")
+    if version > 1 and saved.get("checksum") != _checksum(saved):
+        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its checksum differs.")
+    return saved
+
+
+# Not Orbax's CheckpointManager: it would move each state from STEP to STEP/default.
 class Checkpoints:
     """A folder of checkpoints. A save is atomic, and nothing is deleted until it is complete."""
 
     def __init__(self, folder: str | Path) -> None:
+        if url := re.match(r"([A-Za-z][\w+.-]+):[/\\]", str(folder)):
+            raise CheckpointError(
+                f"{url[1]}:// starts a URL, and runs are kept only in folders. "
+                "Give a local or mounted path."
+            )
         self.folder = Path(folder).resolve()
+        self._opened: dict[int, dict[str, Any]] = {}
+        self._saving: tuple[Any, Path, set[int] | None] | None = None
 
     @property
     def averages(self) -> "Checkpoints":
@@ -70,19 +118,43 @@ class Checkpoints:
         return Checkpoints(self.folder / "average")
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+        try:  # Not `glob`, which takes a folder that it cannot read for an empty one.
+            return sorted(int(path.name) for path in self.folder.iterdir() if path.name.isdecimal())
+        except FileNotFoundError:
+            return []
 
-    def save(self, state: State, selection: Selection) -> None:
-        """Empty arrays are left out, because Orbax refuses them."""
-        path = self.folder / str(int(state.step))
-        contents = {_name(at): leaf for at, leaf in jax.tree.leaves_with_path(state) if leaf.size}
+    def save(self, state: State, selection: Selection, keep: Iterable[int] | None = None) -> None:
+        """Starts a save in the background, which `wait` or the next save ends.
+
+        With `keep`, that then deletes all checkpoints but this one and those steps.
+        """
+        self.wait()
+        ocp, step = _orbax(), int(state.step)
+        leaves = jax.tree.leaves_with_path(state)
+        contents = {_name(at): leaf for at, leaf in leaves if leaf.size}  # Orbax refuses empties.
         contents |= {
             "format_version": FORMAT_VERSION,
             "selection.step": int(selection.step),
             "selection.score": float(selection.score),
         }
+        options = ocp.AsyncOptions(create_directories_asynchronously=False)
+        writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), async_options=options)
+        path = self.folder / str(step)
+        self._writing(path, lambda: writer.save(path, contents | {"checksum": _checksum(contents)}))
+        self._saving = writer, path, None if keep is None else {step, *keep}
+
+    def wait(self) -> None:
+        """Returns once the latest save is on the disk, or raises why it is not."""
+        if self._saving:
+            (writer, path, keep), self._saving = self._saving, None
+            self._writing(path, writer.wait_until_finished)
+            if keep:
+                self._rename(lambda step: step not in keep, "discarded")
+                self._sweep_up()
+
+    def _writing(self, path: Path, action: Callable[[], object]) -> None:
         try:
-            _orbax().PyTreeCheckpointer().save(path, contents | {"checksum": _checksum(contents)})
+            action()
         except (OSError, ValueError) as error:  # A full disk is a ValueError to TensorStore.
             self._sweep_up()
             cause = "The disk is full." if "RESOURCE_EXHAUSTED" in str(error) else _cause(error)
@@ -91,49 +163,53 @@ class Checkpoints:
             ) from error
 
     def save_alone(self, state: State) -> None:
-        """In place of all others, which go only once this one is whole."""
+        """Saves in place of all others, which go only once this one is whole."""
         step = int(state.step)
-        if step in self.steps():
-            with contextlib.suppress(DamagedCheckpointError):
-                self._read(step)
-                return
-        self._set_aside_after(step - 1)
-        self.save(state, Selection())
-        self.keep_only(step)
+
+        def is_saved() -> bool:
+            try:
+                return step in self.steps() and bool(self._read(step))
+            except DamagedCheckpointError:
+                return False
+
+        if not self._agreed(is_saved):
+            self._set_aside_after(step - 1)
+            self.save(state, Selection(), keep=())
+            self.wait()
 
     def _sweep_up(self) -> None:
         for pattern in _LEFTOVERS if hosts.is_first() else ():
             for path in self.folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _rename(self, steps: set[int], suffix: str) -> None:
+    def _rename(self, chosen: Callable[[int], bool], suffix: str) -> None:
         """Renaming is atomic, so a kill never leaves half of a checkpoint under its number."""
-        hosts.from_all(None)
-        for step in steps if hosts.is_first() else ():
+        for step in filter(chosen, self.steps()) if hosts.is_first() else ():
             shutil.rmtree(self.folder / f"{step}.{suffix}", ignore_errors=True)
             (self.folder / str(step)).rename(self.folder / f"{step}.{suffix}")
-        hosts.from_all(None)
 
-    def keep_only(self, *steps: int) -> None:
-        self._rename(set(self.steps()) - set(steps), "discarded")
-        self._sweep_up()
+    def _agreed(self, decide: Callable[[], T], key: Callable[[T], object] = bool) -> T:
+        """What every host decides. If one fails or differs, all stop before anything is changed."""
+        first, *others = hosts.from_all_or_raise(decide)
+        if any(key(other) != key(first) for other in others):
+            raise CheckpointError(
+                f"The hosts read different checkpoints in {self.folder}, so it is left as it is. "
+                "Check their file systems, and try again."
+            )
+        return first
 
     def _read(self, step: int) -> dict[str, Any]:
-        ocp, path = _orbax(), self.folder / str(step)
-        try:
-            names = ocp.PyTreeCheckpointer().metadata(path).item_metadata.tree
-            as_numpy = dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray))
-            saved = ocp.PyTreeCheckpointer().restore(path, restore_args=as_numpy)
-            version = saved["format_version"]
-        except Exception as error:  # Orbax raises a bare Exception for a damaged file.
-            raise DamagedCheckpointError(
-                f"The checkpoint {path} is damaged: {_cause(error)}"
-            ) from error
-        if version > FORMAT_VERSION:
-            raise CheckpointError(f"The checkpoint {path} needs a newer release of idag-jax.")
-        if version > 1 and saved.get("checksum") != _checksum(saved):
-            raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its checksum differs.")
-        return saved
+        """The checkpoint's contents, which stay in memory until `forget`."""
+        if step not in self._opened:
+            try:
+                self._opened[step] = _load(self.folder / str(step))
+            except CheckpointError:  # A fault that passes can look just like damage.
+                self._opened[step] = _load(self.folder / str(step))
+        return self._opened[step]
+
+    def forget(self) -> None:
+        """Frees the memory of what has been read."""
+        self._opened.clear()
 
     def selection(self, step: int) -> Selection:
         saved = self._read(step)
@@ -154,8 +230,10 @@ class Checkpoints:
         return None, []
 
     def step_to_resume(self, warn: Callable[[str], object]) -> int | None:
-        """The last usable one. Damaged later ones are set aside, aloud."""
-        step, problems = self.last_usable()
+        """The last step that all hosts can use. Damaged later ones are set aside, aloud."""
+        if not hosts.share(self.folder):
+            raise CheckpointError(f"{self.folder} is not a folder that all the hosts share.")
+        step, problems = self._agreed(self.last_usable, key=lambda found: (found[0], len(found[1])))
         if step is not None and problems:
             warn(problems[0])
             self._set_aside_after(step)
@@ -163,7 +241,7 @@ class Checkpoints:
 
     def _set_aside_after(self, step: int) -> None:
         """Frees later steps to be saved again. Their files stay, as `STEP.damaged`."""
-        self._rename({later for later in self.steps() if later > step}, "damaged")
+        hosts.from_all_or_raise(lambda: self._rename(lambda later: later > step, "damaged"))
 
     def restore(self, step: int, like: State) -> State:
         """The leaves that `like` has, from the checkpoint at `step`, as NumPy arrays."""

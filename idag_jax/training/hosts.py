@@ -4,12 +4,18 @@ Every process must make the same calls in the same order.
 """
 
 import pickle
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 T = TypeVar("T")
+
+_SECONDS_TO_APPEAR = 10.0  # A network file system may be slow to show a new file.
 
 
 def is_first() -> bool:
@@ -32,6 +38,42 @@ def from_all(value: T) -> list[T]:
     sizes = process_allgather(np.array(len(own)))
     padded = process_allgather(np.pad(own, (0, (1 << int(sizes.max()).bit_length()) - len(own))))
     return [pickle.loads(row[:size].tobytes()) for row, size in zip(padded, sizes, strict=True)]
+
+
+def from_all_or_raise(action: Callable[[], T]) -> list[T]:
+    """Every process's result. One's `OSError` or `ValueError` is raised in all, so none hangs."""
+    outcome: Any
+    try:
+        outcome = action()
+    except (OSError, ValueError) as error:
+        outcome = error
+    outcomes = from_all(outcome)
+    for each in (outcome, *outcomes):
+        if isinstance(each, Exception):
+            raise each
+    return outcomes
+
+
+def share(folder: Path) -> bool:
+    """Whether all processes see the same `folder`. The first makes it, and leaves a sign in it."""
+    if jax.process_count() == 1:
+        return True
+    sign = folder / from_all(f".shared-{uuid.uuid4().hex}")[0]
+
+    def leave() -> None:
+        if is_first():
+            folder.mkdir(parents=True, exist_ok=True)
+            sign.touch()
+
+    from_all_or_raise(leave)
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not all(seen := from_all_or_raise(sign.exists)):
+        if any(from_all(time.monotonic() > deadline)):
+            break
+        time.sleep(0.1)
+    if is_first():
+        sign.unlink()
+    return all(seen)
 
 
 def joined(parts: list[Any]) -> Any:

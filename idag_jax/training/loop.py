@@ -1,5 +1,6 @@
 """The training loop, for any algorithm and any source of batches."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -155,7 +156,9 @@ class _Loop:
         validates = any(monitor.trial.validate for monitor in self.monitors)
         saves = any(monitor.checkpoints for monitor in self.monitors)
         window: list[Taken] = []
-        with deferred_stops(saves) as received:
+        with deferred_stops(saves) as received, contextlib.ExitStack() as at_the_end:
+            for checkpoints in filter(None, (monitor.checkpoints for monitor in self.monitors)):
+                at_the_end.callback(checkpoints.wait)
             for batches, last in self.chunks(stream, step, stepper.most_steps):
                 if self.full_pass and (step % every == 0 if every else step == 0):
                     states = self.changed(states, self.refit)

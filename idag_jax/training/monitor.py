@@ -43,7 +43,7 @@ class Trial:
 
     state: State | None = None
     validate: Callable[[State], float] | None = None
-    checkpoint_dir: str | Path | None = None
+    checkpoint_dir: str | Path | Checkpoints | None = None
     log: Callable[[Record], None] | None = None
     hyper: dict[str, float] | None = None
     """Replaces these of a new state's numbers."""
@@ -55,7 +55,7 @@ class Monitor:
     def __init__(self, trial: Trial, layout: Layout, valley: swad.SwadConfig | None) -> None:
         self.trial, self.layout, self.valley = trial, layout, valley
         folder = trial.checkpoint_dir
-        self.checkpoints = None if folder is None else Checkpoints(folder)
+        self.checkpoints = folder if isinstance(folder, Checkpoints | None) else Checkpoints(folder)
         self.history: list[Record] = []
         self.selected: State | None = None
         self.selection = self._saved_selection = Selection()
@@ -69,7 +69,9 @@ class Monitor:
             self.selected = self.layout.replicate(
                 self.checkpoints.restore(self.selection.step, like)
             )
-        return self.layout.replicate(self.checkpoints.restore(step, like))
+        state = self.checkpoints.restore(step, like)
+        self.checkpoints.forget()
+        return self.layout.replicate(state)
 
     def record(self, step: int, metrics: dict[str, NDArray[Any]]) -> None:
         """`metrics` has a row for each step since the last record."""
@@ -115,9 +117,8 @@ class Monitor:
         step = int(state.step)
         if self.selected is not None and self._saved_step < self.selection.step < step:
             self.checkpoints.save(self.selected, self.selection)
-        self.checkpoints.save(state, self.selection)
-        earlier = self._saved_step, self._saved_selection.step
-        self.checkpoints.keep_only(step, self.selection.step, *earlier)
+        keep = self.selection.step, self._saved_step, self._saved_selection.step
+        self.checkpoints.save(state, self.selection, keep)
         self._saved_step, self._saved_selection = step, self.selection
 
     def result(

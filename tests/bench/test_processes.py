@@ -98,12 +98,23 @@ def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(start, idag,
     assert saved(run)["extra.lagrangian.multiplier"] > 0
 
 
-def test_two_processes_and_two_devices_equal_one(start, idag, tmp_path):
+@pytest.fixture
+def coordinator():
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("Gloo would listen on this machine's own address, which is not loopback")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        coordinator = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
+        return f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
+
+
+def test_hosts_that_share_no_folder_are_refused_before_training(start, coordinator, tmp_path):
+    pair = [start(f"own{i}", "--algorithm=erm", coordinator, f"--process={i}/2") for i in (0, 1)]
+    for process in pair:
+        assert "Error: The hosts do not share" in finished(process, 1)[1]
+    assert not list(tmp_path.glob("own*"))
+
+
+def test_two_processes_and_two_devices_equal_one(start, idag, coordinator, tmp_path):
     arguments = ("--algorithm=idag-drift", "--set=drift.bottleneck=4", "--set=learning_rate=1e-4")
     arguments += ("--steps=20",)
     finished(start("one", *arguments))

@@ -98,7 +98,9 @@ def test_a_tfds_download_that_failed_is_finished_or_refused(tmp_path):
         def _info(self):
             label = tfds.features.ClassLabel(names=["dark", "light"])
             features = {"image": tfds.features.Image(shape=(8, 8, 3)), "label": label}
-            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
 
         def _split_generators(self, _):
             if self.builder_config.name in unreachable:

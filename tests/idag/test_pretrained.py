@@ -99,7 +99,9 @@ def test_weights_that_cannot_be_used_are_explained(tiny_backbones, tiny_weights,
         ("vit-base", {"depth": 3}, "vit.encoder.layer.2"),
     ],
 )
-def test_a_deeper_networks_weights_are_refused(tiny_backbones, monkeypatch, tmp_path, name, deeper, tensor):
+def test_a_deeper_networks_weights_are_refused(
+    tiny_backbones, monkeypatch, tmp_path, name, deeper, tensor
+):
     monkeypatch.setitem(TINY, name, TINY[name].clone(**deeper))
     path = write_tiny_weights(name, tmp_path / "deeper.safetensors")
     with pytest.raises(WeightsError, match=f"deeper.*such as {tensor}"):
@@ -118,7 +120,9 @@ def test_a_head_and_counters_may_be_left_over(tiny_backbones, tiny_weights, tmp_
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_weights_are_asked_for_by_commit(name, monkeypatch):
     asked = []
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda **file: asked.append(file))
+    monkeypatch.setattr(
+        huggingface_hub, "try_to_load_from_cache", lambda **file: asked.append(file)
+    )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda **file: file["revision"])
     downloaded = str(find_weights(PUBLISHED[name].repository))
     assert re.fullmatch("[0-9a-f]{40}", downloaded)

@@ -3,11 +3,14 @@ import functools
 import os
 import shutil
 import signal
+import threading
 
+import numpy as np
 import orbax.checkpoint
 import pytest
 
 import idag_jax
+from idag_bench import load_run
 from idag_jax import Classification, NonFiniteError
 from idag_jax.backbones import MLP
 from idag_jax.training.checkpoint import CheckpointError, Checkpoints
@@ -49,15 +52,99 @@ def test_a_damaged_last_checkpoint_leaves_the_one_before(tmp_path, damage):
     assert (tmp_path / "9.damaged").is_dir()
 
 
+def failing(monkeypatch, error, times):
+    """Has the next reads of a checkpoint raise. Gives the list of the steps that are read."""
+    restore, read = orbax.checkpoint.PyTreeCheckpointHandler.restore, []
+
+    def flaky(self, path, **options):
+        read.append(int(path.name))
+        if len(read) <= times:
+            raise error
+        return restore(self, path, **options)
+
+    monkeypatch.setattr(orbax.checkpoint.PyTreeCheckpointHandler, "restore", flaky)
+    return read
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOENT])
+def test_a_passing_read_error_loses_nothing(tmp_path, monkeypatch, code):
+    fit(stream(), steps=6, checkpoint_dir=tmp_path)
+    failing(monkeypatch, OSError(code, os.strerror(code)), times=1)
+    assert fit(stream(), steps=6, checkpoint_dir=tmp_path).history == []
+    assert names(tmp_path) == ["3", "6"]
+
+
+def test_a_lasting_read_error_stops_the_run_and_renames_nothing(tmp_path):
+    fit(stream(), steps=6, checkpoint_dir=tmp_path)
+    for path in (largest_file(tmp_path / "6"), tmp_path / "6" / "manifest.ocdbt"):
+        path.rename(tmp_path / "away")
+        path.symlink_to(path)  # A link to itself cannot be opened, even by root.
+        with pytest.raises(CheckpointError, match="6 could not be read"):
+            fit(stream(), steps=9, checkpoint_dir=tmp_path)
+        (tmp_path / "away").replace(path)
+        assert names(tmp_path) == ["3", "6"]
+
+
+@pytest.mark.parametrize(
+    ("others", "message"), [((6, []), "read different"), (CheckpointError("no disk"), "no disk")]
+)
+def test_no_host_sets_a_checkpoint_aside_alone(tmp_path, monkeypatch, others, message):
+    fit(stream(), steps=6, checkpoint_dir=tmp_path)
+    flip_a_bit(tmp_path / "6")
+    monkeypatch.setattr("idag_jax.training.hosts.from_all", lambda own: [own, others])
+    with pytest.raises(CheckpointError, match=message):
+        fit(stream(), steps=9, checkpoint_dir=tmp_path)
+    assert names(tmp_path) == ["3", "6"]
+
+
+def test_resuming_and_opening_read_each_checkpoint_once(idag, tmp_path, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    np.savez(tmp_path / "a.npz", x=x, y=x[:, 0] > 0)
+    train = ("train", "--data", tmp_path / "a.npz", "--algorithm=erm", "--out", tmp_path / "run")
+    assert idag(*train, "--steps=2").code == 0
+    read = failing(monkeypatch, None, times=0)
+    load_run(tmp_path / "run")
+    assert read == [2]
+    assert "Resuming at step 2" in idag(*train, "--steps=4").err
+    assert read == [2, 2]
+
+
+def test_training_goes_on_during_a_save(tmp_path, monkeypatch):
+    finalize, went_on = orbax.checkpoint.PyTreeCheckpointHandler.finalize, threading.Event()
+
+    def held(self, path):
+        assert went_on.wait(60)
+        finalize(self, path)
+
+    def validate(state):
+        if state.step == 5:
+            went_on.set()
+        return float(state.step)
+
+    monkeypatch.setattr(orbax.checkpoint.PyTreeCheckpointHandler, "finalize", held)
+    fit(stream(), steps=6, checkpoint_dir=tmp_path, validate=validate, validate_every=5)
+    assert names(tmp_path) == ["3", "6"]
+    like = fit(stream(), steps=3).state
+    assert_trees_equal(Checkpoints(tmp_path).restore(3, like), like)
+
+
+def test_a_url_is_no_checkpoint_folder():
+    with pytest.raises(CheckpointError, match="made-up:// starts a URL"):
+        fit(stream(), steps=1, checkpoint_dir="made-up://bucket/run")
+
+
 def test_a_full_disk_leaves_the_checkpoint_before(tmp_path, monkeypatch):
     fit(stream(), steps=3, checkpoint_dir=tmp_path)
 
-    def full(self, path, contents):
-        path.with_name(f"{path.name}.orbax-checkpoint-tmp").mkdir()
+    def full(self, path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(orbax.checkpoint.PyTreeCheckpointer, "save", full)
+        patch.setattr(orbax.checkpoint.PyTreeCheckpointHandler, "finalize", full)
         with pytest.raises(CheckpointError, match=r"are intact.*No space left"):
             fit(stream(), steps=9, checkpoint_dir=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["3"]

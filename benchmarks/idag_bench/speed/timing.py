@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.console import say, show_table
-from idag_bench.files import write_json
+from idag_bench.files import refuse_url, write_json
 from idag_bench.process import reuse_memory
 from idag_data import InputError
 
@@ -62,6 +62,8 @@ def has_torch() -> bool:
 
 
 def check_writable(json_path: Path | None) -> None:
+    if json_path:
+        refuse_url(json_path)
     if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
         raise InputError(f"--json must name a file in a folder that exists, not {json_path}.")
 
