@@ -15,6 +15,7 @@ import numpy as np
 
 from idag_jax.training import hosts
 from idag_jax.training.contract import State
+from idag_jax.training.optimizer import injected
 
 FORMAT_VERSION = 2
 
@@ -245,7 +246,9 @@ class Checkpoints:
 
     def restore(self, step: int, like: State) -> State:
         """The leaves that `like` has, from the checkpoint at `step`, as NumPy arrays."""
-        saved = self._read(step)
+        # Not every release kept the numbers of a nested optimiser in `hyper`.
+        saved = {f"hyper.{name}": np.asarray(v) for name, v in injected(like.opt_state).items()}
+        saved |= self._read(step)
 
         def leaf_at(path: Any, leaf: Any) -> Any:
             value = saved.get(_name(path)) if leaf.size else np.zeros(leaf.shape, leaf.dtype)

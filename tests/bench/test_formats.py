@@ -67,3 +67,29 @@ def test_version_1_views_still_pair_with_their_images():
     viewed = with_views(dataset, ROOT / "tests/fixtures/views-format-1/views", ["photo"], None)
     (view,) = viewed.domains["photo"].views.values()
     assert view.pixels().shape == (2, 8, 8, 3)
+
+
+def test_a_version_2_run_with_settings_that_it_never_read_scores_as_it_did_and_continues(run, idag):
+    run = shutil.copytree(ROOT / "tests/fixtures/run-format-2", Path("second"))
+    stored = json.loads((run / "result.json").read_text())
+    idag("evaluate", run, "--data", "patients.csv", "--json", "again.json")
+    again = json.loads(Path("again.json").read_text())["scores"]["Hungary"]
+    assert again["loss"] == pytest.approx(stored["test_loss"], rel=1e-4)
+    outcome = idag(
+        *("train", "--data=patients.csv", "--label=num", "--positive=>0", "--domain=dataset"),
+        *("--ignore=id", "--test-domain=Hungary", "--algorithm=idag+rice", "--out", run),
+        *("--views=resample:chol", "--set=model.widths=4", "--set=weight_decay=1e-3", "--steps=60"),
+    )
+    assert (outcome.code, "Resuming at step 50" in outcome.err) == (0, True)
+
+
+def test_a_version_1_discovery_serves_as_the_truth_of_a_new_one(run, idag):
+    stored = ROOT / "tests/fixtures/discovery-format-1"
+    outcome = idag(
+        *("discover", "patients.csv", "--domain=dataset", "--ignore=id", "--ignore=cp"),
+        *("--target=num", "--bootstrap=0", "--truth", stored / "edges.csv", "--out=new"),
+    )
+    old, new = (json.loads((each / "discovery.json").read_text()) for each in (stored, Path("new")))
+    assert (outcome.code, old.keys() - new.keys()) == (0, set())
+    assert new["target"]["parents"] == old["target"]["parents"] == ["age"]
+    assert new["comparison"]["distance"] == 0

@@ -92,6 +92,15 @@ def test_rates_injected_inside_a_chain_are_set_each_by_its_own_name():
     assert optax.tree.norm(optax.tree.sub(after.params, state.params)) > 0.01
 
 
+def test_a_checkpoint_without_a_nested_rate_in_hyper_resumes(tmp_path):
+    optimizer = optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(0.1))
+    algorithm = idag_jax.erm(MLP(()), task=TASK, optimizer=optimizer)
+    released = start(algorithm).replace(hyper={"supervised_weight": np.float32(1)})
+    fit(algorithm, stream(), steps=2, state=released, checkpoint_dir=tmp_path)
+    resumed = fit(algorithm, stream(), steps=4, checkpoint_dir=tmp_path)
+    assert_trees_equal(resumed.state.params, fit(algorithm, stream(), steps=4).state.params)
+
+
 @pytest.mark.parametrize(("supervise", "share"), [("inputs", 0), ("both", 0.5), ("views", 1)])
 def test_the_supervised_weight_covers_the_views_too(supervise, share):
     config = rice_jax.RiceConfig(consistency_weight=0, supervise=supervise)
