@@ -11,10 +11,10 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from idag_jax import Algorithm, erm
-from idag_jax.numerics import masked_mean
-from idag_jax.tasks import Task
-from idag_jax.training.config import check_fields
-from idag_jax.training.contract import Batch, ExtraLoss, Forward, Hyper, Metrics
+from idag_jax.core.config import check_fields
+from idag_jax.core.contract import Batch, ExtraLoss, Forward, Hyper, Metrics
+from idag_jax.core.numerics import masked_mean
+from idag_jax.core.tasks import Task
 from rice_jax.consistency import consistency_loss
 
 Transformation = Callable[[PRNGKeyArray, Array], Array]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Bool, Float, Scalar
 
-from idag_jax.numerics import masked_mean, norm
+from idag_jax.core.numerics import masked_mean, norm
 
 
 def consistency_loss(

@@ -13,10 +13,10 @@ import rice_jax
 from idag_bench.config import RunConfig
 from idag_jax.backbones import MLP, ConvNet, pretrained
 from idag_jax.backbones.pretrained import PUBLISHED
-from idag_jax.tasks import Task
-from idag_jax.training.config import hyper_fields
-from idag_jax.training.optimizer import coupled_adam
-from idag_jax.training.step import first_hyper
+from idag_jax.core.config import hyper_fields
+from idag_jax.core.optimizer import coupled_adam
+from idag_jax.core.step import first_hyper
+from idag_jax.core.tasks import Task
 from rice_jax.algorithm import Transformation
 
 BACKBONES = ("linear", "mlp", "convnet", *PUBLISHED)

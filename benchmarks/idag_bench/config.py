@@ -25,7 +25,7 @@ from idag_jax import (
     SwadConfig,
     VrexConfig,
 )
-from idag_jax.training.config import check_fields
+from idag_jax.core.config import check_fields
 from rice_jax import RiceConfig
 
 Settings = dict[str, Any]

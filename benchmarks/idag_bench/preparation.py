@@ -17,7 +17,7 @@ from idag_data import Examples, InputError, Split
 from idag_data.dataset import Rows
 from idag_data.encoding import Encoding
 from idag_jax import Classification, Regression
-from idag_jax.tasks import Task
+from idag_jax.core.tasks import Task
 
 
 @dataclass(frozen=True)

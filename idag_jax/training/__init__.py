@@ -1,1 +1,1 @@
-"""The Algorithm contract, and all that works on any algorithm that keeps it."""
+"""The training loop, with its sharding, checkpoints, weight averaging and scores."""

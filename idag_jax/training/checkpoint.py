@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from idag_jax.core.contract import State
+from idag_jax.core.optimizer import injected
 from idag_jax.training import hosts
-from idag_jax.training.contract import State
-from idag_jax.training.optimizer import injected
 
 FORMAT_VERSION = 2
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts
-from idag_jax.training.contract import Algorithm, Batch, State
 from idag_jax.training.scores import scores
 from idag_jax.training.sharding import Layout
 

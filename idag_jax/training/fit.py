@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from idag_jax.training.contract import Algorithm, State
+from idag_jax.core.contract import Algorithm, State
 from idag_jax.training.loop import Batches, Plan, fit_together
 from idag_jax.training.monitor import FitResult, NonFiniteError, Record, Trial
 from idag_jax.training.refit import Pass

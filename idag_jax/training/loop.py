@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts
 from idag_jax.training.checkpoint import CheckpointError
-from idag_jax.training.contract import Algorithm, Batch, State
 from idag_jax.training.monitor import FitResult, Monitor, NonFiniteError, Trial
 from idag_jax.training.refit import Pass, refitted
 from idag_jax.training.sharding import Layout

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts, swad
 from idag_jax.training.checkpoint import Checkpoints, Selection
-from idag_jax.training.contract import Algorithm, Batch, State
 from idag_jax.training.refit import Pass, refitted
 from idag_jax.training.sharding import Layout
 from idag_jax.training.stepper import copied

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts
-from idag_jax.training.contract import Algorithm, Batch, State
 from idag_jax.training.sharding import Layout
 
 Pass = Callable[[], Iterable[Batch]]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logsumexp, softmax
 
-from idag_jax.tasks import Classification, Task
+from idag_jax.core.tasks import Classification, Task
 
 Floats = NDArray[np.float64]
 Interval = tuple[float, float]

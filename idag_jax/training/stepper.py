@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from idag_jax.core.contract import Algorithm, Batch, Metrics, State
 from idag_jax.training import swad
-from idag_jax.training.contract import Algorithm, Batch, Metrics, State
 from idag_jax.training.sharding import Layout
 
 _MOST_STEPS_IN_A_DISPATCH = 10

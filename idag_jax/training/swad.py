@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Scalar
 
+from idag_jax.core.config import check_fields
+from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts
-from idag_jax.training.config import check_fields
-from idag_jax.training.contract import Algorithm, Batch, State
 from idag_jax.training.sharding import Layout
 
 

@@ -9,8 +9,8 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax import Algorithm, Regression, State
-from idag_jax.training.config import check_fields, hyper_fields
-from idag_jax.training.contract import Batch, Metrics
+from idag_jax.core.config import check_fields, hyper_fields
+from idag_jax.core.contract import Batch, Metrics
 from rice_jax.cyclegan.networks import Discriminator, Generator
 from rice_jax.cyclegan.pool import Pool, exchange
 

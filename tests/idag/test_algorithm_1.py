@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 import idag_jax
 from idag_jax import Classification, IdagConfig, dag
 from idag_jax.backbones import MLP
-from idag_jax.model import Linear
+from idag_jax.core.model import Linear
 from tests.support import CLASSES, DOMAINS, INPUTS, assert_trees_close, make_batch, stream
 
 

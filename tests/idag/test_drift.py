@@ -6,8 +6,8 @@ import pytest
 import idag_jax
 from idag_bench.synthetic import flipping_effects
 from idag_jax import Classification, Regression, evaluate, fit
+from idag_jax.algorithms.idag.drift_directions import ClassMoments, find_drift
 from idag_jax.backbones import MLP
-from idag_jax.drift_directions import ClassMoments, find_drift
 from tests.support import assert_trees_close
 
 

@@ -2,14 +2,17 @@ import numpy as np
 import pytest
 
 import idag_jax
-from idag_jax import Classification, IdagConfig, features
+from idag_jax import Classification, IdagConfig
+from idag_jax.algorithms.idag import solved_graph
 from idag_jax.backbones import MLP
 from idag_jax.dag.discovery.scores import least_squares
 
 
 def score(A, z, label):
     rows = np.column_stack([z, label, np.ones(len(z))])
-    return features._least_squares(A, *features._standardised(rows.T @ rows, z.shape[1])[:2])
+    return solved_graph._least_squares(
+        A, *solved_graph._standardised(rows.T @ rows, z.shape[1])[:2]
+    )
 
 
 def test_the_score_is_eq_30_for_two_classes_and_ignores_the_order_of_more(x64):

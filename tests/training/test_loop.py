@@ -13,8 +13,8 @@ from scipy.special import logsumexp
 import idag_jax
 from idag_jax import Classification, NonFiniteError, evaluate, fit
 from idag_jax.backbones import MLP
+from idag_jax.core.optimizer import coupled_adam
 from idag_jax.training.checkpoint import CheckpointError, Checkpoints
-from idag_jax.training.optimizer import coupled_adam
 from tests.support import CLASSES, ROOT, assert_trees_equal, make_batch, stream
 
 erm = functools.partial(idag_jax.erm, MLP((4,)), task=Classification(CLASSES))

@@ -9,7 +9,7 @@ import idag_jax
 import rice_jax
 from idag_jax import Classification, ErmConfig, IdagConfig, fit
 from idag_jax.backbones import MLP
-from idag_jax.training.optimizer import coupled_adam
+from idag_jax.core.optimizer import coupled_adam
 from tests.support import (
     CLASSES,
     Awkward,

@@ -13,7 +13,7 @@ from idag_bench.report.tables import Table
 from idag_data import Dataset, Examples
 from idag_data.views.learned import LearnedViews
 from idag_jax.backbones import ConvNet
-from idag_jax.training.optimizer import coupled_adam
+from idag_jax.core.optimizer import coupled_adam
 
 _JUDGED = 5000
 

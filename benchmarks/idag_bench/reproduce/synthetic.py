@@ -10,7 +10,7 @@ from idag_bench.report.tables import Table, spread
 from idag_bench.reproduce.parts import Parts
 from idag_bench.synthetic import LABEL, LABEL_SETTINGS, cause_label_effect
 from idag_jax import learn_dag
-from idag_jax.training.config import check_fields
+from idag_jax.core.config import check_fields
 
 _METHODS = ("regression", "least-squares", "invariance")
 

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from idag_bench.progress import counting
 from idag_bench.report.tables import Table
 from idag_bench.reproduce.parts import Parts
-from idag_jax.training.config import check_fields
+from idag_jax.core.config import check_fields
 from rice_jax import consistency_loss
 
 Triangles = Float[Array, "rows 2 2"]

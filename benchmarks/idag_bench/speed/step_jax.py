@@ -14,7 +14,7 @@ from idag_bench.speed.timing import (
     peak_megabytes,
 )
 from idag_jax.backbones import MLP, ConvNet, pretrained
-from idag_jax.training.optimizer import coupled_adam
+from idag_jax.core.optimizer import coupled_adam
 from idag_jax.training.sharding import Layout
 from idag_jax.training.stepper import Stepper, copied
 

@@ -6,7 +6,7 @@ import jax
 
 from idag_bench.config import RunConfig
 from idag_jax import Algorithm
-from idag_jax.training.contract import Batch
+from idag_jax.core.contract import Batch
 from idag_jax.training.sharding import Layout
 from idag_jax.training.stepper import Stepper, copied, stack
 

@@ -27,9 +27,9 @@ from idag_data.images import ImageFiles
 from idag_data.passes import input_batches
 from idag_data.splits import roles
 from idag_data.views.learned import FORMAT_VERSION, LearnedViews, inputs_digest
+from idag_jax.core.config import check_fields
 from idag_jax.training import hosts
 from idag_jax.training.checkpoint import Checkpoints
-from idag_jax.training.config import check_fields
 from idag_jax.training.evaluate import predict_all
 from rice_jax.cyclegan import CycleGanConfig, cyclegan
 

@@ -13,15 +13,15 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax import dag
-from idag_jax.algorithm import IdagConfig, IdagMethod
+from idag_jax.algorithms.idag.learned_graph import IdagConfig, IdagMethod
+from idag_jax.algorithms.idag.prototypes import class_members
+from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, State
+from idag_jax.core.model import Featurizer
+from idag_jax.core.step import Features, Head, Outcome, assemble, features_in_use
+from idag_jax.core.tasks import Classification, Task
 from idag_jax.dag.discovery.scores import residual_variances
 from idag_jax.dag.discovery.solver import solve
 from idag_jax.dag.expm import Matrix
-from idag_jax.model import Featurizer
-from idag_jax.prototypes import class_members
-from idag_jax.tasks import Classification, Task
-from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, State
-from idag_jax.training.step import Features, Head, Outcome, assemble, features_in_use
 
 _ITERATIONS = 10
 _TOLERANCE = 1e-3

@@ -7,7 +7,7 @@ from typing import Any
 import flax.struct
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
-from idag_jax.tasks import Task
+from idag_jax.core.tasks import Task
 
 Batch = Mapping[str, Any]
 """`x` and, where they apply, `y`, `mask`, `views` and `view_mask`, each [batch, domain, ...]."""

@@ -8,7 +8,7 @@ import jax
 import optax
 from jaxtyping import Array, Scalar
 
-from idag_jax.training.contract import Hyper
+from idag_jax.core.contract import Hyper
 
 
 def _is_weight(path: jax.tree_util.KeyPath, leaf: Array) -> bool:

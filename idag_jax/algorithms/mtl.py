@@ -7,12 +7,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.baselines.erm import ErmConfig, LinearHead
-from idag_jax.model import Featurizer
-from idag_jax.numerics import masked_mean
-from idag_jax.tasks import Task
-from idag_jax.training.contract import Algorithm, Batch, State
-from idag_jax.training.step import Features, Head, Outcome, Shared, assemble
+from idag_jax.algorithms.erm import ErmConfig, LinearHead
+from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.model import Featurizer
+from idag_jax.core.numerics import masked_mean
+from idag_jax.core.step import Features, Head, Outcome, Shared, assemble
+from idag_jax.core.tasks import Task
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Scalar, ScalarLike
 
-from idag_jax.numerics import masked_mean
-from idag_jax.prototypes import Members, is_seen
+from idag_jax.algorithms.idag.prototypes import Members, is_seen
+from idag_jax.core.numerics import masked_mean
 
 
 def contrastive_loss(

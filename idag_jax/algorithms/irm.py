@@ -6,13 +6,13 @@ from typing import Unpack
 import flax.linen as nn
 import jax
 
-from idag_jax.baselines.annealing import Annealed, annealed_outcome
-from idag_jax.baselines.erm import LinearHead
-from idag_jax.model import Featurizer
-from idag_jax.numerics import masked_mean
-from idag_jax.tasks import Task
-from idag_jax.training.contract import Algorithm, Batch, State
-from idag_jax.training.step import Features, Outcome, Shared, assemble
+from idag_jax.algorithms.annealing import Annealed, annealed_outcome
+from idag_jax.algorithms.erm import LinearHead
+from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.model import Featurizer
+from idag_jax.core.numerics import masked_mean
+from idag_jax.core.step import Features, Outcome, Shared, assemble
+from idag_jax.core.tasks import Task
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Scalar
 
-from idag_jax.baselines.erm import ErmConfig
-from idag_jax.training.contract import State
-from idag_jax.training.step import Outcome
+from idag_jax.algorithms.erm import ErmConfig
+from idag_jax.core.contract import State
+from idag_jax.core.step import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
-from idag_jax.numerics import normalize
-from idag_jax.tasks import Classification, Task
-from idag_jax.training.contract import Batch
+from idag_jax.core.contract import Batch
+from idag_jax.core.numerics import normalize
+from idag_jax.core.tasks import Classification, Task
 
 Members = Float[Array, "batch domain classes"]
 """1 where an example belongs to a class. A masked example belongs to none."""

@@ -12,10 +12,8 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax import dag
-from idag_jax.contrastive import contrastive_loss
-from idag_jax.model import Featurizer, check_width, init_linear
-from idag_jax.numerics import masked_mean, norm, normalize
-from idag_jax.prototypes import (
+from idag_jax.algorithms.idag.contrastive import contrastive_loss
+from idag_jax.algorithms.idag.prototypes import (
     Prototypes,
     class_mean_code,
     class_members,
@@ -24,10 +22,12 @@ from idag_jax.prototypes import (
     num_prototypes,
     update_prototypes,
 )
-from idag_jax.tasks import Task
-from idag_jax.training.config import Config
-from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, Metrics, State
-from idag_jax.training.step import Features, Head, Outcome, assemble
+from idag_jax.core.config import Config
+from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Metrics, State
+from idag_jax.core.model import Featurizer, check_width, init_linear
+from idag_jax.core.numerics import masked_mean, norm, normalize
+from idag_jax.core.step import Features, Head, Outcome, assemble
+from idag_jax.core.tasks import Task
 
 Mask = Float[Array, " features"]
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
-from idag_jax.numerics import masked_mean
-from idag_jax.tasks import Classification, Task
-from idag_jax.training import collectives
-from idag_jax.training.config import Config, hyper_fields
-from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, Metrics, State
-from idag_jax.training.optimizer import coupled_adam, injected, with_hyper, without_moments
+from idag_jax.core import collectives
+from idag_jax.core.config import Config, hyper_fields
+from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Metrics, State
+from idag_jax.core.numerics import masked_mean
+from idag_jax.core.optimizer import coupled_adam, injected, with_hyper, without_moments
+from idag_jax.core.tasks import Classification, Task
 
 Features = Float[Array, "batch domain features"]
 Head = Callable[[Array], Array]

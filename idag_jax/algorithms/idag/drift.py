@@ -17,13 +17,19 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.baselines.erm import ErmConfig, LinearHead
-from idag_jax.drift_directions import ClassMoments, Cleaning, Floats, find_drift, no_cleaning
-from idag_jax.model import Featurizer, Linear, check_width
-from idag_jax.prototypes import class_members, num_prototypes
-from idag_jax.tasks import Classification, Task
-from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, State
-from idag_jax.training.step import Features, Head, Outcome, assemble, features_in_use
+from idag_jax.algorithms.erm import ErmConfig, LinearHead
+from idag_jax.algorithms.idag.drift_directions import (
+    ClassMoments,
+    Cleaning,
+    Floats,
+    find_drift,
+    no_cleaning,
+)
+from idag_jax.algorithms.idag.prototypes import class_members, num_prototypes
+from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, State
+from idag_jax.core.model import Featurizer, Linear, check_width
+from idag_jax.core.step import Features, Head, Outcome, assemble, features_in_use
+from idag_jax.core.tasks import Classification, Task
 
 _MOST_INPUTS = 4096
 

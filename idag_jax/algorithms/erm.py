@@ -8,11 +8,11 @@ import flax.linen as nn
 import optax
 from jaxtyping import PRNGKeyArray
 
-from idag_jax.model import Featurizer, init_linear
-from idag_jax.tasks import Task
-from idag_jax.training.config import Config
-from idag_jax.training.contract import Algorithm, Batch, ExtraLoss, State
-from idag_jax.training.step import Features, Head, Outcome, assemble
+from idag_jax.core.config import Config
+from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, State
+from idag_jax.core.model import Featurizer, init_linear
+from idag_jax.core.step import Features, Head, Outcome, assemble
+from idag_jax.core.tasks import Task
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,0 @@
-"""The methods that iDAG and RICE are compared with, one to a file."""

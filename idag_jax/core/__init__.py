@@ -1,0 +1,1 @@
+"""What every algorithm is made of: the contract, the shared step and the optimiser."""
