@@ -3,15 +3,22 @@
 from idag_jax import backbones, dag
 from idag_jax.algorithms.coral import CoralConfig, coral
 from idag_jax.algorithms.dann import DannConfig, dann
-from idag_jax.algorithms.erm import ErmConfig, erm
+from idag_jax.algorithms.erm import erm
 from idag_jax.algorithms.groupdro import GroupDroConfig, groupdro
 from idag_jax.algorithms.idag.drift import DriftConfig, idag_drift
 from idag_jax.algorithms.idag.learned_graph import IdagConfig, idag
 from idag_jax.algorithms.idag.solved_graph import idag_features
 from idag_jax.algorithms.irm import IrmConfig, irm
 from idag_jax.algorithms.mtl import MtlConfig, mtl
+from idag_jax.algorithms.penalized import penalized
 from idag_jax.algorithms.vrex import VrexConfig, vrex
+from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Algorithm, State
+from idag_jax.core.method import Method
+from idag_jax.core.model import init_linear
+from idag_jax.core.numerics import masked_mean
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Outcome
 from idag_jax.core.tasks import Classification, Regression
 from idag_jax.dag import acyclicity, learn_dag, total_effects
 from idag_jax.training.evaluate import evaluate
@@ -21,6 +28,7 @@ from idag_jax.training.swad import SwadConfig
 
 __all__ = [
     "Algorithm",
+    "AlgorithmSpec",
     "Classification",
     "CoralConfig",
     "DannConfig",
@@ -30,8 +38,10 @@ __all__ = [
     "GroupDroConfig",
     "IdagConfig",
     "IrmConfig",
+    "Method",
     "MtlConfig",
     "NonFiniteError",
+    "Outcome",
     "Regression",
     "State",
     "SwadConfig",
@@ -48,9 +58,12 @@ __all__ = [
     "idag",
     "idag_drift",
     "idag_features",
+    "init_linear",
     "irm",
     "learn_dag",
+    "masked_mean",
     "mtl",
+    "penalized",
     "total_effects",
     "vrex",
 ]

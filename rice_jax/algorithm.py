@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Unpack
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from idag_jax import Algorithm, erm
 from idag_jax.core.config import check_fields
 from idag_jax.core.contract import Batch, ExtraLoss, Forward, Hyper, Metrics
+from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
+from idag_jax.core.step import Shared
 from idag_jax.core.tasks import Task
 from rice_jax.consistency import consistency_loss
 
@@ -168,22 +168,14 @@ def rice_loss(
 
 
 def rice(
-    backbone: nn.Module,
+    backbone: Backbone,
     *,
     task: Task,
-    num_domains: int | None = None,
     config: RiceConfig | None = None,
     views: Transformation | Sequence[Transformation] = (),
-    optimizer: optax.GradientTransformation | None = None,
-    axis_name: str | None = None,
-    extra_losses: Sequence[ExtraLoss] = (),
+    **shared: Unpack[Shared],
 ) -> Algorithm:
     """ERM with `rice_loss`. The other arguments are those of `idag_jax.idag`."""
-    return erm(
-        backbone,
-        task=task,
-        num_domains=num_domains,
-        optimizer=optimizer,
-        axis_name=axis_name,
-        extra_losses=(rice_loss(task=task, config=config, views=views), *extra_losses),
-    )
+    own = rice_loss(task=task, config=config, views=views)
+    shared["extra_losses"] = (own, *shared.get("extra_losses", ()))
+    return erm(backbone, task=task, **shared)

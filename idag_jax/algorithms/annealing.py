@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Scalar
 
-from idag_jax.algorithms.erm import ErmConfig
+from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import State
 from idag_jax.core.step import Outcome
 
@@ -16,6 +16,9 @@ class Annealed(ErmConfig):
 
     anneal_steps: float = 500.0
     """When it jumps. A float, so that the trials of one program may differ in it."""
+
+
+SEARCH = {"penalty_weight": "log10(-1, 5)", "anneal_steps": "log10(0, 4)"}
 
 
 def annealed_outcome(state: State, penalty: Scalar) -> Outcome:

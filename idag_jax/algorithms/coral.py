@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Scalar
 
-from idag_jax.algorithms.erm import ErmConfig, LinearHead
+from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Algorithm, Batch, State
-from idag_jax.core.model import Featurizer
+from idag_jax.core.method import Method
+from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Outcome, Shared, assemble
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Outcome, Shared
 from idag_jax.core.tasks import Task
 
 
@@ -37,7 +38,7 @@ def _mismatch(features: Features, mask: Array) -> Scalar:
     return masked_mean(jnp.square(means[:, None] - means).mean(-1) + covariances, pairs)
 
 
-class _Coral(LinearHead):
+class _Coral(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         if len(features) < 2:
             raise ValueError("CORAL compares covariances, so a batch needs at least 2 rows.")
@@ -47,9 +48,18 @@ class _Coral(LinearHead):
 
 
 def coral(
-    backbone: nn.Module, *, task: Task, config: CoralConfig | None = None, **shared: Unpack[Shared]
+    backbone: Backbone, *, task: Task, config: CoralConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
     """Aligns the features' means and covariances. The arguments are those of `idag_jax.idag`."""
-    config = config or CoralConfig()
-    network = Featurizer(backbone, config.bottleneck)
-    return assemble(network, _Coral(task), task=task, config=config, **shared)
+    return _Coral.build(backbone, task=task, config=config or CoralConfig(), **shared)
+
+
+SPEC = AlgorithmSpec(
+    name="coral",
+    factory=coral,
+    config=CoralConfig,
+    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    search={"penalty_weight": "log10(-1, 1)"},
+    least_batch_size=2,
+    batchable=True,
+)

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from idag_jax.algorithms.erm import ErmConfig, LinearHead
+from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Algorithm, Batch, State
-from idag_jax.core.model import Featurizer, Linear, init_linear
+from idag_jax.core.method import Method
+from idag_jax.core.model import Backbone, Linear, init_linear
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Outcome, Shared, assemble
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Outcome, Shared
 from idag_jax.core.tasks import Task
 
 
@@ -33,12 +35,10 @@ def _domain_losses(layers: list[Linear], features: Features) -> Float[Array, "ba
     return -jnp.diagonal(nn.log_softmax(layers[-1](features)), axis1=1, axis2=2)
 
 
-@dataclass(frozen=True)
-class _Dann(LinearHead):
-    width: int
-
+class _Dann(Method):
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
-        sizes = (features.shape[-1], self.width, self.width, features.shape[1])
+        width = self.config.discriminator_width
+        sizes = (features.shape[-1], width, width, features.shape[1])
         discriminator = [
             init_linear(jax.random.fold_in(key, at), sizes[at], sizes[at + 1], features.dtype)
             for at in range(3)
@@ -65,11 +65,17 @@ class _Dann(LinearHead):
 
 
 def dann(
-    backbone: nn.Module, *, task: Task, config: DannConfig | None = None, **shared: Unpack[Shared]
+    backbone: Backbone, *, task: Task, config: DannConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
     """Hides the domain from a discriminator. The arguments are those of `idag_jax.idag`."""
-    config = config or DannConfig()
-    network = Featurizer(backbone, config.bottleneck)
-    return assemble(
-        network, _Dann(task, config.discriminator_width), task=task, config=config, **shared
-    )
+    return _Dann.build(backbone, task=task, config=config or DannConfig(), **shared)
+
+
+SPEC = AlgorithmSpec(
+    name="dann",
+    factory=dann,
+    config=DannConfig,
+    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    search={"penalty_weight": "log10(-2, 2)", "gradient_penalty": "log10(-2, 1)"},
+    batchable=True,
+)

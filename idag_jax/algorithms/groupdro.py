@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from idag_jax.algorithms.erm import ErmConfig, LinearHead
+from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Algorithm, Batch, State
-from idag_jax.core.model import Featurizer
+from idag_jax.core.method import Method
+from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Outcome, Shared, assemble
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Outcome, Shared
 from idag_jax.core.tasks import Task
 
 
@@ -24,7 +25,7 @@ class GroupDroConfig(ErmConfig):
     """The η of the domains' weights."""
 
 
-class _GroupDro(LinearHead):
+class _GroupDro(Method):
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         log_weights = jax.nn.log_softmax(jnp.zeros(features.shape[1], features.dtype))
         return super().init(key, features)[0], {"log_weights": log_weights}
@@ -42,13 +43,20 @@ class _GroupDro(LinearHead):
 
 
 def groupdro(
-    backbone: nn.Module,
+    backbone: Backbone,
     *,
     task: Task,
     config: GroupDroConfig | None = None,
     **shared: Unpack[Shared],
 ) -> Algorithm:
     """Leans towards the domains that do worst. The arguments are those of `idag_jax.idag`."""
-    config = config or GroupDroConfig()
-    network = Featurizer(backbone, config.bottleneck)
-    return assemble(network, _GroupDro(task), task=task, config=config, **shared)
+    return _GroupDro.build(backbone, task=task, config=config or GroupDroConfig(), **shared)
+
+
+SPEC = AlgorithmSpec(
+    name="groupdro",
+    factory=groupdro,
+    config=GroupDroConfig,
+    search={"step_size": "log10(-3, -1)"},
+    batchable=True,
+)

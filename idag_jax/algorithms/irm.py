@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-import flax.linen as nn
 import jax
 
-from idag_jax.algorithms.annealing import Annealed, annealed_outcome
-from idag_jax.algorithms.erm import LinearHead
+from idag_jax.algorithms.annealing import SEARCH, Annealed, annealed_outcome
 from idag_jax.core.contract import Algorithm, Batch, State
-from idag_jax.core.model import Featurizer
+from idag_jax.core.method import Method
+from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Outcome, Shared, assemble
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Outcome, Shared
 from idag_jax.core.tasks import Task
 
 
@@ -22,7 +22,7 @@ class IrmConfig(Annealed):
     penalty_weight: float = 100.0
 
 
-class _Irm(LinearHead):
+class _Irm(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         """The mean over domains of ``(∂Rᵉ(w·Φ)/∂w)²`` at w = 1.
 
@@ -39,9 +39,12 @@ class _Irm(LinearHead):
 
 
 def irm(
-    backbone: nn.Module, *, task: Task, config: IrmConfig | None = None, **shared: Unpack[Shared]
+    backbone: Backbone, *, task: Task, config: IrmConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
     """Asks one classifier to suit every domain. The arguments are those of `idag_jax.idag`."""
-    config = config or IrmConfig()
-    network = Featurizer(backbone, config.bottleneck)
-    return assemble(network, _Irm(task), task=task, config=config, **shared)
+    return _Irm.build(backbone, task=task, config=config or IrmConfig(), **shared)
+
+
+SPEC = AlgorithmSpec(
+    name="irm", factory=irm, config=IrmConfig, search=SEARCH, least_batch_size=2, batchable=True
+)

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.algorithms.erm import ErmConfig, LinearHead
+from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Algorithm, Batch, State
-from idag_jax.core.model import Featurizer
+from idag_jax.core.method import Method
+from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Head, Outcome, Shared, assemble
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Head, Outcome, Shared
 from idag_jax.core.tasks import Task
 
 
@@ -35,7 +36,7 @@ def _given(state: State, embeddings: Array) -> Head:
     )
 
 
-class _Mtl(LinearHead):
+class _Mtl(Method):
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         params, _ = super().init(key, jnp.tile(features, 2))
         return params, {"embeddings": jnp.zeros_like(features[0])}
@@ -52,9 +53,16 @@ class _Mtl(LinearHead):
 
 
 def mtl(
-    backbone: nn.Module, *, task: Task, config: MtlConfig | None = None, **shared: Unpack[Shared]
+    backbone: Backbone, *, task: Task, config: MtlConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
     """Also sees each domain's mean feature. The arguments are those of `idag_jax.idag`."""
-    config = config or MtlConfig()
-    network = Featurizer(backbone, config.bottleneck)
-    return assemble(network, _Mtl(task), task=task, config=config, **shared)
+    return _Mtl.build(backbone, task=task, config=config or MtlConfig(), **shared)
+
+
+SPEC = AlgorithmSpec(
+    name="mtl",
+    factory=mtl,
+    config=MtlConfig,
+    search={"embedding_rate": [0.5, 0.9, 0.99, 1.0]},
+    batchable=True,
+)

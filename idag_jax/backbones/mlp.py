@@ -1,7 +1,7 @@
 """The multilayer perceptron."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 from jaxtyping import Array, Float
@@ -16,6 +16,7 @@ class MLP(nn.Module):
     widths: Sequence[int] = (390, 390)
     dropout: float = 0.0
     dtype: Any = None
+    steps_per_dispatch: ClassVar[int] = 10
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Float[Array, "rows features"]:

@@ -42,3 +42,11 @@ class Config:
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErmConfig(Config):
+    """ERM's settings, and the base of the other baselines'."""
+
+    bottleneck: int = 0
+    """The width of iDAG's bottleneck, to compare the two on one network. 0 is none."""

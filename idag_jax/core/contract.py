@@ -70,5 +70,11 @@ class Algorithm:
 
     If None, it is due instead whenever the state is about to be used, and leaves training alone.
     """
+    steps_per_dispatch: int = 1
+    """How many small steps `fit` may run in one compiled loop, which saves time on each.
+
+    The factories take it from the backbone's attribute of this name. Leave it at 1 for a
+    convolution, whose gradient is some 50 times slower inside a loop on a CPU.
+    """
     _compiled: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     """The loop's programs for this algorithm, kept so that a second `fit` compiles nothing."""

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+Backbone = nn.Module
+
 MAX_FEATURES = 4096
 _WIDEST_WITHOUT_BOTTLENECK = 512
 

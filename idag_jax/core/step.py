@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import flax.linen as nn
 import jax
@@ -16,6 +16,9 @@ from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Metrics, State
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.optimizer import coupled_adam, injected, with_hyper, without_moments
 from idag_jax.core.tasks import Classification, Task
+
+if TYPE_CHECKING:
+    from idag_jax.core.method import Method
 
 Features = Float[Array, "batch domain features"]
 Head = Callable[[Array], Array]
@@ -43,20 +46,6 @@ class Shared(TypedDict, total=False):
     optimizer: optax.GradientTransformation | None
     axis_name: str | None
     extra_losses: Sequence[ExtraLoss]
-
-
-class Method(Protocol):
-    """What is particular to an algorithm."""
-
-    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
-        """Its parameter groups and `State.extra`. The features give only a shape and a type."""
-
-    def head(self, state: State) -> Head: ...
-
-    def objective(self, state: State, features: Features, batch: Batch) -> Outcome: ...
-
-    def project(self, params: Any) -> Any:
-        """Restores constraints on the parameters after the optimiser's step."""
 
 
 def _check(batch: Batch, task: Task, num_domains: int | None) -> None:
@@ -114,17 +103,15 @@ def first_hyper(config: Config, extra_losses: Sequence[ExtraLoss]) -> dict[str, 
 
 
 def assemble(
-    network: nn.Module,
-    method: Method,
+    method: "Method",
     *,
-    task: Task,
-    config: Config,
     num_domains: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
     axis_name: str | None = None,
     extra_losses: Sequence[ExtraLoss] = (),
 ) -> Algorithm:
-    """Joins a network, called as ``network(x, train)``, to a method."""
+    """Builds `init`, `step` and `predict` around a method and its network."""
+    task, config, network = method.task, method.config, method.network
     transform = optax.with_extra_args_support(optimizer or coupled_adam())
 
     @jax.jit
@@ -173,7 +160,7 @@ def assemble(
 
         supervised = masked_mean(task.loss(outputs, batch["y"]), batch["mask"])
         total = state.hyper["supervised_weight"] * supervised + outcome.penalty
-        metrics = {"supervised": supervised, **outcome.metrics}
+        metrics = {"supervised": supervised, **jax.tree.map(jnp.asarray, outcome.metrics)}
         for index, extra_loss in enumerate(extra_losses):
             key = jax.random.fold_in(extra_key, index)
             value, reported = extra_loss(forward, batch, key, state.hyper)

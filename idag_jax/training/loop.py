@@ -19,7 +19,7 @@ from idag_jax.training.refit import Pass, refitted
 from idag_jax.training.sharding import Layout
 from idag_jax.training.signals import deferred_stops
 from idag_jax.training.stepper import Stepper, Taken, copied, pick, shapes, stack
-from idag_jax.training.swad import SwadConfig, init_valley
+from idag_jax.training.swad import SwadConfig, init_averages
 
 Batches = Callable[[int], Iterable[Batch]] | Iterable[Batch]
 
@@ -66,7 +66,7 @@ def _first_state(algorithm: Algorithm, trial: Trial, plan: Plan, batch: Batch | 
         state = state.replace(hyper=state.hyper | given)
     if plan.swad and not trial.validate:
         raise ValueError("SWAD needs `validate`, to give minus the validation loss.")
-    return state.replace(valley=plan.swad and (state.valley or init_valley(state.params)))
+    return state.replace(valley=plan.swad and (state.valley or init_averages(state.params)))
 
 
 class _Loop:

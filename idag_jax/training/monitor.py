@@ -52,8 +52,8 @@ class Trial:
 class Monitor:
     """Each method raises `NonFiniteError` rather than pass such a state on."""
 
-    def __init__(self, trial: Trial, layout: Layout, valley: swad.SwadConfig | None) -> None:
-        self.trial, self.layout, self.valley = trial, layout, valley
+    def __init__(self, trial: Trial, layout: Layout, config: swad.SwadConfig | None) -> None:
+        self.trial, self.layout, self.swad_config = trial, layout, config
         folder = trial.checkpoint_dir
         self.checkpoints = folder if isinstance(folder, Checkpoints | None) else Checkpoints(folder)
         self.history: list[Record] = []
@@ -104,10 +104,10 @@ class Monitor:
             return state
         step, score = int(state.step), float(self.trial.validate(state))
         score = score if selectable else np.nan
-        if self.valley and on_schedule:  # Or else a continued run would differ from a longer one.
-            valley = swad.observe(hosts.local(state.valley), -score, step, self.valley)
-            return copied(state.replace(valley=self.layout.replicate(valley)))
-        if not self.valley and score >= self.selection.score:
+        if self.swad_config and on_schedule:  # So that a continued run equals a longer one.
+            averages = swad.observe(hosts.local(state.valley), -score, step, self.swad_config)
+            return copied(state.replace(valley=self.layout.replicate(averages)))
+        if not self.swad_config and score >= self.selection.score:
             self.selected, self.selection = copied(state), Selection(step, score)
         return state
 
@@ -125,7 +125,7 @@ class Monitor:
     def result(
         self, algorithm: Algorithm, state: State, batches: Iterable[Batch], full_pass: Pass | None
     ) -> FitResult:
-        if not self.valley:
+        if not self.swad_config:
             return FitResult(state, state if self.selected is None else self.selected, self.history)
         params, steps = swad.chosen(state)
         average = self.layout.replicate(state.replace(params=params, valley=None))

@@ -12,7 +12,6 @@ from idag_jax.core.contract import Algorithm, Batch, Metrics, State
 from idag_jax.training import swad
 from idag_jax.training.sharding import Layout
 
-_MOST_STEPS_IN_A_DISPATCH = 10
 _LARGEST_SMALL_BATCH = 2**21  # In bytes. Beside a larger one's step, a dispatch costs nothing.
 
 
@@ -32,8 +31,8 @@ class _Programs(NamedTuple):
 def _programs(algorithm: Algorithm, stacked: bool, replicated: Any) -> _Programs:
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
         after, metrics = algorithm.step(state.replace(valley=None), batch)
-        valley = state.valley and swad.accumulate(state.valley, after.params)
-        return after.replace(valley=valley), metrics
+        averages = state.valley and swad.accumulate(state.valley, after.params)
+        return after.replace(valley=averages), metrics
 
     def outer(state: State) -> State:
         return algorithm.outer(state.replace(valley=None)).replace(valley=state.valley)
@@ -57,7 +56,7 @@ def _programs(algorithm: Algorithm, stacked: bool, replicated: Any) -> _Programs
             )
 
         blank = jax.tree.map(
-            lambda like: jnp.zeros((_MOST_STEPS_IN_A_DISPATCH, *like.shape), like.dtype),
+            lambda like: jnp.zeros((algorithm.steps_per_dispatch, *like.shape), like.dtype),
             traced_once.eval_shape(state, batch_at(0))[1],
         )
         return jax.lax.fori_loop(0, count, body, (state, blank))
@@ -84,7 +83,8 @@ class Stepper:
         kind = bool(state.step.ndim), layout.replicated
         self._programs = algorithm._compiled.setdefault(kind, _programs(algorithm, *kind))
         self.outer: Callable[[State], State] = self._programs.outer
-        self.most_steps = _MOST_STEPS_IN_A_DISPATCH if self._worth_a_loop(state, batch) else 1
+        most = algorithm.steps_per_dispatch
+        self.most_steps = most if most > 1 and self._worth_a_loop(state, batch) else 1
 
     def _worth_a_loop(self, state: State, batch: Batch) -> bool:
         leaves = jax.tree.leaves(batch)
@@ -92,11 +92,9 @@ class Stepper:
             return False
         if sum(leaf.nbytes for leaf in leaves) > _LARGEST_SMALL_BATCH:
             return False
-        traced = self._programs.one.trace(state, self._layout.shard(batch))
-        if _types(traced.out_info[0]) != _types(state):
-            return False  # A user's step may change its state's types, which a loop's may not.
-        # Inside a loop, XLA's gradient of a convolution is some 50 times slower on a CPU.
-        return "conv_general_dilated" not in str(traced.jaxpr)
+        # A user's step may change its state's types, which a loop's may not.
+        after, _ = self._programs.one.eval_shape(state, self._layout.shard(batch))
+        return _types(after) == _types(state)
 
     def __call__(self, state: State, batches: Sequence[Batch]) -> tuple[State, Taken]:
         """`batches` are at most `most_steps`, of one shape. The state is consumed."""

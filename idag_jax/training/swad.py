@@ -42,7 +42,7 @@ class Mean(NamedTuple):
     steps: Scalar
 
 
-class Valley(NamedTuple):
+class Averages(NamedTuple):
     """SWAD's part of the state."""
 
     inside: Mean
@@ -54,10 +54,10 @@ class Valley(NamedTuple):
     high_losses: Scalar
 
 
-def init_valley(params: Any) -> Valley:
+def init_averages(params: Any) -> Averages:
     whole, number = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
     empty = Mean(jax.tree.map(jnp.zeros_like, params), whole)
-    return Valley(empty, empty, whole, number, whole, number, whole)
+    return Averages(empty, empty, whole, number, whole, number, whole)
 
 
 @jax.jit
@@ -71,46 +71,48 @@ def _merged(mean: Mean, other: Mean) -> Mean:
     return Mean(jax.tree.map(blend, mean.params, other.params), steps)
 
 
-def accumulate(valley: Valley, params: Any) -> Valley:
+def accumulate(averages: Averages, params: Any) -> Averages:
     """Due after every step."""
-    return valley._replace(pending=_merged(valley.pending, Mean(params, jnp.ones((), jnp.int32))))
+    return averages._replace(
+        pending=_merged(averages.pending, Mean(params, jnp.ones((), jnp.int32)))
+    )
 
 
-def observe(valley: Valley, loss: float, step: int, config: SwadConfig) -> Valley:
+def observe(averages: Averages, loss: float, step: int, config: SwadConfig) -> Averages:
     """Due at every validation. The valley cannot start with a loss that is NaN."""
     if loss < 0:
         raise ValueError(f"SWAD needs `validate` to give minus a loss, but it gave {-loss}.")
-    seen, high = int(valley.opening_losses), int(valley.high_losses)
-    emptied = valley._replace(pending=valley.pending._replace(steps=jnp.zeros((), jnp.int32)))
+    seen, high = int(averages.opening_losses), int(averages.high_losses)
+    emptied = averages._replace(pending=averages.pending._replace(steps=jnp.zeros((), jnp.int32)))
     opening = seen < config.start_patience
     if high >= config.end_patience or (math.isnan(loss) and not seen):
         return emptied
-    if opening and (not seen or loss < valley.first_loss):
-        first = step - valley.pending.steps + 1
+    if opening and (not seen or loss < averages.first_loss):
+        first = step - averages.pending.steps + 1
         number = jnp.float32(loss)
-        return Valley(
-            valley.pending, emptied.pending, first, number, jnp.int32(1), number, jnp.int32(0)
+        return Averages(
+            averages.pending, emptied.pending, first, number, jnp.int32(1), number, jnp.int32(0)
         )
     if math.isnan(loss) or not (
-        opening or loss <= (1 + config.tolerance) * valley.opening_total / seen
+        opening or loss <= (1 + config.tolerance) * averages.opening_total / seen
     ):
-        return valley._replace(high_losses=valley.high_losses + 1)
+        return averages._replace(high_losses=averages.high_losses + 1)
     return emptied._replace(
-        inside=_merged(valley.inside, valley.pending),
-        opening_losses=valley.opening_losses + opening,
-        opening_total=valley.opening_total + opening * loss,
+        inside=_merged(averages.inside, averages.pending),
+        opening_losses=averages.opening_losses + opening,
+        opening_total=averages.opening_total + opening * loss,
         high_losses=jnp.int32(0),
     )
 
 
 def chosen(state: State) -> tuple[Any, range]:
     """The mean so far, and the steps in it. Steps since the last validation go as that went."""
-    valley = hosts.local(state.valley)
-    mean = valley.inside if valley.high_losses else _merged(valley.inside, valley.pending)
+    averages = hosts.local(state.valley)
+    mean = averages.inside if averages.high_losses else _merged(averages.inside, averages.pending)
     step = int(state.step)
     if not mean.steps:
         return hosts.local(state.params), range(step, step + 1)
-    first = int(valley.first_step) if valley.inside.steps else step - int(mean.steps) + 1
+    first = int(averages.first_step) if averages.inside.steps else step - int(mean.steps) + 1
     return mean.params, range(first, first + int(mean.steps))
 
 

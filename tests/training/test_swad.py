@@ -37,12 +37,12 @@ def by_the_paper(losses, opening, patience, tolerance):
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=14), st.integers(1, 3), st.integers(1, 3))
 def test_the_valley_is_the_papers(losses, opening, patience):
     config = SwadConfig(start_patience=opening, end_patience=patience, tolerance=0.301)
-    valley = swad.init_valley(jnp.zeros(()))
+    averages = swad.init_averages(jnp.zeros(()))
     for step in range(1, 2 * len(losses) + 1):
-        valley = swad.accumulate(valley, jnp.float32(step**2))
+        averages = swad.accumulate(averages, jnp.float32(step**2))
         if step % 2 == 0:
-            valley = swad.observe(valley, losses[step // 2 - 1], step, config)
-    mean, steps = swad.chosen(State(None, None, None, {}, step, None, None, valley))
+            averages = swad.observe(averages, losses[step // 2 - 1], step, config)
+    mean, steps = swad.chosen(State(None, None, None, {}, step, None, None, averages))
     first, last = by_the_paper(losses, opening, patience, 0.301)
     assert steps == range(2 * first + 1, 2 * last + 3)
     assert mean == pytest.approx(np.mean(np.square(steps)), rel=1e-5)

@@ -5,19 +5,15 @@ since strong effects would keep it from ever learning the causes, and from its f
 where the head is then fitted anew.
 """
 
-import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.algorithms.erm import ErmConfig, LinearHead
 from idag_jax.algorithms.idag.drift_directions import (
     ClassMoments,
     Cleaning,
@@ -26,12 +22,16 @@ from idag_jax.algorithms.idag.drift_directions import (
     no_cleaning,
 )
 from idag_jax.algorithms.idag.prototypes import class_members, num_prototypes
-from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, State
-from idag_jax.core.model import Featurizer, Linear, check_width
-from idag_jax.core.step import Features, Head, Outcome, assemble, features_in_use
+from idag_jax.core.config import ErmConfig
+from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.method import Method
+from idag_jax.core.model import Backbone, Featurizer, Linear, check_width
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Head, Outcome, Shared, features_in_use
 from idag_jax.core.tasks import Classification, Task
 
 _MOST_INPUTS = 4096
+_MOST_NAMED = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +86,8 @@ def _least_squares(
     return kernel, target_mean - mean @ kernel
 
 
-@dataclass(frozen=True)
-class _Drift(LinearHead):
-    config: DriftConfig
-    network: nn.Module
+class _Drift(Method):
+    featurizer = _Network
 
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         check_width(features)
@@ -151,41 +149,48 @@ class _Drift(LinearHead):
         model_state = state.model_state | ({"drift": variables} if variables else {})
         return state.replace(extra=extra, model_state=model_state)
 
+    def algorithm_fields(self) -> dict[str, Any]:
+        return {"for_validation": uncorrected, "summarize": self.summarize, "refit": self.refit}
+
 
 def idag_drift(
-    backbone: nn.Module,
-    *,
-    task: Task,
-    num_domains: int | None = None,
-    config: DriftConfig | None = None,
-    optimizer: optax.GradientTransformation | None = None,
-    axis_name: str | None = None,
-    extra_losses: Sequence[ExtraLoss] = (),
+    backbone: Backbone, *, task: Task, config: DriftConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
     """Predicts without the label's effects. The arguments are those of `idag_jax.idag`.
 
     It needs `summarize` and `refit` before the first step and before predicting, as `fit` does.
     Where it finds nothing to remove, it is exactly ERM.
     """
-    config = config or DriftConfig()
-    network = _Network(backbone, config.bottleneck)
-    method = _Drift(task, config, network)
-    algorithm = assemble(
-        network,
-        method,
-        task=task,
-        num_domains=num_domains,
-        config=config,
-        optimizer=optimizer,
-        axis_name=axis_name,
-        extra_losses=extra_losses,
-    )
-    return dataclasses.replace(
-        algorithm, for_validation=uncorrected, summarize=method.summarize, refit=method.refit
-    )
+    return _Drift.build(backbone, task=task, config=config or DriftConfig(), **shared)
 
 
 def uncorrected(state: State) -> State:
     """The state with its trained head. Select by this: the shortcut would win any validation."""
     count = jnp.zeros_like(state.extra["feature_directions"])
     return state.replace(extra=state.extra | {"feature_directions": count})
+
+
+def _report(state: State, columns: list[str]) -> dict[str, Any]:
+    """How many directions were removed and, for a table, the columns that are most in them."""
+    inputs, features = (int(state.extra[f"{part}_directions"]) for part in ("input", "feature"))
+    named = []
+    if columns and inputs:
+        weight = np.asarray(state.model_state["drift"]["cleaning"].loadings)
+        order = np.argsort(-weight, kind="stable")[:_MOST_NAMED]
+        named = [columns[i] for i in order if weight[i] > weight.max() / 2]
+    mostly = f" (mostly {', '.join(named)})" if named else ""
+    summary = f"Directions removed: {inputs} of the inputs{mostly}, {features} of the features."
+    if not inputs + features:
+        summary = "No drift looked like an effect of the label, so this model is ERM's."
+    counts = {"input_directions": inputs, "feature_directions": features}
+    return counts | {"columns": named, "summary": summary}
+
+
+SPEC = AlgorithmSpec(
+    name="idag-drift",
+    factory=idag_drift,
+    config=DriftConfig,
+    section="drift",
+    report=_report,
+    batchable=True,
+)

@@ -1,11 +1,9 @@
 """iDAG, Algorithm 1: learn a DAG over features and label; predict from the label's ancestors."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -24,9 +22,11 @@ from idag_jax.algorithms.idag.prototypes import (
 )
 from idag_jax.core.config import Config
 from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Metrics, State
-from idag_jax.core.model import Featurizer, check_width, init_linear
+from idag_jax.core.method import Method
+from idag_jax.core.model import Backbone, check_width, init_linear
 from idag_jax.core.numerics import masked_mean, norm, normalize
-from idag_jax.core.step import Features, Head, Outcome, assemble
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Head, Outcome
 from idag_jax.core.tasks import Task
 
 Mask = Float[Array, " features"]
@@ -74,11 +74,9 @@ class IdagConfig(Config):
             raise ValueError("prototype_momentum must be below 1, or no prototype ever moves.")
 
 
-@dataclass(frozen=True)
-class IdagMethod:
+class IdagMethod(Method):
     """What follows the features in Algorithm 1."""
 
-    task: Task
     config: IdagConfig
 
     @property
@@ -179,9 +177,13 @@ class IdagMethod:
         lagrangian = jax.tree.map(lambda new, old: jnp.where(due, new, old), after, before)
         return state.replace(extra=state.extra | {"lagrangian": lagrangian})
 
+    def algorithm_fields(self) -> dict[str, Any]:
+        every, warmup = self.config.outer_every, self.config.warmup_steps
+        return {"outer": self.outer, "outer_every": every, "warmup_steps": warmup}
+
 
 def idag(
-    backbone: nn.Module,
+    backbone: Backbone,
     *,
     task: Task,
     num_domains: int | None = None,
@@ -203,21 +205,45 @@ def idag(
         axis_name: The mapped axis, when `step` runs under `pmap` or `shard_map`.
         extra_losses: Terms to add, such as `rice_jax.rice_loss(...)`.
     """
-    config = config or IdagConfig()
-    method = IdagMethod(task, config)
-    algorithm = assemble(
-        Featurizer(backbone, config.bottleneck),
-        method,
+    return IdagMethod.build(
+        backbone,
         task=task,
+        config=config or IdagConfig(),
         num_domains=num_domains,
-        config=config,
         optimizer=optimizer,
         axis_name=axis_name,
         extra_losses=extra_losses,
     )
-    return dataclasses.replace(
-        algorithm,
-        outer=method.outer,
-        outer_every=config.outer_every,
-        warmup_steps=config.warmup_steps,
-    )
+
+
+def _graph(state: State) -> tuple[Array, Mask]:
+    A = state.params["graph"].matrix
+    return A, dag.acyclicity_and_mask(A)[1]
+
+
+DEFAULTS = {
+    "table": {"warmup_steps": 0},
+    "frozen": {"bottleneck": 512},
+    "fine-tuned": {"bottleneck": 512},
+}
+# The spaces are Table E.2 of the paper's appendix.
+SHARED_SEARCH = {
+    "sparsity_weight": "uniform(0, 0.1)",
+    "prototype_momentum": "uniform(0.99, 0.999)",
+    "in_domain_weight": "uniform(0.1, 2)",
+    "cross_domain_weight": "uniform(0.1, 2)",
+}
+_PRETRAINED = {"max_penalty": "log10(5, 8)", "reconstruction_weight": "uniform(0.01, 2)"}
+SPEC = AlgorithmSpec(
+    name="idag",
+    factory=idag,
+    config=IdagConfig,
+    defaults=DEFAULTS,
+    search={
+        "max_penalty": "log10(5, 9)",
+        "frozen": _PRETRAINED | SHARED_SEARCH,
+        "fine-tuned": _PRETRAINED | SHARED_SEARCH,
+    },
+    graph=_graph,
+    batchable=True,
+)

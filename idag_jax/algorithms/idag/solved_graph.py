@@ -1,23 +1,20 @@
 """`idag-features` (appendix D.2): the DAG is solved on all features, not learned on prototypes."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from typing import Any, Unpack
 
-import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax import dag
-from idag_jax.algorithms.idag.learned_graph import IdagConfig, IdagMethod
+from idag_jax.algorithms.idag.learned_graph import DEFAULTS, SHARED_SEARCH, IdagConfig, IdagMethod
 from idag_jax.algorithms.idag.prototypes import class_members
-from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, State
-from idag_jax.core.model import Featurizer
-from idag_jax.core.step import Features, Head, Outcome, assemble, features_in_use
+from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.model import Backbone
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.step import Features, Head, Outcome, Shared, features_in_use
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.dag.discovery.scores import residual_variances
 from idag_jax.dag.discovery.solver import solve
@@ -73,10 +70,7 @@ def _standardised(products: Any, width: int) -> tuple[Any, Any, Any]:
     return covariance[:width, :width] * np.outer(scales, scales), with_label, alive
 
 
-@dataclass(frozen=True)
-class _Features(IdagMethod):
-    network: nn.Module
-
+class _SolvedGraph(IdagMethod):
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         params, extra = super().init(key, features)
         return {"classifier": params["classifier"]}, {
@@ -140,39 +134,37 @@ class _Features(IdagMethod):
         new = {"graph": graph, "mask": mask, "h": h, "penalty": penalty, "solved": jnp.array(True)}
         return state.replace(extra=old | new)
 
+    def algorithm_fields(self) -> dict[str, Any]:
+        every = self.config.outer_every
+        first_solve = every * max(math.ceil(self.config.warmup_steps / every), 1)
+        passes = {"summarize": self.summarize, "refit": self.refit, "refit_every": every}
+        return passes | {"warmup_steps": first_solve}
+
 
 def idag_features(
-    backbone: nn.Module,
-    *,
-    task: Task,
-    num_domains: int | None = None,
-    config: IdagConfig | None = None,
-    optimizer: optax.GradientTransformation | None = None,
-    axis_name: str | None = None,
-    extra_losses: Sequence[ExtraLoss] = (),
+    backbone: Backbone, *, task: Task, config: IdagConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
     """iDAG whose graph is solved every `config.outer_every` steps: in the paper, an epoch.
 
     The arguments are those of `idag_jax.idag`. It needs `summarize` and `refit`, as in `fit`.
     """
     config = config or IdagConfig()
-    network = Featurizer(backbone, config.bottleneck)
-    method = _Features(task, config, network)
-    algorithm = assemble(
-        network,
-        method,
-        task=task,
-        num_domains=num_domains,
-        config=config,
-        optimizer=optimizer,
-        axis_name=axis_name,
-        extra_losses=extra_losses,
-    )
-    every = config.outer_every
-    return dataclasses.replace(
-        algorithm,
-        summarize=method.summarize,
-        refit=method.refit,
-        refit_every=every,
-        warmup_steps=every * max(math.ceil(config.warmup_steps / every), 1),  # The first solve.
-    )
+    if idle := [name for name in SPEC.unread if getattr(config, name) != getattr(IdagConfig, name)]:
+        warnings.warn(f"idag_features does not read {', '.join(idle)}.", stacklevel=2)
+    return _SolvedGraph.build(backbone, task=task, config=config, **shared)
+
+
+SPEC: AlgorithmSpec = AlgorithmSpec(
+    name="idag-features",
+    factory=idag_features,
+    config=IdagConfig,
+    section="idag",
+    unread=(
+        *("reconstruction_weight", "reconstruction", "prototype_mask", "label_code", "detach_mask"),
+        *("constrained", "penalty_growth", "required_progress", "max_penalty"),
+    ),
+    defaults={**DEFAULTS, "outer_every": lambda epoch: max(epoch, 100)},
+    search={"frozen": SHARED_SEARCH, "fine-tuned": SHARED_SEARCH},
+    graph=lambda state: (state.extra["graph"].matrix, state.extra["mask"]),
+    batchable=True,
+)

@@ -1,0 +1,85 @@
+"""`Method`: what follows the features. Every built-in algorithm is a subclass of it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, Unpack
+
+from jaxtyping import PRNGKeyArray
+
+from idag_jax.core.config import ErmConfig
+from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.model import Backbone, Featurizer, init_linear
+from idag_jax.core.step import Features, Head, Outcome, Shared, assemble
+from idag_jax.core.tasks import Task
+
+
+@dataclass(frozen=True)
+class Method:
+    """The base class of a method with state or parameters of its own. As it stands, it is ERM.
+
+    A step runs the backbone and passes its [batch, domain, features] array to `objective`. It
+    descends `supervised_weight · loss(head(features), y) + penalty`. Sharding, views, batch
+    statistics and the optimiser are taken care of. `build` is the factory for an `AlgorithmSpec`.
+
+    Attributes:
+        task: `Classification(n)` or `Regression()`.
+        config: A subclass of `ErmConfig`. Read its `float` fields from `state.hyper`.
+        network: The backbone with its bottleneck.
+
+    Example:
+        Pull each domain's mean feature toward a running mean of all of them:
+
+        >>> class Centred(idag_jax.Method):
+        ...     def init(self, key, features):
+        ...         params, _ = super().init(key, features)
+        ...         return params, {"centre": jnp.zeros(features.shape[-1])}
+        ...
+        ...     def objective(self, state, features, batch):
+        ...         centre = 0.9 * state.extra["centre"] + 0.1 * features.mean((0, 1))
+        ...         gap = jnp.square(features.mean(0) - centre).mean()
+        ...         return idag_jax.Outcome(self.head(state), gap, {"centre": centre}, {"gap": gap})
+        >>> algorithm = Centred.build(idag_jax.backbones.MLP((8,)), task=idag_jax.Classification(2))
+        >>> "gap" in idag_jax.fit(algorithm, [batch]).history[0]
+        True
+    """
+
+    task: Task
+    config: Any
+    network: Featurizer
+
+    featurizer: ClassVar[type[Featurizer]] = Featurizer
+
+    def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
+        """Returns the groups to add to `state.params`, and the first `state.extra`.
+
+        Of `features`, use only the shape and the type.
+        """
+        classifier = init_linear(key, features.shape[-1], self.task.num_outputs, features.dtype)
+        return {"classifier": classifier}, {}
+
+    def head(self, state: State) -> Head:
+        """Returns the function from features to outputs with which the model predicts."""
+        return state.params["classifier"]
+
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
+        """Returns the step's head, penalty, next `state.extra` and metrics."""
+        return Outcome(self.head(state), 0.0, state.extra, {})
+
+    def project(self, params: Any) -> Any:
+        """Restores constraints on the parameters after the optimiser's step."""
+        return params
+
+    def algorithm_fields(self) -> dict[str, Any]:
+        """Returns any further fields of the `Algorithm`, such as `outer` or `warmup_steps`."""
+        return {}
+
+    @classmethod
+    def build(
+        cls, backbone: Backbone, *, task: Task, config: Any = None, **shared: Unpack[Shared]
+    ) -> Algorithm:
+        """Joins the method to a backbone. The arguments are those of `idag_jax.idag`."""
+        config = config or ErmConfig()
+        method = cls(task, config, cls.featurizer(backbone, config.bottleneck))
+        declared = {"steps_per_dispatch": getattr(backbone, "steps_per_dispatch", 1)}
+        fields = declared | method.algorithm_fields()
+        return dataclasses.replace(assemble(method, **shared), **fields)

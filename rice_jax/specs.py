@@ -1,0 +1,29 @@
+"""RICE for the command and the sweeps: on ERM, on iDAG, and as plain augmentation."""
+
+from dataclasses import replace
+from typing import Any
+
+from idag_jax.algorithms import erm
+from idag_jax.algorithms.idag import learned_graph
+from idag_jax.core.contract import ExtraLoss
+from idag_jax.core.spec import Component
+from rice_jax.algorithm import RiceConfig, rice_loss
+
+
+def _augmentation(*, config: RiceConfig, **others: Any) -> ExtraLoss:
+    return rice_loss(config=replace(config, consistency_weight=0.0), **others)
+
+
+_CONSISTENCY = Component(
+    name="rice", factory=rice_loss, config=RiceConfig, search={"consistency_weight": "log10(-1, 0)"}
+)
+RICE = replace(erm.SPEC, name="rice", view_loss=_CONSISTENCY)
+IDAG_WITH_RICE = replace(learned_graph.SPEC, name="idag+rice", view_loss=_CONSISTENCY)
+
+AUGMENTATION = replace(
+    _CONSISTENCY,
+    factory=_augmentation,
+    unread=("consistency_weight", "maximum", "squared", "sharpness"),
+    search={},
+)
+"""What any other algorithm does with views: RICE with no consistency term."""
