@@ -16,6 +16,7 @@ from idag_bench.progress import counting
 from idag_bench.terminal import show_scores
 from idag_data import InputError
 from idag_data.errors import choose, listed
+from idag_data.scale import digits_needed
 from idag_data.tables.cells import Cells
 from idag_data.tables.reader import read_table
 from idag_data.tables.variables import Variables
@@ -114,7 +115,19 @@ def _verdict(graph: dag.LearnedDag, target: str) -> str:
     )
 
 
-def _show_target(graph: dag.LearnedDag, target: str, predictor: dict[str, Any]) -> None:
+def _formula(table: Variables, predictor: dict[str, Any]) -> str:
+    """With enough digits that large offsets in its terms still cancel."""
+    intercept, weights = predictor["intercept"], predictor["weights"]
+    sizes = [abs(weight * table.values[name].mean()) for name, weight in weights.items()]
+    spread = 1 if predictor["model"] == "logistic" else table.values[table.target].std()
+    digits = digits_needed(max([abs(intercept), *sizes]), spread, 4)
+    terms = "".join(f" {weight:+.{digits}g}·{name}" for name, weight in weights.items())
+    return f"{intercept:.{digits}g}{terms}"
+
+
+def _show_target(
+    graph: dag.LearnedDag, table: Variables, target: str, predictor: dict[str, Any]
+) -> None:
     row = graph.names.index(target)
     print(f"\nParents of {target}: {', '.join(graph.parents(target)) or 'none'}")
     open_ = (graph.adjacency != 0) & ~graph.settled
@@ -123,9 +136,8 @@ def _show_target(graph: dag.LearnedDag, target: str, predictor: dict[str, Any]) 
             f"The data cannot settle whether these are its causes or its effects: {listed(either)}."
         )
     print(_verdict(graph, target))
-    terms = "".join(f" {weight:+.4g}·{name}" for name, weight in predictor["weights"].items())
     left = f"logit({target})" if predictor["model"] == "logistic" else target
-    print(f"\nPredictor, scored on its own rows: {left} = {predictor['intercept']:.4g}{terms}")
+    print(f"\nPredictor, scored on its own rows: {left} = {_formula(table, predictor)}")
     show_scores(predictor["scores"], dict.fromkeys(predictor["scores"], "fitted"))
 
 
@@ -208,4 +220,4 @@ def discover(
     if comparison:
         print("Structural Hamming distance {}, precision {:.2f}, recall {:.2f}".format(*comparison))
     if table.target and predictor:
-        _show_target(graph, table.target, predictor)
+        _show_target(graph, table, table.target, predictor)

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from idag_data.dataset import Rows
 from idag_data.errors import choose, listed
 from idag_data.images import check_images, images_under
 from idag_data.labels import name_key
+from idag_data.scale import digits_needed
 from idag_data.sources import read_source
 from idag_data.tables.reader import SUFFIXES, read_table
-from idag_data.tables.source import ONLY_DOMAIN, TableRows, known_columns
+from idag_data.tables.source import ONLY_DOMAIN, known_columns
 from idag_jax.training import scores
 
 Shares = Mapping[str, float] | None
@@ -38,15 +40,14 @@ def read_shares(model: TrainedModel, assignments: Sequence[str]) -> Shares:
     return shares
 
 
-def _note_new_categories(model: TrainedModel, rows: Rows) -> None:
-    if not isinstance(rows, TableRows):
-        return
-    for column in model.preparation.encoding.columns:
-        values = set(rows.frame.get(column.name, ())) if column.shares else set()
-        if new := sorted(values - {"", *(column.shares or ())}):
-            say(
-                f"Note: {column.name} has values unseen in training, taken as blank: {listed(new)}."
-            )
+def _noted_outputs(model: TrainedModel, rows: Rows, shares: Shares) -> Any:
+    """The model's outputs, with its warnings printed as notes."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        outputs = model.outputs(rows, shares)
+    for warning in caught:
+        say(f"Note: {warning.message}")
+    return outputs
 
 
 def _read_images(
@@ -67,18 +68,24 @@ def _read_rows(model: TrainedModel, path: Path, options: Settings) -> tuple[list
     if path.suffix.lower() == ".npz":
         rows = as_rows(read_npz(path, "x")["x"], path)
         return [f"{path}:{row}" for row in range(len(rows))], rows
-    kinds = model.preparation.encoding.kinds
+    kinds = model.known_columns
     if not kinds or path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path}: this model takes {listed(SUFFIXES) if kinds else 'images'}.")
-    frame = read_table(path, kinds)
+    notices: list[str] = []
+    frame = read_table(path, kinds, options.get("sheet"), model.config.sheet, notices)
+    for notice in notices:
+        say(f"Note: {path}: {notice}")
     rows = known_columns(frame, path, kinds, _options(model, options))
     return [f"{path}:{line}" for line in frame.index], rows
 
 
 def _options(model: TrainedModel, given: Settings) -> Any:
-    """The run's way of reading, except for what belongs to one file or one machine."""
+    """The run's way of reading, except for what belongs to one file or one machine.
+
+    The decimal mark, date order and sheet of training come with `model.known_columns`.
+    """
     missing = (*model.config.missing, *given.get("missing", ()))
-    fresh: Settings = {"decimal": None, "skip_unreadable": False}
+    fresh: Settings = {"decimal": None, "date_order": None, "sheet": None, "skip_unreadable": False}
     if not Path(model.config.data_dir or ".").is_dir():
         fresh["data_dir"] = None
     fresh |= given | {"missing": missing}
@@ -99,8 +106,8 @@ def _outputs(
                     names, rows = _read_images(model, group, problems)
                 else:
                     names, rows = _read_rows(model, group[0], options)
-                _note_new_categories(model, rows)
-                yield from zip(names, model.outputs(rows, shares) if names else (), strict=True)
+                outputs = _noted_outputs(model, rows, shares) if names else ()
+                yield from zip(names, outputs, strict=True)
             except (InputError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
                 problems.append(str(error))
 
@@ -115,7 +122,8 @@ def predict(
     problems: list[str] = []
     for name, outputs in _outputs(model, paths, options, shares, problems):
         if not model.classes:
-            writer.writerow([as_text(name), f"{outputs[0]:.7g}", ""])
+            digits = digits_needed(outputs[0], model.preparation.target_spread, 7)
+            writer.writerow([as_text(name), f"{outputs[0]:.{digits}g}", ""])
             continue
         chances = softmax(outputs)
         shown = [chances.max(), *(chances if every_class else ())]
@@ -139,7 +147,7 @@ def evaluate(
     model: TrainedModel, data: str, domains: Sequence[str], options: Settings, shares: Shares
 ) -> dict[str, dict[str, Any]]:
     """Scores with intervals, for every example of each domain or of those named."""
-    dataset = read_source(data, _options(model, options), model.preparation.encoding.kinds)
+    dataset = read_source(data, _options(model, options), model.known_columns)
     if "domain" in options and list(dataset.domains) == [ONLY_DOMAIN]:
         raise InputError(f"{data} has no column {options['domain']!r}.")
     for notice in dataset.notices:
@@ -149,8 +157,7 @@ def evaluate(
     for name in [choose(name, dataset.domains, "domain") for name in domains] or dataset.domains:
         examples = dataset.domains[name]
         say(f"Scoring {name}")
-        _note_new_categories(model, examples.x)
         y = renumbered[examples.y] if model.classes else examples.y
-        outputs = model.outputs(examples.x, shares)
+        outputs = _noted_outputs(model, examples.x, shares)
         found[name] = scores.with_intervals(task, outputs, y)
     return found

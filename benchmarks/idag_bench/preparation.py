@@ -16,6 +16,7 @@ from idag_bench.views.rendered import rendered
 from idag_data import Examples, InputError, Split
 from idag_data.dataset import Rows
 from idag_data.encoding import Encoding
+from idag_data.scale import varies
 from idag_jax import Classification, Regression
 from idag_jax.tasks import Task
 
@@ -54,8 +55,14 @@ class Preparation:
         return dataclasses.replace(examples, y=y.astype(np.float32))
 
     def in_units(self, outputs: Any) -> Any:
-        """Undoes the target's standardisation; logits pass unchanged."""
-        return outputs if self.classes else outputs * self.target_spread + self.target_mean
+        """Undoes the target's standardisation; logits pass unchanged.
+
+        NumPy outputs become float64 first, so that a target far from zero keeps its digits.
+        """
+        if self.classes:
+            return outputs
+        outputs = outputs.astype(np.float64) if isinstance(outputs, np.ndarray) else outputs
+        return outputs * self.target_spread + self.target_mean
 
 
 def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
@@ -113,7 +120,7 @@ def _class_weights(config: RunConfig, classes: tuple[str, ...], shares: NDArray[
 def _fit_labels(config: RunConfig, classes: tuple[str, ...], split: Split) -> dict[str, Any]:
     labels = [examples.y for examples in split.train.values()]
     pooled = np.concatenate(labels)
-    if len(np.unique(pooled)) < 2:
+    if not varies(pooled):
         only = classes[pooled[0]] if classes else pooled[0]
         raise InputError(
             f"Every training example has the label {only}, so there is nothing to learn."

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from idag_bench.console import say, show_table
-from idag_data import Dataset, Split
+from idag_data import Dataset, Split, fit_encoding
 from idag_data.checks import class_counts, warnings_about
+from idag_data.scale import digits_needed
+from idag_data.tables.source import TableRows
 
 _MOST_CLASSES_ACROSS = 12
 _MOST_WARNINGS = 30
@@ -25,7 +27,9 @@ SCORES = {
 def _counts(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
     if not dataset.classes:
         labels = [examples.y for examples in dataset.domains.values()]
-        return ["label's mean", "spread"], [[f"{y.mean():.4g}", f"{y.std():.4g}"] for y in labels]
+        means = [f"{y.mean():.{digits_needed(y.mean(), y.std(), 4)}g}" for y in labels]
+        spreads = [f"{y.std():.4g}" for y in labels]
+        return ["label's mean", "spread"], [list(pair) for pair in zip(means, spreads, strict=True)]
     counts = class_counts(dataset)
     if len(dataset.classes) <= _MOST_CLASSES_ACROSS:
         return list(dataset.classes), [[f"{count:,}" for count in own] for own in counts]
@@ -43,6 +47,10 @@ def show_data(dataset: Dataset, split: Split) -> None:
     ]
     show_table(["domain", "role", "examples", *header], rows, text_columns=2, stderr=True)
     found = warnings_about(dataset)
+    for name, examples in split.test.items():
+        if isinstance(examples.x, TableRows):
+            encoding = fit_encoding(each.x for each in split.train.values())
+            found += [f"In {name}, {notice}" for notice in encoding.notices(examples.x)]
     if len(split.train) == 1:
         found.append("Only one domain trains, so nothing shows what changes between domains.")
     for warning in found[:_MOST_WARNINGS]:

@@ -1,5 +1,6 @@
 """A finished run as a function, and the raw inputs that it takes."""
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -25,8 +26,9 @@ from idag_data.dataset import Rows
 from idag_data.errors import InputError, choose, listed
 from idag_data.images import as_shown, open_image, resized
 from idag_data.passes import input_batches
+from idag_data.tables.cells import Habits
 from idag_data.tables.reader import tidy_header
-from idag_data.tables.source import known_columns
+from idag_data.tables.source import KnownColumns, known_columns
 from idag_jax import Algorithm, State
 from idag_jax.training.evaluate import predict_all
 
@@ -39,11 +41,34 @@ class TrainedModel:
     preparation: Preparation
     state: State
     apply: Any
-    """A pure function from `encode`'s array to [rows, classes] logits or [rows, 1] targets."""
+    """A pure function from `encode`'s array to [rows, classes] logits or [rows, 1] targets.
+
+    It computes in float32. Calling the model keeps more digits of a target far from zero.
+    """
+    _standardised: Any = None
+    """`apply`, before a target gets its units back."""
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.preparation.classes
+
+    @property
+    def known_columns(self) -> KnownColumns:
+        """A table's columns, and how training read them."""
+        encoding = self.preparation.encoding
+        habits = Habits(
+            {column.name: column.spelling for column in encoding.columns if column.spelling},
+            frozenset(column.name for column in encoding.columns if not column.is_used),
+            self.config.decimal,
+            self.config.sheet,
+        )
+        return KnownColumns(encoding.kinds, habits)
+
+    def _encoded(self, rows: Rows) -> Rows:
+        encoded = self.preparation.encoding(rows)
+        for notice in self.preparation.encoding.notices(rows):
+            warnings.warn(notice, stacklevel=3)
+        return encoded
 
     def _rows(self, inputs: Any) -> Rows:
         encoding = self.preparation.encoding
@@ -56,7 +81,7 @@ class TrainedModel:
             one_row = isinstance(inputs, Mapping) and not any(map(np.ndim, inputs.values()))
             frame = pd.DataFrame([inputs] if one_row else inputs)
             frame = tidy_header(frame.set_axis(range(1, len(frame) + 1)), "The table")
-            return known_columns(frame, "The table", encoding.kinds, self.config)
+            return known_columns(frame, "The table", self.known_columns, self.config)
         height, width, _ = encoding.shape
         images = [inputs] if isinstance(inputs, str | os.PathLike | Image.Image) else inputs
         opened = (
@@ -69,13 +94,17 @@ class TrainedModel:
 
     def encode(self, inputs: Any) -> NDArray[np.float32]:
         """Takes image paths, Pillow images, a data frame, a list of dicts, or an array."""
-        return np.concatenate(list(input_batches(self.preparation.encoding(self._rows(inputs)))))
+        return np.concatenate(list(input_batches(self._encoded(self._rows(inputs)))))
 
     def outputs(self, rows: Rows, class_shares: Mapping[str, float] | None = None) -> NDArray[Any]:
         """`apply` on a source's rows, a batch at a time, with logits moved to `class_shares`."""
+        return self._outputs(self._encoded(rows), class_shares)
+
+    def _outputs(self, encoded: Rows, class_shares: Mapping[str, float] | None) -> NDArray[Any]:
         shift = 0 if class_shares is None else self.prior_shift(class_shares)
-        batches = input_batches(self.preparation.encoding(rows))
-        return predict_all(call, self.apply, batches).astype(np.float64) + shift
+        outputs = predict_all(call, self._standardised or self.apply, input_batches(encoded))
+        outputs = outputs.astype(np.float64)
+        return (self.preparation.in_units(outputs) if self._standardised else outputs) + shift
 
     def prior_shift(self, class_shares: Mapping[str, float]) -> NDArray[np.float64]:
         """Bayes' rule for a site with other class shares: log(new share / training share)."""
@@ -97,7 +126,7 @@ class TrainedModel:
         self, inputs: Any, class_shares: Mapping[str, float] | None = None
     ) -> NDArray[Any]:
         """[rows, classes] probabilities, or [rows] targets. The inputs are those of `encode`."""
-        outputs = self.outputs(self._rows(inputs), class_shares)
+        outputs = self._outputs(self._encoded(self._rows(inputs)), class_shares)
         return softmax(outputs, axis=1) if self.classes else outputs[:, 0]
 
 
@@ -134,7 +163,9 @@ def open_run(path: str | Path) -> TrainedModel:
         opt_state=None, hyper={}
     )
     state = jax.device_put(checkpoints.restore(last if selected < 0 else selected, like))
-    apply = jax.tree_util.Partial(
-        functools.partial(_apply, algorithm, preparation), state, features
+    unitless = dataclasses.replace(preparation, target_mean=0.0, target_spread=1.0)
+    apply, standardised = (
+        jax.tree_util.Partial(functools.partial(_apply, algorithm, each), state, features)
+        for each in (preparation, unitless)
     )
-    return TrainedModel(config, preparation, state, apply)
+    return TrainedModel(config, preparation, state, apply, standardised)

@@ -1,6 +1,6 @@
-"""An `.npz` with `x`, `y` and, optionally, `domain`."""
+"""Arrays `x`, `y` and, optionally, `domain`, in an `.npz` or in a mapping."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +8,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from idag_data.archives import check_unpacked_size
 from idag_data.dataset import Dataset, Rows
 from idag_data.errors import InputError, fold, listed
 from idag_data.labels import labelled
 from idag_data.options import Options
 from idag_data.tables.cells import Cells
-from idag_data.tables.source import ONLY_DOMAIN, TableRows
+from idag_data.tables.reader import MAX_COLUMNS, read_frame
+from idag_data.tables.source import ONLY_DOMAIN, TableRows, feature_columns
+
+MAX_NPZ_BYTES = 8 * 2**30
 
 _KEYS: Sequence[str] = ("x", "y", "domain")
 
@@ -22,7 +26,11 @@ def read_npz(path: Path, *needed: str) -> dict[str, NDArray[Any]]:
     try:
         with np.load(path, allow_pickle=False) as file:
             names = {fold(name): name for name in file.files}
+            wanted = [m for m in file.zip.infolist() if fold(Path(m.filename).stem) in _KEYS]
+            check_unpacked_size(path, wanted, MAX_NPZ_BYTES)
             arrays = {key: file[name] for key, name in names.items() if key in _KEYS}
+    except InputError:
+        raise
     except Exception as error:  # NumPy, zipfile and zlib each fail in their own way.
         raise InputError(
             f"{path} is not an .npz of plain arrays ({error}). Save text with .astype(str)."
@@ -41,6 +49,10 @@ def as_rows(x: NDArray[Any], source: object) -> Rows:
         )
     if np.isinf(x).any() or (x.ndim > 2 and np.isnan(x).any()):
         raise InputError(f"x in {source} holds values that are not finite.")
+    if x.ndim == 2 and x.shape[1] > MAX_COLUMNS:
+        raise InputError(
+            f"x in {source} has {x.shape[1]:,} columns, and the limit is {MAX_COLUMNS:,}."
+        )
     if x.ndim <= 2:
         frame = pd.DataFrame(x.reshape(len(x), -1).astype(float), index=range(1, len(x) + 1))
         return TableRows(frame.add_prefix("x"))
@@ -49,18 +61,48 @@ def as_rows(x: NDArray[Any], source: object) -> Rows:
     return np.moveaxis(x, 1, -1) if x.shape[1] <= 4 < x.shape[3] else x
 
 
-def load_npz(path: Path, options: Options, training: bool) -> Dataset:
-    arrays = read_npz(path, "x", "y")
-    x = as_rows(arrays.pop("x"), path)
-    for name, values in arrays.items():
+def _array(values: Any, name: str, source: object) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} in {source} must have rows of one length.") from error
+
+
+def load_arrays(
+    given: Mapping[str, Any], source: object, options: Options, training: bool
+) -> Dataset:
+    """`x` may be a data frame, whose columns then keep their names and kinds."""
+    arrays = {fold(str(name)): values for name, values in given.items() if values is not None}
+    if absent := [name for name in ("x", "y") if name not in arrays]:
+        raise InputError(f"There is no {absent[0]} in {source}, only: {listed(given)}.")
+    x: Rows
+    if isinstance(arrays["x"], pd.DataFrame):
+        x, notices = feature_columns(Cells(read_frame(arrays["x"], "x"), "x", options), options)
+    else:
+        x, notices = as_rows(_array(arrays["x"], "x", source), source), []
+    columns = {}
+    for name in (key for key in ("y", "domain") if key in arrays):
+        values = _array(arrays[name], name, source)
         if values.size != len(x):
             raise InputError(
-                f"{name} in {path} must have one value for each of x's {len(x):,} rows, "
+                f"{name} in {source} must have one value for each of x's {len(x):,} rows, "
                 f"not shape {values.shape}."
             )
-    columns = {k: (v.astype(str) if v.dtype.kind == "S" else v).ravel() for k, v in arrays.items()}
-    cells = Cells(pd.DataFrame({"domain": ONLY_DOMAIN} | columns), path)
-    numbers = cells.numbers("y").to_numpy() if cells.is_all_numbers("y") else None
+        columns[name] = (values.astype(str) if values.dtype.kind == "S" else values).ravel()
+    cells = Cells(pd.DataFrame({"domain": ONLY_DOMAIN} | columns), source)
+    labels, numbers = cells.text("y"), cells.numbers("y") if cells.is_all_numbers("y") else None
+    if numbers is not None:
+        labels = labels.where(~np.isnan(numbers), "")
     return labelled(
-        x, cells.text("y"), cells.text("domain"), options, numbers=numbers, training=training
+        x,
+        labels,
+        cells.text("domain"),
+        options,
+        numbers=numbers,
+        notices=notices,
+        training=training,
     )
+
+
+def load_npz(path: Path, options: Options, training: bool) -> Dataset:
+    return load_arrays(read_npz(path, "x", "y"), path, options, training)

@@ -1,6 +1,6 @@
 """Preprocessing that is fitted on the training split and stored with a run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,17 +11,21 @@ from numpy.typing import NDArray
 from idag_data.dataset import Rows
 from idag_data.errors import InputError, listed
 from idag_data.images import ImageFiles
+from idag_data.scale import varies
+from idag_data.tables import dates
 from idag_data.tables.cells import Kind
 from idag_data.tables.source import TableRows
 
-MAX_FEATURES = 20_000
+MAX_FEATURES = 100_000
+_FARTHEST = 10_000  # In spreads. A column that a new value leaves by more was as good as constant.
 
 
 @dataclass(frozen=True)
 class Column:
-    """A number is standardised; a category becomes centred indicators.
+    """A number is standardised; a category becomes centred indicators; a date becomes a
+    standardised number of days, and centred waves for the year, the week and the day.
 
-    Either way a blank or an unseen category is encoded as zeros: the training average.
+    A blank or an unseen category is encoded as zeros: the training average.
     """
 
     name: str
@@ -30,27 +34,65 @@ class Column:
     spread: float = 0.0
     """0 for a column that did not vary in training, which is then always encoded as 0."""
     shares: dict[str, float] | None = None
+    waves: dict[str, float] | None = None
+    """The training mean of each of a date's waves that varied."""
+    spelling: str | None = None
+    """The decimal mark or the date order of the training table."""
 
     @property
     def features(self) -> list[str]:
-        return [self.name] if self.shares is None else [f"{self.name}={key}" for key in self.shares]
+        if self.shares is None:
+            return [self.name, *(f"{self.name}:{wave}" for wave in self.waves or ())]
+        return [f"{self.name}={key}" for key in self.shares]
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.spread or self.shares)
+
+    def _numbers(self, values: pd.Series) -> NDArray[np.float64]:
+        return dates.days(values) if self.kind == "date" else values.to_numpy(float)
+
+    def _scaled(self, values: pd.Series) -> NDArray[np.float64]:
+        return (self._numbers(values) - self.mean) / (self.spread or np.inf)
 
     def encode(self, values: pd.Series) -> NDArray[np.floating]:
         if self.shares is None:
-            scaled = (values.to_numpy(float) - self.mean) / (self.spread or np.inf)
-            return np.nan_to_num(scaled)[:, None]
+            scaled = self._scaled(values)
+            features = [np.where(np.abs(scaled) > _FARTHEST, 0, scaled)]
+            if self.waves:
+                waves = dates.waves(self._numbers(values))
+                features += [waves[wave] - mean for wave, mean in self.waves.items()]
+            return np.nan_to_num(np.column_stack(features))
         codes = pd.Index(list(self.shares)).get_indexer(pd.Index(values))[:, None]
         centred = (codes == np.arange(len(self.shares))) - np.array([*self.shares.values()], "f")
         return np.where(codes < 0, 0, centred)
 
+    def notice(self, values: pd.Series) -> str | None:
+        """About the values that `encode` takes as blank, though they are not."""
+        if self.shares and (new := sorted(set(values) - {"", *self.shares})):
+            return f"{self.name} has values unseen in training, taken as blank: {listed(new)}."
+        if self.spread and (far := np.abs(self._scaled(values)) > _FARTHEST).any():
+            return (
+                f"{self.name} has values over {_FARTHEST:,} standard deviations from those in "
+                f"training, taken as blank: {listed(values[far].drop_duplicates())}."
+            )
+        return None
 
-def _fit_column(name: str, values: pd.Series) -> Column:
+
+def _fit_column(name: str, values: pd.Series, spelling: str | None) -> Column:
+    if values.dtype.kind == "M":
+        days = dates.days(values.dropna())
+        if not varies(days):
+            return Column(name, "date", spelling=spelling)
+        waves = {key: float(w.mean()) for key, w in dates.waves(days).items() if np.ptp(w) > 1e-6}
+        return Column(name, "date", float(days.mean()), float(days.std()), None, waves, spelling)
     if not pd.api.types.is_numeric_dtype(values):
         shares = values[values != ""].value_counts(normalize=True).sort_index()
         return Column(name, "category", shares={str(k): float(v) for k, v in shares.items()})
-    if values.nunique() < 2:
-        return Column(name, "number")
-    return Column(name, "number", float(values.mean()), float(values.std(ddof=0)))
+    if not varies(values.to_numpy(float)):
+        return Column(name, "number", spelling=spelling)
+    mean, spread = float(values.mean()), float(values.std(ddof=0))
+    return Column(name, "number", mean, spread, spelling=spelling)
 
 
 @dataclass(frozen=True)
@@ -77,6 +119,13 @@ class Encoding:
     def features(self) -> list[str]:
         """A table's encoded columns, by name."""
         return [name for column in self.columns for name in column.features]
+
+    def notices(self, x: Rows) -> Iterator[str]:
+        """About a table's values that are taken as blank, as training saw nothing like them."""
+        given = dict(x.frame.items()) if isinstance(x, TableRows) else {}
+        for column in self.columns:
+            if column.name in given and (notice := column.notice(given[column.name])):
+                yield notice
 
     def __call__(self, x: Rows) -> Rows:
         if isinstance(x, TableRows) != (self.kind == "table"):
@@ -110,7 +159,9 @@ def fit_encoding(inputs: Iterable[Any]) -> Encoding:
         return Encoding("images", (parts[0].size, parts[0].size, 3))
     if isinstance(parts[0], TableRows):
         frame = pd.concat(part.frame for part in parts)
-        columns = tuple(_fit_column(name, frame[name]) for name in frame.columns)
+        columns = tuple(
+            _fit_column(n, values, parts[0].spellings.get(n)) for n, values in frame.items()
+        )
         width = sum(len(column.features) for column in columns)
         if not 0 < width <= MAX_FEATURES:
             raise InputError(f"The columns make {width:,} features, not 1 to {MAX_FEATURES:,}.")

@@ -28,6 +28,10 @@ class Options:
     """Codes for a missing value, each as COLUMN=VALUE."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for a table that leaves it open."""
+    date_order: Literal["day-first", "month-first", "year-first"] | None = None
+    """How to read dates such as 01/02/03, for a table that leaves it open."""
+    sheet: str | None = None
+    """A workbook's sheet, by name or by number from 1. If unset, the one with the named columns."""
 
     image_size: int = 224
     skip_unreadable: bool = False

@@ -1,21 +1,23 @@
 """From what a user calls the data to a `Dataset`."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from idag_data import digit_sets
-from idag_data.arrays import load_npz
+from idag_data.arrays import load_arrays, load_npz
 from idag_data.dataset import Dataset
 from idag_data.errors import InputError, choose, fold
 from idag_data.folders import BENCHMARKS, load_benchmark, load_folder
 from idag_data.mnist import load_bundled_digits, load_mnist
 from idag_data.options import Options
 from idag_data.tables.cells import Kind
-from idag_data.tables.reader import SUFFIXES
-from idag_data.tables.source import load_table
+from idag_data.tables.reader import SUFFIXES, read_frame
+from idag_data.tables.source import load_table, table_dataset
 from idag_data.tfds_source import load_tfds
 
 _FROM_MNIST = {
@@ -25,6 +27,8 @@ _FROM_MNIST = {
 }
 DIGIT_SETS = (*_FROM_MNIST, "palette-digits")
 NAMES = (*DIGIT_SETS, *BENCHMARKS)
+
+Source = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any]
 
 
 def set_name(data: str, options: Options) -> str | None:
@@ -52,18 +56,46 @@ def _digit_set(name: str, options: Options) -> Dataset:
     return _FROM_MNIST[name](load_mnist(folder), rng)
 
 
-def read_source(data: str, options: Options, kinds: Mapping[str, Kind] | None = None) -> Dataset:
+def _refuse_table_options(options: Options, what: str) -> None:
+    for key in ("label", "domain", "ignore", "categorical", "missing", "sheet"):
+        if getattr(options, key):
+            raise InputError(
+                f"--{key} is for tables, and {what} is not one ({', '.join(SUFFIXES)})."
+            )
+
+
+def _in_memory(data: Any, options: Options, kinds: Mapping[str, Kind] | None) -> Dataset:
+    if isinstance(data, Mapping) and not options.label:
+        if kinds is None and not any(isinstance(each, pd.DataFrame) for each in data.values()):
+            _refuse_table_options(options, "a mapping of arrays")
+        return load_arrays(data, "the arrays", options, training=kinds is None)
+    if not isinstance(data, pd.DataFrame | Mapping):
+        raise InputError(
+            "The data must be a name, a path, a pandas data frame, or arrays as "
+            f"{{'x': ..., 'y': ..., 'domain': ...}}, not {type(data).__name__}."
+        )
+    try:
+        frame = pd.DataFrame(data)
+    except ValueError as error:
+        raise InputError(
+            f"With a label named, the mapping must hold columns of one length ({error}). "
+            "Arrays x, y and domain need no label."
+        ) from error
+    return table_dataset(read_frame(frame, "The table"), "The table", options, kinds)
+
+
+def read_source(data: Source, options: Options, kinds: Mapping[str, Kind] | None = None) -> Dataset:
     """`kinds` is given when the data is for a trained model: its columns, or none for images."""
+    if not isinstance(data, str | os.PathLike):
+        return _in_memory(data, options, kinds)
+    data = os.fspath(data)
     name, path, training = set_name(data, options), Path(data).expanduser(), kinds is None
     if data.startswith("tfds:"):
         return load_tfds(data.removeprefix("tfds:"), options, kinds)
     if not name and path.is_file() and path.suffix.lower() in SUFFIXES:
         return load_table(path, options, kinds)
-    for key in ("label", "domain", "ignore", "categorical", "missing"):
-        if training and getattr(options, key):
-            raise InputError(
-                f"--{key} is for tables, and {data} is not one ({', '.join(SUFFIXES)})."
-            )
+    if training:
+        _refuse_table_options(options, data)
     if name:
         benchmark = name in BENCHMARKS
         return load_benchmark(name, options, training) if benchmark else _digit_set(name, options)
@@ -74,12 +106,18 @@ def read_source(data: str, options: Options, kinds: Mapping[str, Kind] | None = 
     raise InputError(f"{path} is not a folder, an .npz or a table ({', '.join(SUFFIXES)}).")
 
 
-def load(data: str | Path, **options: Any) -> Dataset:
+def load(data: Source, **options: Any) -> Dataset:
     """Loads a named set, `tfds:NAME`, a folder of images, a table or an `.npz`.
 
+    `data` may also be a pandas data frame, or a mapping of arrays `x`, `y` and `domain`.
     The keywords are the fields of `idag_data.options.Options`.
     """
     for key in ("positive", "ignore", "categorical", "missing"):
         if isinstance(options.get(key), str):
             options[key] = (options[key],)
-    return read_source(str(data), Options(**options))
+        elif options.get(key) is not None:
+            options[key] = tuple(map(str, options[key]))
+    for key in ("label", "domain", "sheet"):
+        if isinstance(options.get(key), int):  # A data frame's columns may be numbered.
+            options[key] = str(options[key])
+    return read_source(data, Options(**options))

@@ -43,6 +43,8 @@ def discover(
     categorical: flags.Categorical = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    sheet: flags.Sheet = None,
     positive: flags.Positive = None,
 ) -> None:
     """Learn which of a table's columns cause which."""
@@ -52,7 +54,16 @@ def discover(
     from idag_data.tables.variables import read_variables
     from idag_jax.dag.discovery.inputs import MAX_VARIABLES, SCORES
 
-    reading = ("domain", "ignore", "categorical", "missing", "decimal", "positive")
+    reading = (
+        "domain",
+        "ignore",
+        "categorical",
+        "missing",
+        "decimal",
+        "date_order",
+        "sheet",
+        "positive",
+    )
     given = flags.given({key: context.params[key] for key in reading} | {"label": target})
     variables = read_variables(table, data_options(checked(given)), MAX_VARIABLES)
     discover.discover(

@@ -23,12 +23,19 @@ Label = Annotated[str | None, _text("The table's column to predict.", "COLUMN")]
 Domain = Annotated[str | None, _text("The table's column that names the domain.", "COLUMN")]
 Ignore = Annotated[list[str] | None, _text("Leave a column out; repeatable.", "COLUMN")]
 Categorical = Annotated[
-    list[str] | None, _text("Read a column of numbers as categories; repeatable.", "COLUMN")
+    list[str] | None,
+    _text("Read a column of numbers or dates as categories; repeatable.", "COLUMN"),
 ]
 Missing = Annotated[
     list[str] | None, _text("A code for unknown, as in chol=0; repeatable.", "COLUMN=VALUE")
 ]
 Decimal = Annotated[str | None, _text("The decimal mark, if the table leaves it open.", ".|,")]
+DateOrder = Annotated[
+    str | None, _text("day-first, month-first or year-first, if the dates leave it open.", "ORDER")
+]
+Sheet = Annotated[
+    str | None, _text("A workbook's sheet. Default: the one with the named columns.", "NAME")
+]
 Positive = Annotated[
     list[str] | None, _text("Make the label binary: the positive values, or '>0'.", "VALUES")
 ]

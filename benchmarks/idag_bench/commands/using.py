@@ -19,6 +19,8 @@ def predict(
     class_shares: flags.ClassShares = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    sheet: flags.Sheet = None,
 ) -> None:
     """Print CSV: input,label,probability, with a row for each image or table row."""
     from idag_bench import load_run, predict
@@ -46,6 +48,8 @@ def evaluate(
     ignore: flags.Ignore = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    sheet: flags.Sheet = None,
     positive: flags.Positive = None,
 ) -> None:
     """Score a run on labelled data, by domain. A table is read as it was for training."""

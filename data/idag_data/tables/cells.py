@@ -1,35 +1,70 @@
-"""What a table's cells mean: numbers, categories, or nothing."""
+"""What a table's cells mean: numbers, dates, categories, or nothing."""
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from idag_data.errors import InputError, choose
+from idag_data.errors import InputError, choose, fold, listed
 from idag_data.labels import name_key
+from idag_data.options import Options
+from idag_data.tables import dates
 
-Kind = Literal["number", "category"]
+Kind = Literal["number", "date", "category"]
 
+_SPREADSHEET_ERROR = re.compile(
+    r"#(?:n/a|name\?|getting_data|(?:div/0|value|ref|num|null|spill|calc|field|blocked|connect"
+    r"|busy|unknown|error)!)|err:5\d\d",
+    re.IGNORECASE,
+)
 _BLANKS = {"", "na", "n/a", "nan", "null", "#n/a", "<na>", "?"}
 _BLANKS_AMONG_NUMBERS = _BLANKS | {"none", "-", "–", "—", "--", ".", "missing", "unknown"}
 _NUMBER = {
-    mark: rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
-    r"(?:e[+-]?\d+)?"
+    mark: re.compile(
+        rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:e[+-]?\d+)?"
+    )
     for mark, group in (".,", ",.")
 }
-_NUMBER_WITH_UNIT = r"[<>≤≥~(]?=? ?[+-]?[$€£¥]? ?[+-]?[.,]?\d[\d.,' ]*(?:e[+-]?\d+)?[^\d]{0,8}"
-_DATE = r"(?:\d{1,4}[-/.](?:\d{1,2}|[a-z]{3,9})[-/.]\d{1,4}|(?:\d{1,2} [a-z]{3,9}|[a-z]{3,9}\.? \d{1,2}),? \d{4})\b.*"  # noqa: E501
+_TO_FLOAT = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+_NUMBER_WITH_UNIT = re.compile(
+    r"[<>≤≥~(]?=? ?[+-]?[$€£¥]? ?[+-]?[.,]?\d[\d.,' ]*+(?:e[+-]?\d+)?[^\d]{0,8}"
+)
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_TO_ASCII = _FULL_WIDTH | str.maketrans("−’\u00a0\u202f\u2009\u3000", "-'    ")
+_LONGEST_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How a model's training table was read, which settles what a new one leaves open."""
+
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """By column, a number's decimal mark or a date's order."""
+    unused: frozenset[str] = frozenset()
+    """Columns that told the model nothing, and are not read again."""
+    decimal: str | None = None
+    sheet: str | None = None
+    """The options that training was given."""
 
 
 def _cell_text(cell: object) -> str:
-    return re.sub(r"\.0$", "", str(cell)) if isinstance(cell, float | np.floating) else str(cell)
+    if isinstance(cell, float | np.floating):
+        return str(cell).removesuffix(".0")
+    return "" if _SPREADSHEET_ERROR.fullmatch((text := str(cell)).strip()) else text
 
 
 def _is_numeric(column: pd.Series) -> bool:
     return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column)
+
+
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, int | float | np.number) and not isinstance(cell, bool)
 
 
 class Cells:
@@ -39,126 +74,224 @@ class Cells:
         self,
         frame: pd.DataFrame,
         source: object,
-        missing: Iterable[str] = (),
-        decimal: str | None = None,
+        options: Options | None = None,
+        habits: Habits | None = None,
     ) -> None:
-        self.frame, self.source, self.decimal = frame, source, decimal
+        self.frame, self.source = frame, source
+        self._options, self._habits = options or Options(), habits or Habits()
+        self._columns = dict(frame.items())
+        self._folded = {fold(name): name for name in self._columns}
         self._codes: dict[str, list[str]] = {}
-        for assignment in missing:
+        for assignment in self._options.missing:
             name, equals, code = assignment.partition("=")
             if not equals:
                 raise InputError(f"--missing takes COLUMN=VALUE, not {assignment!r}.")
-            self._codes.setdefault(self.find(name), []).append(name_key(code))
+            if habits is None or self.has(name):
+                self._codes.setdefault(self.find(name), []).append(name_key(code))
         self._written = functools.cache(self._find_written)
+        self._marks = functools.cache(self._find_marks)
+        self._usual = {fold(name): way for name, way in self._habits.spellings.items()}
+        self.spellings: dict[str, str] = {}
+        """The decimal mark or the date order of the columns read so far, where there is one."""
+
+    def has(self, name: str) -> bool:
+        return fold(name) in self._folded
 
     def find(self, name: str) -> str:
-        if name in self.frame.columns:
-            return name
         try:
-            return choose(name, self.frame.columns, "column")
+            return self._folded.get(fold(name)) or choose(name, self._columns, "column")
         except InputError as error:
             raise InputError(f"{self.source}: {error}") from None
 
-    def text(self, name: str) -> pd.Series:
-        """The cells as written, with "" for the empty ones and for `--missing` codes."""
-        column = self.frame[name].astype(object)
-        text = column.where(column.notna(), "").map(_cell_text)
+    def _texts(self, name: str) -> list[str]:
+        cells = self._columns[name].to_numpy(object)
+        texts = ["" if no else _cell_text(c) for c, no in zip(cells, pd.isna(cells), strict=True)]
         if name in self._codes:
-            text = text.where(~self._keys(text).isin(self._codes[name]), "")
-        return text
+            coded = {text for text in set(texts) if name_key(text) in self._codes[name]}
+            return ["" if text in coded else text for text in texts]
+        return texts
 
-    @staticmethod
-    def _keys(text: pd.Series) -> pd.Series:
-        return text.map({value: name_key(value) for value in text.unique()})
+    def text(self, name: str) -> pd.Series:
+        """The cells as written, with "" for blanks, spreadsheet errors and `--missing` codes."""
+        return pd.Series(self._texts(name), self.frame.index, object)
 
     def categories(self, name: str) -> pd.Series:
-        keys = self._keys(self.text(name))
-        return keys.where(~keys.isin(_BLANKS), "").astype(object)
+        texts = self._texts(name)
+        keys = {text: "" if (key := name_key(text)) in _BLANKS else key for text in set(texts)}
+        return pd.Series([keys[text] for text in texts], self.frame.index, object)
 
-    def _find_written(self, name: str) -> pd.Series:
-        """The cells that are not blank, in one spelling of spaces, signs and letter case."""
-        text = self.text(name).astype(str).str.lower().str.replace("−", "-").str.replace("’", "'")
-        text = text.str.replace("[\u00a0\u202f]", " ", regex=True).str.strip()
-        return text[~text.isin(_BLANKS_AMONG_NUMBERS)]
+    def na_notices(self, kinds: Mapping[str, Kind]) -> list[str]:
+        """Among categories, NA may have been meant as a name."""
+        counts = {
+            name: sum(text.strip().casefold() == "na" for text in self._texts(name))
+            for name, kind in kinds.items()
+            if kind == "category"
+        }
+        found = [f"{count:,} cells of {name!r}" for name, count in counts.items() if count]
+        advice = "If it is a name, such as North America, spell it another way."
+        return [f"NA was taken as blank in {listed(found)}. {advice}"] if found else []
 
-    def _marks(self, name: str) -> set[str]:
+    def _find_written(self, name: str) -> dict[int, str]:
+        """By position, the cells that are not blank, in one spelling of signs, spaces and case."""
+        texts = (t if t.isascii() else t.translate(_TO_ASCII) for t in self._texts(name))
+        plain = (text.lower().strip() for text in texts)
+        return {row: text for row, text in enumerate(plain) if text not in _BLANKS_AMONG_NUMBERS}
+
+    def _spelled(self, name: str) -> dict[int, str]:
+        """`_written`, without the cells that a workbook or a data frame holds as numbers."""
+        cells = self._columns[name].to_numpy(object)
+        return {
+            row: text
+            for row, text in self._written(name).items()
+            if isinstance(cells[row], str) or not _is_number(cells[row])
+        }
+
+    def _find_marks(self, name: str) -> list[str]:
         """The decimal marks under which every cell is a number."""
-        written = self._written(name)
-        return {mark for mark, pattern in _NUMBER.items() if written.str.fullmatch(pattern).all()}
+        texts = set(self._spelled(name).values())
+        return [mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, texts))]
 
     @functools.cached_property
-    def _marks_elsewhere(self) -> set[str]:
-        marks = (self._marks(name) for name in self.frame if not _is_numeric(self.frame[name]))
-        return {next(iter(own)) for own in marks if len(own) == 1}
+    def _tables_mark(self) -> str | None:
+        """The decimal mark, if some columns prove one and none proves the other."""
+        marks = (self._marks(n) for n, column in self._columns.items() if not _is_numeric(column))
+        proven = {own[0] for own in marks if len(own) == 1}
+        return proven.pop() if len(proven) == 1 else None
 
-    def _refuse(self, name: str, cells: pd.Series, problem: str) -> InputError:
-        line = cells.index[0]
-        value = _cell_text(self.frame[name][line]).strip()
+    @functools.cached_property
+    def _trained_on_both_marks(self) -> bool:
+        return set(_NUMBER) <= set(self._usual.values())
+
+    def _refuse(self, name: str, row: Any, problem: str) -> InputError:
+        line, value = self.frame.index[row], _cell_text(self._columns[name].iloc[row]).strip()
+        value = value if len(value) <= _LONGEST_SHOWN else f"{value[:_LONGEST_SHOWN]}…"
         return InputError(f"{self.source}, line {line}: {value!r} in column {name!r} {problem}")
 
-    def _mark(self, name: str) -> str:
-        written, marks = self._written(name), self._marks(name)
+    def _refuse_stray(self, name: str, row: Any, wanted: str) -> InputError:
+        return self._refuse(
+            name,
+            row,
+            f"is not {wanted}. Mend it, or pass --missing '{name}=VALUE' if it means "
+            f"unknown, or train with --categorical '{name}' or --ignore '{name}'.",
+        )
+
+    def _mark(self, name: str, spelled: dict[int, str]) -> str | None:
+        """None if nothing shows the mark and no cell needs it."""
+        marks = self._marks(name)
         if not marks:
-            fits = max((written.str.fullmatch(p) for p in _NUMBER.values()), key=lambda f: f.sum())
+            strays = (
+                [r for r, t in spelled.items() if not p.fullmatch(t)] for p in _NUMBER.values()
+            )
+            raise self._refuse_stray(name, min(strays, key=len)[0], "a plain number")
+        if len(marks) == 1:
+            return marks[0]
+        if self._options.decimal:
+            return self._options.decimal
+        usual, told = self._usual.get(fold(name)), self._habits.decimal
+        if usual and self._trained_on_both_marks:
+            return usual
+        mark = self._tables_mark or usual or told
+        open_ = [row for row, text in spelled.items() if "," in text or "." in text]
+        if not open_:
+            return mark
+        if told and self._tables_mark not in (None, told):
+            doubt = f" The model was trained with --decimal {told} and other columns here differ."
+        elif not mark and (open_ := [row for row in open_ if "," in spelled[row]]):
+            doubt = ""
+        else:
+            return mark or "."
+        raise self._refuse(
+            name, open_[0], f"can be read two ways: pass --decimal , or --decimal .{doubt}"
+        )
+
+    def numbers(self, name: str) -> NDArray[np.float64]:
+        """With NaN for blanks. Anything else in the column is an error."""
+        column = self._columns[name]
+        mark: str | None = self._options.decimal
+        if _is_numeric(column):
+            values = column.to_numpy(float, copy=True, na_value=np.nan)
+        else:
+            spelled, values = self._spelled(name), np.full(len(column), np.nan)
+            mark = self._mark(name, spelled)
+            written, table = self._written(name), _TO_FLOAT[mark or "."]
+            values[list(written)] = [
+                float(text.translate(table) if row in spelled else text)
+                for row, text in written.items()
+            ]
+        if mark:
+            self.spellings[name] = mark
+        if (huge := np.abs(values) > np.finfo(np.float32).max).any():
+            raise self._refuse(name, huge.argmax(), "is too large to compute with.")
+        if name in self._codes:
+            codes = pd.to_numeric(pd.Series(self._codes[name]), errors="coerce")
+            values[np.isin(values, codes)] = np.nan
+        return values
+
+    def _date_order(self, name: str, rows: dict[str, int]) -> str | None:
+        shown = dates.orders_shown(list(rows))
+        either, told = shown.pop("open", None), self._options.date_order
+        usual = told or self._usual.get(fold(name))
+        if usual == "year-first":
+            return usual
+        if len(shown) > 1:
+            first, other = shown.values()
+            raise self._refuse(
+                name, rows[other], f"has day and month the other way round from {first!r}."
+            )
+        order = next(iter(shown), usual)
+        if either and not order:
             raise self._refuse(
                 name,
-                written[~fits],
-                f"is not a plain number. Mend it, or pass --missing '{name}=VALUE' if it means "
-                f"unknown, or train with --categorical '{name}' or --ignore '{name}'.",
+                rows[either],
+                "is a date whose day and month are ambiguous: pass --date-order day-first or "
+                "--date-order month-first.",
             )
-        if len(marks) == 1:
-            return marks.pop()
-        if self.decimal or not written.str.contains("[.,]").any():
-            return self.decimal or "."
-        commas = written[written.str.contains(",")]
-        if len(self._marks_elsewhere) == 1:
-            return next(iter(self._marks_elsewhere))
-        if len(commas):
-            raise self._refuse(
-                name, commas, "can be read two ways: pass --decimal , or --decimal ."
-            )
-        return "."
+        return order
 
-    def numbers(self, name: str) -> pd.Series:
-        """Floats, with NaN for blanks. Anything else in the column is an error."""
-        column = self.frame[name].infer_objects()
-        if not _is_numeric(column):
-            mark = self._mark(name)
-            digits = self._written(name).str.replace(f"[^-+0-9e{mark}]", "", regex=True)
-            column = digits.str.replace(",", ".").astype(float).reindex(self.frame.index)
-        column = column.astype(float)
-        if (huge := column.abs() > np.finfo(np.float32).max).any():
-            raise self._refuse(name, column[huge], "is too large to compute with.")
-        codes = pd.to_numeric(pd.Series(self._codes.get(name, [])), errors="coerce")
-        return column.where(~column.isin(codes))
+    def dates(self, name: str) -> NDArray[np.datetime64]:
+        """With NaT for blanks. Anything else in the column is an error."""
+        written, rows = self._written(name), dict[str, int]()
+        for row, text in written.items():
+            rows.setdefault(text, row)
+        if order := self._date_order(name, rows):
+            self.spellings[name] = order
+        parsed = dates.parse(list(rows), order)
+        if (failed := np.isnat(parsed)).any():
+            row = list(rows.values())[failed.argmax()]
+            raise self._refuse_stray(name, row, "a date that can be read, such as 2024-05-31")
+        times = np.full(len(self.frame), "NaT", parsed.dtype)
+        times[list(rows.values())] = parsed
+        times[list(written)] = times[[rows[text] for text in written.values()]]
+        return times
 
     def is_all_numbers(self, name: str) -> bool:
-        return _is_numeric(self.frame[name]) or (
-            bool(self._marks(name)) and len(self._written(name)) > 0
-        )
+        return _is_numeric(self._columns[name]) or bool(self._marks(name) and self._written(name))
 
     def kind(self, name: str) -> Kind:
         """A column in which numbers are common is a number column, whatever else is in it."""
-        if _is_numeric(self.frame[name]):
+        column = self._columns[name]
+        if _is_numeric(column):
             return "number"
-        if not pd.api.types.is_scalar(self.frame[name].iloc[0]):
+        if pd.api.types.is_list_like(column.iloc[0]):
             raise InputError(
                 f"Column {name!r} of {self.source} holds lists: pass --ignore '{name}'."
             )
-        written = self._written(name)
-        if not len(written):
+        if self._marks(name):
             return "number"
-        if (dates := written.str.fullmatch(_DATE)).mean() > 0.5:
-            raise self._refuse(
-                name,
-                written[dates],
-                f"is a date. Make it a number, or pass --ignore '{name}' or --categorical.",
-            )
-        numeric = written.str.fullmatch(_NUMBER_WITH_UNIT)
-        mostly = numeric.mean() >= 0.5 or written[numeric].nunique() > written[~numeric].nunique()
-        return "number" if mostly else "category"
+        texts = list(self._written(name).values())
+        dated = set(filter(dates.DATE.fullmatch, set(texts)))
+        if sum(text in dated for text in texts) > len(texts) / 2:
+            return "date"
+        numeric = set(filter(_NUMBER_WITH_UNIT.fullmatch, set(texts)))
+        common = sum(text in numeric for text in texts) >= len(texts) / 2
+        return "number" if common or len(numeric) > len(set(texts) - numeric) else "category"
 
     def typed(self, kinds: Mapping[str, Kind]) -> pd.DataFrame:
         """The named columns, found in any order and letter case, under the names given."""
-        read = {"number": self.numbers, "category": self.categories}
-        return pd.DataFrame({name: read[kind](self.find(name)) for name, kind in kinds.items()})
+        read = {"number": self.numbers, "date": self.dates, "category": self.categories}
+        blank = {"number": np.nan, "date": np.datetime64("NaT", "us"), "category": ""}
+        columns = {
+            name: blank[kind] if name in self._habits.unused else read[kind](self.find(name))
+            for name, kind in kinds.items()
+        }
+        return pd.DataFrame(columns, self.frame.index)

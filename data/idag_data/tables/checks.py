@@ -1,45 +1,65 @@
 """Warnings about what ruins multi-site studies."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from idag_data.errors import listed
+from idag_data.scale import varies
 
 _FEWEST_ROWS_TO_JUDGE = 10
 
 
-def _is_row_id(column: pd.Series) -> bool:
+def _is_row_id(name: str, column: NDArray[Any], lines: NDArray[Any]) -> bool:
     """Distinct texts, or distinct whole numbers that are nearly consecutive, sorted or so named."""
-    if len(column) < _FEWEST_ROWS_TO_JUDGE or not column.is_unique or column.isna().any():
+    if len(column) < _FEWEST_ROWS_TO_JUDGE or column.dtype.kind == "M" or pd.isna(column).any():
         return False
     if column.dtype == object:
-        return True
-    counts = np.ptp(column) < 2 * len(column) or column.sort_index().is_monotonic_increasing
-    named = str(column.name).casefold().endswith(("id", "number", "no", "index"))
-    return bool((column % 1 == 0).all() and (counts or named))
+        return len(set(column)) == len(column)
+    if (column % 1).any() or len(np.unique(column)) < len(column):
+        return False
+    counts = np.ptp(column) < 2 * len(column) or (np.diff(column[lines.argsort()]) > 0).all()
+    return bool(counts or name.casefold().endswith(("id", "number", "no", "index")))
 
 
-def _flat(column: pd.Series) -> str | None:
-    values = column[column.notna() & (column != "")]
+def _flat(column: NDArray[Any]) -> str | None:
+    values = column[pd.notna(column)]
+    values = values[values != ""] if column.dtype == object else values
     if not len(values):
         return "empty"
-    if values.nunique() > 1 or len(column) < _FEWEST_ROWS_TO_JUDGE:
+    numeric = column.dtype.kind == "f"
+    differ = varies(values) if numeric else (values != values[0]).any()
+    if differ or len(column) < _FEWEST_ROWS_TO_JUDGE:
         return None
     if len(values) < _FEWEST_ROWS_TO_JUDGE:
         return "nearly empty"
-    return f"always {values.iloc[0]!r}" if column.dtype == object else f"always {values.iloc[0]:g}"
+    if column.dtype.kind == "M":
+        return "the same date"
+    return f"always {values[0]:.12g}" if numeric else f"always {values[0]!r}"
+
+
+def _columns(
+    frames: Mapping[str, pd.DataFrame],
+) -> Iterator[tuple[str, NDArray[Any], dict[str, slice]]]:
+    """Each column of all the domains together, and which of its rows each domain has."""
+    ends = np.cumsum([len(frame) for frame in frames.values()])
+    rows = {n: slice(end - len(frames[n]), end) for n, end in zip(frames, ends, strict=True)}
+    for name, column in pd.concat(frames.values()).items():
+        yield name, column.to_numpy(), rows
 
 
 def row_id_warnings(frames: Mapping[str, pd.DataFrame]) -> dict[str, str]:
     """By column. Ids may count the whole table, or start again in each domain."""
-    whole = pd.concat(frames.values())
+    lines = np.concatenate([frame.index for frame in frames.values()])
     return {
         name: f"Column {name!r} looks like a row id, which can give away the domain or the label. "
         f"Leave it out with --ignore '{name}'."
-        for name in whole
-        if _is_row_id(whole[name]) or all(_is_row_id(frame[name]) for frame in frames.values())
+        for name, column, rows in _columns(frames)
+        if _is_row_id(name, column, lines)
+        or all(_is_row_id(name, column[own], lines[own]) for own in rows.values())
     }
 
 
@@ -47,12 +67,12 @@ def table_warnings(frames: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     """`frames` holds each domain's typed columns."""
     whole, ids = pd.concat(frames.values()), row_id_warnings(frames)
     yield from ids.values()
-    for name in whole:
-        if everywhere := _flat(whole[name]):
+    for name, column, rows in _columns(frames):
+        if everywhere := _flat(column):
             yield f"Column {name!r} is {everywhere}, so it says nothing."
             continue
-        for domain, frame in frames.items():
-            if flat := _flat(frame[name]):
+        for domain, own in rows.items():
+            if flat := _flat(column[own]):
                 code = flat.removeprefix("always ").strip("'")
                 advice = f" If that means unknown, pass --missing '{name}={code}'."
                 yield f"Column {name!r} is {flat} in {domain}.{advice if code != flat else ''}"

@@ -1,19 +1,26 @@
 """From a file to cells under a header. Nothing here decides what a cell means."""
 
+import contextlib
 import csv
 import io
 import itertools
+import zipfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from idag_data.errors import InputError, fold
+from idag_data.archives import check_unpacked_size
+from idag_data.errors import InputError, choose, fold, listed
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".xlsx")
+MAX_COLUMNS = 100_000
+MAX_CELL_CHARACTERS = 1_000_000
+MAX_WORKBOOK_BYTES = 2 * 2**30
 
+_END = "\0"  # Follows the text, and is a row of its own unless a quote is still open.
 _SEPARATORS = ",;\t|"
 _ROWS_TO_INSPECT = 60
 
@@ -56,45 +63,114 @@ def _text_lines(path: Path, expected: set[str]) -> list[Line]:
         lines = list(itertools.islice(_split(text, separator), _ROWS_TO_INSPECT))
         return _find_header(lines, expected)[0] if lines else ()
 
+    before = csv.field_size_limit(2**31 - 1)  # Under a wrong separator a whole line is one cell.
     try:
-        return list(_split(text, max(_SEPARATORS, key=fit)))
-    except csv.Error as error:
-        raise InputError(
-            f"{path} cannot be read, perhaps for an unclosed quote: {error}."
-        ) from error
+        *lines, (end, last) = _split(f"{text}\n{_END}", max(_SEPARATORS, key=fit))
+    finally:
+        csv.field_size_limit(before)
+    if last != [_END]:
+        line = end - last[-1].count("\n")
+        raise InputError(f"{path}, line {line}: the quote in column {len(last)} is never closed.")
+    return lines
 
 
-def _frame(path: Path, lines: list[Line], expected: set[str]) -> pd.DataFrame:
+def _check_width(source: object, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+
+
+def _check_cells(source: object, line: int, cells: Iterable[Any], names: Iterable[Any]) -> None:
+    for cell, name in zip(cells, names, strict=False):
+        if isinstance(cell, str) and len(cell) > MAX_CELL_CHARACTERS:
+            raise InputError(
+                f"{source}, line {line}: the cell in column {name!r} has {len(cell):,} characters, "
+                f"and the limit is {MAX_CELL_CHARACTERS:,}."
+            )
+
+
+def _frame(path: Path, lines: list[Line], expected: set[str], ragged: bool = False) -> pd.DataFrame:
+    """`ragged` lines may end before their last, empty cells."""
     if not lines:
         raise InputError(f"{path} is empty.")
     start = _find_header(lines[:_ROWS_TO_INSPECT], expected)[1]
     header = lines[start][1]
     width = max(column for column, name in enumerate(header, 1) if str(name).strip())
+    _check_width(path, width)
+    _check_cells(path, *lines[start], itertools.count(1))
     rows = {}
     for line, cells in lines[start + 1 :]:
+        _check_cells(path, line, cells, header)
+        if ragged:
+            cells.extend([""] * (width - len(cells)))
         if len(cells) != width and (len(cells) < width or _filled(cells[width:])):
             raise InputError(
                 f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
                 "Look for a note, a missing separator, or a separator that needs quotes."
             )
-        if cells != header:  # Files joined end to end repeat it.
+        if cells[:width] != header[:width]:  # Files joined end to end repeat it.
             rows[line] = cells[:width]
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=header[:width], dtype=object)
 
 
-def _binary_frame(path: Path, expected: set[str]) -> pd.DataFrame:
+def _sheet_lines(sheet: Any) -> Iterator[Line]:
+    sheet.reset_dimensions()  # Some programs state them wrongly.
+    for line, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        if _filled(row := ["" if cell is None else cell for cell in cells]):
+            yield line, row
+
+
+def _best_sheet(
+    sheets: dict[str, Any], expected: set[str], usual: str | None, notices: list[str]
+) -> str:
+    """The one with the most expected columns; among equals the `usual` one, or else the first."""
+
+    def fit(name: str) -> tuple[int, bool, bool]:
+        lines = list(itertools.islice(_sheet_lines(sheets[name]), _ROWS_TO_INSPECT))
+        if len(lines) < 2:
+            return len(lines) - 2, False, False
+        (hits, _, _), header = _find_header(lines, expected)
+        at_top = header <= _find_header(lines, set())[1]  # Not so in a list of the columns.
+        return hits, len(_filled(lines[header][1])) > 1, at_top
+
+    fits = {name: fit(name) for name in sheets}
+    best = [name for name in fits if fits[name] == max(fits.values())]
+    if same := [name for name in best if usual and name == _sheet_named(usual, sheets)]:
+        return same[0]
+    if len(best) > 1:
+        notices.append(f"Read the sheet {best[0]!r}. For {listed(best[1:])}, pass --sheet.")
+    return best[0]
+
+
+def _sheet_named(name: str, sheets: Iterable[str]) -> str | None:
+    numbered = {str(number): sheet for number, sheet in enumerate(sheets, 1)}
+    return (numbered | {fold(sheet): sheet for sheet in sheets}).get(fold(name))
+
+
+def _workbook_lines(
+    path: Path, expected: set[str], sheet: str | None, usual: str | None, notices: list[str]
+) -> list[Line]:
+    import openpyxl  # Slow to import, and most tables are not workbooks.
+
+    with zipfile.ZipFile(path) as archive:
+        check_unpacked_size(path, archive.infolist(), MAX_WORKBOOK_BYTES)
+    book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
+    with contextlib.closing(book):
+        sheets = {each.title: each for each in book.worksheets}
+        if sheet:
+            name = _sheet_named(sheet, sheets) or choose(sheet, sheets, "sheet")
+        else:
+            name = _best_sheet(sheets, expected, usual, notices)
+        return list(_sheet_lines(sheets[name]))
+
+
+@contextlib.contextmanager
+def _library_errors(path: Path) -> Iterator[None]:
     try:
-        if path.suffix.lower() == ".parquet":
-            frame = pd.read_parquet(path)
-            frame = frame.reset_index(drop=not any(frame.index.names))
-            return frame.set_axis(range(1, len(frame) + 1))
-        sheet = pd.read_excel(path, header=None, dtype=object, na_filter=False).fillna("")
+        yield
+    except InputError:
+        raise
     except Exception as error:  # Each library fails in its own way.
         raise InputError(f"{path} cannot be read as {path.suffix}: {error}") from error
-    lines = [
-        (line, cells) for line, cells in enumerate(sheet.to_numpy().tolist(), 1) if _filled(cells)
-    ]
-    return _frame(path, lines, expected)
 
 
 def tidy_header(frame: pd.DataFrame, source: object) -> pd.DataFrame:
@@ -108,13 +184,45 @@ def tidy_header(frame: pd.DataFrame, source: object) -> pd.DataFrame:
     return frame.iloc[:, kept].set_axis(names, axis=1)
 
 
-def read_table(path: Path, expected: Iterable[str] = ()) -> pd.DataFrame:
-    """The cells, indexed by line. `expected` column names help to tell the header from a title."""
-    names = set(map(fold, expected))
-    if path.suffix.lower() in (".parquet", ".xlsx"):
-        frame = _binary_frame(path, names)
+def read_frame(frame: pd.DataFrame, source: object) -> pd.DataFrame:
+    """A data frame as `read_table` would give it. A named index becomes columns."""
+    _check_width(source, frame.shape[1])
+    if named := [name for name in frame.index.names if name and name not in frame.columns]:
+        frame = frame.reset_index(named)
+    if frame.empty:
+        raise InputError(f"{source} has no rows under its header.")
+    frame = tidy_header(frame.set_axis(range(1, len(frame) + 1)), source)
+    texts = frame.select_dtypes(exclude=["number", "bool"])
+    names = list(texts.columns)
+    for line, cells in enumerate(texts.to_numpy(object), 1):
+        _check_cells(source, line, cells, names)
+    return frame
+
+
+def read_table(
+    path: Path,
+    expected: Iterable[str] = (),
+    sheet: str | None = None,
+    usual_sheet: str | None = None,
+    notices: list[str] | None = None,
+) -> pd.DataFrame:
+    """The cells, indexed by line. `expected` column names help to find the sheet and the header.
+
+    If several sheets fit and none is the `usual_sheet`, it adds a line to `notices`.
+    """
+    names, suffix = set(map(fold, expected)), path.suffix.lower()
+    if sheet and suffix != ".xlsx":
+        raise InputError(f"--sheet is for workbooks, and {path} is not an .xlsx file.")
+    if suffix == ".parquet":
+        with _library_errors(path):
+            return read_frame(pd.read_parquet(path), path)
+    if suffix == ".xlsx":
+        with _library_errors(path):
+            said = [] if notices is None else notices
+            lines = _workbook_lines(path, names, sheet, usual_sheet, said)
     else:
-        frame = _frame(path, _text_lines(path, names), names)
+        lines = _text_lines(path, names)
+    frame = _frame(path, lines, names, ragged=suffix == ".xlsx")
     if frame.empty:
         raise InputError(f"{path} has no rows under its header.")
     return tidy_header(frame, path)

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from idag_data.errors import InputError
 from idag_data.labels import code_names, make_binary
 from idag_data.options import Options
-from idag_data.tables.cells import Cells
+from idag_data.scale import varies
+from idag_data.tables.cells import Cells, Kind
 from idag_data.tables.checks import row_id_warnings
+from idag_data.tables.dates import days
 from idag_data.tables.reader import read_table
 from idag_data.tables.source import read_label
 
@@ -34,7 +36,13 @@ def _read_columns(
     cells: Cells, names: list[str], options: Options, notices: list[str]
 ) -> pd.DataFrame:
     categorical = {cells.find(name) for name in options.categorical}
-    frame = cells.typed({n: "category" if n in categorical else cells.kind(n) for n in names})
+    kinds: dict[str, Kind] = {n: "category" if n in categorical else cells.kind(n) for n in names}
+    frame = cells.typed(kinds)
+    notices += cells.na_notices(kinds)
+    for name in names:
+        if kinds[name] == "date":
+            notices.append(f"Column {name!r} is a date, taken as days since 1970.")
+    dated = {name: days(frame.pop(name)) for name in names if kinds[name] == "date"}
     frame = frame.mask(frame == "")
     for name in names:
         if frame[name].dtype == object and (levels := frame[name].nunique()) > MAX_LEVELS:
@@ -42,7 +50,8 @@ def _read_columns(
                 f"Left out {name!r}: it is text with {levels:,} values, over {MAX_LEVELS}."
             )
             del frame[name]
-    return frame
+    notices += row_id_warnings({"": frame}).values()
+    return frame.assign(**dated)
 
 
 def _target(cells: Cells, name: str, options: Options) -> NDArray[np.floating]:
@@ -102,8 +111,10 @@ def _distinct(values: pd.DataFrame, target: str | None, notices: list[str]) -> p
 
 def read_variables(path: Path, options: Options, most: int) -> Variables:
     """`options.label` is the target, if there is one. All that is left out is named."""
-    table = read_table(path, filter(None, (options.label, options.domain)))
-    cells, notices = Cells(table, path, options.missing, options.decimal), list[str]()
+    notices: list[str] = []
+    expected = filter(None, (options.label, options.domain))
+    table = read_table(path, expected, options.sheet, notices=notices)
+    cells = Cells(table, path, options)
     target, by = (cells.find(name) if name else None for name in (options.label, options.domain))
     if target and target == by:
         raise InputError(f"Column {target!r} cannot be both the target and the domain.")
@@ -112,7 +123,6 @@ def read_variables(path: Path, options: Options, most: int) -> Variables:
     if len(names) > most:
         raise InputError(f"{path} has {len(names):,} columns, and the limit is {most}.")
     frame = _read_columns(cells, names, options, notices).reindex(table.index)
-    notices += row_id_warnings({"": frame}).values()
     if target:
         frame[target] = _target(cells, target, options)
     codes, sites = code_names(cells.text(by) if by else ["all"] * len(table))
@@ -123,7 +133,9 @@ def read_variables(path: Path, options: Options, most: int) -> Variables:
         notices.append(
             f"Left out {len(table) - len(frame):,} of {len(table):,} rows, for empty cells."
         )
-    for name in frame.columns[frame.nunique() < 2]:
+    for name, column in list(frame.items()):
+        if column.nunique() > 1 if column.dtype == object else varies(column):
+            continue
         if name == target:
             raise InputError(f"The target {name!r} does not vary in the complete rows.")
         notices.append(f"Left out {name!r}: it is constant.")

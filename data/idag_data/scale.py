@@ -1,0 +1,25 @@
+"""Telling a column's real variation from rounding, whatever its offset and unit."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+_ROUNDING = 2e-14  # Spreadsheets keep 15 digits, and a sum loses about one more.
+
+
+def varies(values: Any) -> bool:
+    """Whether numbers differ by more than rounding. NaN is passed over."""
+    values = np.asarray(values, float)
+    values = values[~np.isnan(values)]
+    if not len(values):
+        return False
+    size = np.abs(values).max()
+    exact = size < 2**53 and not (values % 1).any()
+    return bool(np.ptp(values) > 0 and (exact or values.std() > _ROUNDING * size))
+
+
+def digits_needed(size: float, spread: float, digits: int) -> int:
+    """The significant digits that show `digits` of the spread, in a number of this size."""
+    ratio = abs(size) / spread if spread else 1
+    return min(digits + int(math.log10(max(ratio, 1))), 17)

@@ -1,0 +1,71 @@
+"""Dates as people write them, and the features that they become."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
+_YEAR = r"(?:\d{4}|\d\d)"
+_IN_FIGURES = re.compile(rf"{_WEEKDAY}(\d\d?)[-/.] ?(\d\d?)[-/.] ?{_YEAR}(?!\d)")
+_SPELLINGS = (
+    _IN_FIGURES.pattern,
+    rf"\d{{4}}[-/.年] ?(?:\d\d?|{_MONTH})[-/.月] ?\d\d?[日.]?",
+    rf"{_DAY}[-/ ]?(?:of )?{_MONTH},?[-/ ]?{_YEAR}",
+    rf"{_MONTH}[-/ ]{_DAY},?[-/ ]{_YEAR}",
+    rf"\w{{3}} {_MONTH} +\d\d? [\d:]{{8}} \d{{4}}",
+    r"\d\d?\.?[-/ ][^\W\d]{3,9}\.?[-/ ]\d{4}",  # Another language's month, to be refused by name.
+)
+DATE = re.compile(rf"{_WEEKDAY}(?:{'|'.join(_SPELLINGS)})(?:(?:t|,? +)(?:at )?\d.*)?")
+_ZONE = re.compile(r"(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|[a-z]{1,3}t)?(?:[+-][\d:]{1,5})?$")
+
+CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+"""Their lengths in days."""
+
+
+def orders_shown(texts: Sequence[str]) -> dict[str, str]:
+    """A text that proves each order of day and month, and under "open" one that could be either."""
+    shown: dict[str, str] = {}
+    for text in texts:
+        if (match := _IN_FIGURES.match(text)) and int(match[1]) != int(match[2]):
+            first, second = int(match[1]), int(match[2])
+            order = "day-first" if first > 12 else "month-first" if second > 12 else "open"
+            shown.setdefault(order, text)
+    return shown
+
+
+def parse(texts: Sequence[str], order: str | None) -> NDArray[np.datetime64]:
+    """The clock times as written, whatever their time zone, with NaT for what is no date."""
+    plain = [re.sub("[年月] ?", "-", _ZONE.sub(r"\1", t)).replace("日", "").upper() for t in texts]
+    dated = np.array([bool(DATE.fullmatch(t) or re.fullmatch(r"\d{8}", t)) for t in texts], bool)
+    ordered = np.array([bool(_IN_FIGURES.match(text)) for text in texts], bool)
+    times = np.full(len(texts), "NaT", "datetime64[us]")
+    for rows, own in ((dated & ordered, order), (dated & ~ordered, None)):
+        times[rows] = pd.to_datetime(
+            np.array(plain, object)[rows],
+            format="mixed",
+            dayfirst=own == "day-first",
+            yearfirst=own == "year-first",
+            errors="coerce",
+            utc=True,
+        ).tz_localize(None)
+    return times
+
+
+def days(times: Any) -> NDArray[np.float64]:
+    """Since 1970, with NaN for blanks."""
+    return (np.asarray(times, "datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+
+
+def waves(elapsed: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
+    """Where in the year, the week and the day each of `days` falls, as a sine and a cosine."""
+    return {
+        f"{cycle} {wave.__name__}": wave(2 * np.pi * (elapsed % length) / length)
+        for cycle, length in CYCLES.items()
+        for wave in (np.sin, np.cos)
+    }
