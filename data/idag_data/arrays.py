@@ -91,8 +91,6 @@ def load_arrays(
         columns[name] = (values.astype(str) if values.dtype.kind == "S" else values).ravel()
     cells = Cells(pd.DataFrame({"domain": ONLY_DOMAIN} | columns), source)
     labels, numbers = cells.text("y"), cells.numbers("y") if cells.is_all_numbers("y") else None
-    if numbers is not None:
-        labels = labels.where(~np.isnan(numbers), "")
     return labelled(
         x,
         labels,

@@ -146,3 +146,35 @@ def test_drift_names_the_column_that_is_an_effect_and_predicts_without_it(train)
     unseen = frame[frame.dataset == "Hungary"]
     right = np.mean(load_run("run")(unseen).argmax(1) == (unseen.num > 0))
     assert right == result["test_accuracy"] > 0.75
+
+
+def test_regression_does_not_depend_on_offsets_or_units(train, idag):
+    frame, found = pd.read_csv("patients.csv"), []
+    target = 20 * frame.oldpeak.fillna(0) + np.random.default_rng(0).normal(size=len(frame))
+    for offset, unit in ((0, 1), (1.7e9, 1e-6)):
+        moved = frame.assign(num=(target + offset) * unit, age=(frame.age - offset) / unit)
+        moved.to_csv("patients.csv", index=False)
+        result = train("--label", "num", "--test-domain", "Hungary", "--backbone", "linear")
+        printed = table(idag("predict", "run", "patients.csv")).label
+        outputs = np.array([printed, load_run("run")(moved)]) / unit - offset
+        found.append([result["scores"]["Hungary"]["rmse"] / unit, *outputs.ravel()])
+        shutil.rmtree("run")
+    np.testing.assert_allclose(found[1], found[0], atol=1e-3)
+
+
+def test_new_files_are_read_as_the_training_file_was(idag, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [
+        f"{i % 9 + 1}.500;{i % 3},5;{i % 28 + 1}/2/2024;{i % 2 > 0};;{i % 9 > 3}" for i in range(90)
+    ]
+    (tmp_path / "eu.csv").write_text("\n".join(["income;height;seen;smoker;note;y", *lines]))
+    idag("train", "--data=eu.csv", "--label=y", "--algorithm=erm", "--steps=50", "--out=run")
+    model = load_run("run")
+    row = {"income": 8500, "height": 2, "seen": pd.Timestamp("2024-02-01"), "smoker": True}
+    (tmp_path / "new.csv").write_text("income;height;seen;smoker;note\n8.500;2;1/2/2024;True;hi")
+    printed = table(idag("predict", "run", "new.csv", "--probabilities"))
+    assert printed.probability_True[0] == pytest.approx(model(row)[0, 1], abs=1e-5)
+    written = row | {"income": "8.500", "seen": "1/2/2024", "note": "hi"}
+    np.testing.assert_array_equal(model.encode(written), model.encode(row))
+    with pytest.warns(UserWarning, match="smoker has values unseen in training, taken as blank: 1"):
+        model(row | {"smoker": 1})

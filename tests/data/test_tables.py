@@ -59,6 +59,9 @@ def test_the_clean_table(load):
         CLEAN.replace("NA,,", "NA,n/a,").replace("40,", "4E+1,").replace("blue,1", "blue,1.0"),
         CLEAN.replace("red", "red.", 1).replace("blue", "ｂｌｕｅ"),
         CLEAN + CLEAN.splitlines()[0],
+        CLEAN.replace("-0.25", "(0.25)").replace("NA,,", "NA,#DIV/0!,").replace("900", "９００"),
+        CLEAN.replace("-0.25", "0.25-"),
+        f"```csv\n{CLEAN}```\n",
     ],
 )
 def test_tables_as_people_save_them(load, text):

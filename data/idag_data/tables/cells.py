@@ -35,6 +35,7 @@ _TO_FLOAT = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". 
 _NUMBER_WITH_UNIT = re.compile(
     r"[<>≤≥~(]?=? ?[+-]?[$€£¥]? ?[+-]?[.,]?\d[\d.,' ]*+(?:e[+-]?\d+)?[^\d]{0,8}"
 )
+_LEDGER_NEGATIVE = re.compile(r"\((\.?\d[\d.,' ]*)\)|(\.?\d[\d.,' ]*)-")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _TO_ASCII = _FULL_WIDTH | str.maketrans("−’\u00a0\u202f\u2009\u3000", "-'    ")
 _LONGEST_SHOWN = 60
@@ -54,9 +55,17 @@ class Habits:
 
 
 def _cell_text(cell: object) -> str:
-    if isinstance(cell, float | np.floating):
+    if isinstance(cell, (float, np.floating)):
         return str(cell).removesuffix(".0")
     return "" if _SPREADSHEET_ERROR.fullmatch((text := str(cell)).strip()) else text
+
+
+def _plain(text: str) -> str:
+    """One spelling of digits, signs, spaces and letter case."""
+    text = (text if text.isascii() else text.translate(_TO_ASCII)).lower().strip()
+    if text.endswith((")", "-")) and (negative := _LEDGER_NEGATIVE.fullmatch(text)):
+        return f"-{negative[1] or negative[2]}"
+    return text
 
 
 def _is_numeric(column: pd.Series) -> bool:
@@ -132,9 +141,8 @@ class Cells:
         return [f"NA was taken as blank in {listed(found)}. {advice}"] if found else []
 
     def _find_written(self, name: str) -> dict[int, str]:
-        """By position, the cells that are not blank, in one spelling of signs, spaces and case."""
-        texts = (t if t.isascii() else t.translate(_TO_ASCII) for t in self._texts(name))
-        plain = (text.lower().strip() for text in texts)
+        """By position, the cells that are not blank, as `_plain` spells them."""
+        plain = map(_plain, self._texts(name))
         return {row: text for row, text in enumerate(plain) if text not in _BLANKS_AMONG_NUMBERS}
 
     def _spelled(self, name: str) -> dict[int, str]:

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -57,7 +58,12 @@ def _text_lines(path: Path, expected: set[str]) -> list[Line]:
     except UnicodeDecodeError as error:
         raise InputError(f'{path} is not UTF-8 text: save it as "CSV UTF-8".') from error
     if "\0" in text:
-        raise InputError(f'{path} is not UTF-8 text: save it as "CSV UTF-8".')
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{path}, line {line}: a NUL character, so the file is damaged or is not UTF-8 text. "
+            'Save it as "CSV UTF-8".'
+        )
+    text = re.sub(r"\A\s*```\w*(\n.*\n)```\s*\Z", r"\1", text, flags=re.DOTALL)  # From Markdown.
 
     def fit(separator: str) -> tuple[int, ...]:
         lines = list(itertools.islice(_split(text, separator), _ROWS_TO_INSPECT))

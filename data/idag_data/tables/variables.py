@@ -44,7 +44,7 @@ def _read_columns(
             notices.append(f"Column {name!r} is a date, taken as days since 1970.")
     dated = {name: days(frame.pop(name)) for name in names if kinds[name] == "date"}
     frame = frame.mask(frame == "")
-    for name in names:
+    for name in list(frame):
         if frame[name].dtype == object and (levels := frame[name].nunique()) > MAX_LEVELS:
             notices.append(
                 f"Left out {name!r}: it is text with {levels:,} values, over {MAX_LEVELS}."
