@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ _FROM_MNIST = {
 DIGIT_SETS = (*_FROM_MNIST, "palette-digits")
 NAMES = (*DIGIT_SETS, *BENCHMARKS)
 
-Source = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any]
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any]
 
 
 def set_name(data: str, options: Options) -> str | None:

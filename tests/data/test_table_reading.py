@@ -79,6 +79,8 @@ def test_day_and_month_are_never_guessed():
         rows(["13/01/2024", "01/13/2024"])
     with pytest.raises(InputError, match=r"line 3: '2024-02-30'.*not a date"):
         rows(["2024-01-01", "2024-01-02", "2024-02-30"])
+    with pytest.raises(InputError, match=r"line 2: '32/01/24'.*not a date"):
+        rows(["13/01/24", "32/01/24"])
     for order, day in {"day": "2003-02-01", "month": "2003-01-02", "year": "2001-02-03"}.items():
         read = rows(["01/02/03", "2024-01-02"], date_order=f"{order}-first").frame.a
         assert read.tolist() == [pd.Timestamp(day), DAYS[0]]

@@ -43,7 +43,10 @@ def parse(texts: Sequence[str], order: str | None) -> NDArray[np.datetime64]:
     """The clock times as written, whatever their time zone, with NaT for what is no date."""
     plain = [re.sub("[年月] ?", "-", _ZONE.sub(r"\1", t)).replace("日", "").upper() for t in texts]
     dated = np.array([bool(DATE.fullmatch(t) or re.fullmatch(r"\d{8}", t)) for t in texts], bool)
-    ordered = np.array([bool(_IN_FIGURES.match(text)) for text in texts], bool)
+    figures = [_IN_FIGURES.match(text) for text in texts]
+    ordered = np.array([bool(match) for match in figures], bool)
+    if order != "year-first":  # pandas would take an impossible day for the year.
+        dated &= np.array([not m or max(int(m[1]), int(m[2])) <= 31 for m in figures], bool)
     times = np.full(len(texts), "NaT", "datetime64[us]")
     for rows, own in ((dated & ordered, order), (dated & ~ordered, None)):
         times[rows] = pd.to_datetime(

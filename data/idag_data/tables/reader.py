@@ -155,7 +155,7 @@ def _sheet_named(name: str, sheets: Iterable[str]) -> str | None:
 def _workbook_lines(
     path: Path, expected: set[str], sheet: str | None, usual: str | None, notices: list[str]
 ) -> list[Line]:
-    import openpyxl  # Slow to import, and most tables are not workbooks.
+    import openpyxl  # type: ignore[import-untyped]  # Slow to import, and seldom needed.
 
     with zipfile.ZipFile(path) as archive:
         check_unpacked_size(path, archive.infolist(), MAX_WORKBOOK_BYTES)
