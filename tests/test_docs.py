@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from idag_bench.config import RunConfig, flatten
+from idag_bench.settings.parsing import RunConfig, flatten
 from tests.support import ROOT, TINY_GAN, sets, write_hospitals, write_pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

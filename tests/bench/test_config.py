@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from idag_bench.config import build_config, flatten, read_assignments, read_toml
-from idag_bench.defaults import resolve
+from idag_bench.settings.parsing import build_config, flatten, read_assignments, read_toml
+from idag_bench.settings.resolve import resolve
 from idag_data import InputError
 
 BASE = {"data": "palette-digits", "algorithm": "idag"}

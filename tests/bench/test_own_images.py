@@ -46,7 +46,7 @@ def test_a_moved_run_predicts_without_its_data(train, idag, tmp_path, monkeypatc
     shutil.move("pictures/sketch", "new")
     shutil.rmtree("pictures")
     monkeypatch.setenv("IDAG_CACHE", str(tmp_path / "empty cache"))
-    monkeypatch.delattr("idag_bench.material.find_weights")
+    monkeypatch.delattr("idag_bench.runs.data.find_weights")
 
     assert idag("evaluate", "moved", "--data", "new", "--json", "scores.json").code == 0
     scores = json.loads((tmp_path / "scores.json").read_text())["scores"]["new"]

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from idag_bench import load_run
-from idag_bench.console import as_text
+from idag_bench.output.console import as_text
 from tests.support import write_hospitals
 
 TABLE = ["--data", "patients.csv", "--domain", "dataset", "--ignore", "id", "--missing", "chol=0"]

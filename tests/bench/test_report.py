@@ -7,9 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from idag_bench.report import formats
-from idag_bench.report.tables import Table, sweep_table
-from idag_bench.sweep.folder import SweepFolder
-from idag_bench.sweep.study import Trial
+from idag_bench.reports.tables import Table, sweep_table
+from idag_bench.sweeps.folder import SweepFolder
+from idag_bench.sweeps.study import Trial
 from idag_data.pipeline import tensorflow
 from tests.support import write_hospitals
 

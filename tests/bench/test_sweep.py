@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from idag_bench.config import RunConfig
-from idag_bench.sweep.folder import SweepFolder
-from idag_bench.sweep.search import draw, usual_space
-from idag_bench.sweep.selection import choose_runs
-from idag_bench.sweep.study import Trial, slug
+from idag_bench.settings.parsing import RunConfig
+from idag_bench.sweeps.folder import SweepFolder
+from idag_bench.sweeps.search import draw, usual_space
+from idag_bench.sweeps.selection import choose_runs
+from idag_bench.sweeps.study import Trial, slug
 from tests.support import write_hospitals
 
 DATA = ("--data=patients.csv", "--label=num", "--positive=>0", "--domain=dataset", "--ignore=id")

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from idag_bench import load_run
-from idag_bench.defaults import resolve
-from idag_bench.material import Material, published_weights
+from idag_bench.settings.resolve import resolve
+from idag_bench.runs.data import Material, published_weights
 from tests.support import TINY_GAN, sets, write_hospitals, write_pictures
 
 pytestmark = pytest.mark.usefixtures("tiny_backbones")

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from idag_bench.figures import series
-from idag_bench.report.tables import Table
+from idag_bench.output.figures import series
+from idag_bench.reports.tables import Table
 from idag_bench.reproduce.judges import judge_views
-from idag_bench.sweep.folder import SweepFolder
-from idag_bench.sweep.selection import choose_runs
-from idag_bench.sweep.study import FROM
+from idag_bench.sweeps.folder import SweepFolder
+from idag_bench.sweeps.selection import choose_runs
+from idag_bench.sweeps.study import FROM
 from idag_data.sources import read_source
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import idag_data
 import idag_jax
-from idag_bench.report.tables import Table
+from idag_bench.reports.tables import Table
 from idag_data import Dataset, Examples
 from idag_data.views.learned import LearnedViews
 from idag_jax.backbones import ConvNet

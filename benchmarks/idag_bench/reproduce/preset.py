@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from idag_bench.config import Settings, build_config, read_assignments, read_toml, settings_of
-from idag_bench.files import write_text
-from idag_bench.locking import sole_writer
-from idag_bench.report.formats import show
-from idag_bench.report.tables import Table, sweep_table
+from idag_bench.settings.parsing import Settings, build_config, read_assignments, read_toml, settings_of
+from idag_bench.output.files import write_text
+from idag_bench.output.locking import sole_writer
+from idag_bench.reports.formats import show
+from idag_bench.reports.tables import Table, sweep_table
 from idag_bench.reproduce import synthetic, triangle
 from idag_bench.reproduce.extras import EXTRAS
-from idag_bench.reproduce.parts import Parts
-from idag_bench.sweep.folder import SweepFolder
-from idag_bench.sweep.runner import run_sweep
-from idag_bench.sweep.study import parse_study, table_in
+from idag_bench.reproduce.saved_figures import SavedFigures
+from idag_bench.sweeps.folder import SweepFolder
+from idag_bench.sweeps.runner import run_sweep
+from idag_bench.sweeps.study import parse_study, table_in
 from idag_data import InputError
 from idag_data.errors import choose
 
@@ -104,7 +104,7 @@ def reproduce(name: str, scale: str, given: Given, out: Path) -> None:
         settings = tables | given.settings | given.sweep | read_assignments(given.assignments, kind)
         config = build_config(settings, kind)
         with sole_writer(out):
-            results = [run(config, Parts(out / "figures.json", settings_of(config)), out)]
+            results = [run(config, SavedFigures(out / "figures.json", settings_of(config)), out)]
     if not (copy := out / path.name).exists():
         write_text(copy, path.read_text(encoding="utf-8-sig"))
     for table in filter(None, [*results, published]):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from idag_bench.report.tables import Table, spread
-from idag_bench.reproduce.parts import Parts
+from idag_bench.reports.tables import Table, spread
+from idag_bench.reproduce.saved_figures import SavedFigures
 from idag_bench.synthetic import LABEL, LABEL_SETTINGS, cause_label_effect
 from idag_jax import learn_dag
 from idag_jax.core.config import check_fields
@@ -36,14 +36,14 @@ def _weights(setting: str, method: str, rows: int, seed: int) -> list[float]:
     return learn_dag(X, domains, target=LABEL).adjacency[LABEL, :LABEL].tolist()
 
 
-def run(config: SyntheticConfig, parts: Parts, out: Path) -> Table:
+def run(config: SyntheticConfig, saved: SavedFigures, out: Path) -> Table:
     rows = []
     for setting, (link, *_) in LABEL_SETTINGS.items():
         rows.append([setting, "the truth (Eq. 26)", f"{link:.2f}", "0.00"])
         for method in _METHODS:
             fit = functools.partial(_weights, setting, method, config.rows)
             found = [
-                parts.once(f"{setting}, {method}, {seed}", functools.partial(fit, seed))
+                saved.once(f"{setting}, {method}, {seed}", functools.partial(fit, seed))
                 for seed in range(config.seeds)
             ]
             name = method if method == "regression" else f"DAG, {method} score"

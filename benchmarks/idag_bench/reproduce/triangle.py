@@ -14,9 +14,9 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 from matplotlib.figure import Figure
 
-from idag_bench.progress import counting
-from idag_bench.report.tables import Table
-from idag_bench.reproduce.parts import Parts
+from idag_bench.output.progress import counting
+from idag_bench.reports.tables import Table
+from idag_bench.reproduce.saved_figures import SavedFigures
 from idag_jax.core.config import check_fields
 from rice_jax import consistency_loss
 
@@ -131,7 +131,7 @@ def _figure(errors: dict[str, Any]) -> Figure:
     return figure
 
 
-def run(config: TriangleConfig, parts: Parts, out: Path) -> Table:
+def run(config: TriangleConfig, saved: SavedFigures, out: Path) -> Table:
     errors = {}
     for name in LOSSES:
         simulate = jax.jit(jax.vmap(functools.partial(_simulate, config, name)))
@@ -139,7 +139,7 @@ def run(config: TriangleConfig, parts: Parts, out: Path) -> Table:
         with counting(name, config.simulations) as advance:
             for start in range(0, config.simulations, size):
                 numbers = start + np.arange(size)
-                found += parts.once(f"{name} {start}", lambda: simulate(numbers).tolist())  # noqa: B023
+                found += saved.once(f"{name} {start}", lambda: simulate(numbers).tolist())  # noqa: B023
                 advance(min(len(found), config.simulations), "")
         errors[name] = np.array(found[: config.simulations])
     _figure(errors).savefig(out / "figure-2.png", dpi=110)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-from idag_bench.console import say
+from idag_bench.output.console import say
 from idag_bench.speed.dag_contenders import LAYER, Matrices, Timing, time_jax, time_torch
 from idag_bench.speed.timing import check_writable, has_torch, in_own_process, publish
 

@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from idag_bench import synthetic
-from idag_bench.console import say
+from idag_bench.output.console import say
 from idag_bench.speed.timing import check_writable, in_own_process, publish
 from idag_jax import dag
 

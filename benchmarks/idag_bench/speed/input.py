@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 import idag_data
-from idag_bench.console import say
+from idag_bench.output.console import say
 from idag_bench.speed.timing import (
     check_writable,
     has_torch,

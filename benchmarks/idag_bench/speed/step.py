@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from idag_bench.console import say
+from idag_bench.output.console import say
 from idag_bench.speed.step_cases import CASES, Case, Measured
 from idag_bench.speed.timing import check_writable, has_torch, in_own_process, publish
 from idag_data.errors import InputError, choose

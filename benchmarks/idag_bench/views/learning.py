@@ -15,13 +15,13 @@ from PIL import Image
 
 import idag_data
 import idag_jax
-from idag_bench import figures
-from idag_bench.config import Settings, build_config, checked, differences, settings_of
-from idag_bench.console import say
-from idag_bench.files import replacing, write_json
-from idag_bench.locking import sole_writer
-from idag_bench.progress import counting
-from idag_bench.run_folder import usable_step
+from idag_bench.output import figures
+from idag_bench.settings.parsing import Settings, build_config, checked, differences, settings_of
+from idag_bench.output.console import say
+from idag_bench.output.files import replacing, write_json
+from idag_bench.output.locking import sole_writer
+from idag_bench.output.progress import counting
+from idag_bench.runs.folder import usable_step
 from idag_data import Dataset, Examples, InputError
 from idag_data.images import ImageFiles
 from idag_data.passes import input_batches

@@ -1,0 +1,64 @@
+"""The `idag` command."""
+
+import gc
+import io
+import signal
+import sys
+from typing import Any
+
+import typer
+
+from idag_bench import process
+from idag_bench.cli import discovery, training, using
+from idag_bench.cli.bench import bench
+from idag_bench.output.console import say
+
+app = typer.Typer(
+    help="Train models that work on domains they never saw, with iDAG and RICE.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(training.demo, training.train, using.predict, using.evaluate, training.sweep, using.report),
+    *(training.views, discovery.discover, training.reproduce),
+):
+    app.command()(command)
+app.add_typer(bench, name="bench")
+
+
+def _mistakes() -> tuple[type[Exception], ...]:
+    """The errors that a user can mend, imported only once there is one."""
+    from idag_data import InputError
+    from idag_jax.backbones.weights import WeightsError
+    from idag_jax.training.checkpoint import CheckpointError
+
+    return InputError, WeightsError, CheckpointError, OSError
+
+
+def _stop(number: int, _: Any) -> None:
+    """Training saves before it lets a signal get this far."""
+    say(f"Stopped by {signal.Signals(number).name}. The same command again goes on from here.")
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow code page must not lose a result.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    stops = [s for s in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(s) != signal.SIG_IGN]
+    before = {number: signal.signal(number, _stop) for number in stops}
+    try:
+        if "jax" not in sys.modules and sys.argv[1:] and "--help" not in sys.argv:
+            gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
+            process.reuse_memory()
+            process.keep_compiled_programs()
+        app(prog_name="idag")
+    except Exception as error:
+        if not isinstance(error, _mistakes()):
+            raise
+        say(f"Error: {error}")
+        sys.exit(1)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

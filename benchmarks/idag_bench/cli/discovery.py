@@ -1,0 +1,80 @@
+"""`idag discover`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from idag_bench.cli import flags
+
+
+def discover(
+    context: typer.Context,
+    table: Annotated[Path, Argument(help="A .csv, .tsv, .parquet or .xlsx file.")],
+    out: Annotated[Path, Option(help="Folder for edges.csv, graph.png and discovery.json.")],
+    domain: flags.Domain = None,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="Find this column's causes, and fit it on them.")
+    ] = None,
+    score: Annotated[
+        str | None,
+        Option(help="invariance (the default with --domain), likelihood or least-squares."),
+    ] = None,
+    forbid: Annotated[
+        list[str] | None, Option(metavar="'A->B'", help="Rule an edge out; * is any column.")
+    ] = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="'A->B'", help="Insist on an edge.")
+    ] = None,
+    threshold: Annotated[float, Option(min=0, help="Drop edges no heavier than this.")] = 0.0,
+    bootstrap: Annotated[
+        int | None,
+        Option(min=0, help="Resamples for the confidence. Default: 100, or 20 over 30 variables."),
+    ] = None,
+    truth: Annotated[
+        Path | None, Option(help="A known graph to compare with: a table of cause and effect.")
+    ] = None,
+    search: Annotated[
+        bool, Option(help="Polish the continuous solver's graph by a search over orderings.")
+    ] = True,
+    seed: Annotated[int, Option(min=0, help="Seeds the search and the bootstrap.")] = 0,
+    ignore: flags.Ignore = None,
+    categorical: flags.Categorical = None,
+    missing: flags.Missing = None,
+    decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    sheet: flags.Sheet = None,
+    positive: flags.Positive = None,
+) -> None:
+    """Learn which of a table's columns cause which."""
+    from idag_bench import discover
+    from idag_bench.settings.parsing import checked, data_options
+    from idag_data.errors import choose
+    from idag_data.tables.variables import read_variables
+    from idag_jax.dag.discovery.inputs import MAX_VARIABLES, SCORES
+
+    reading = (
+        "domain",
+        "ignore",
+        "categorical",
+        "missing",
+        "decimal",
+        "date_order",
+        "sheet",
+        "positive",
+    )
+    given = flags.given({key: context.params[key] for key in reading} | {"label": target})
+    variables = read_variables(table, data_options(checked(given)), MAX_VARIABLES)
+    discover.discover(
+        variables,
+        out,
+        bootstrap,
+        truth,
+        score=score and choose(score, SCORES, "score"),
+        forbidden=discover.read_edges(forbid or [], variables),
+        required=discover.read_edges(require or [], variables),
+        threshold=threshold,
+        search=search,
+        seed=seed,
+    )

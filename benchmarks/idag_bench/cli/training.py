@@ -1,0 +1,216 @@
+"""`idag demo`, `idag train`, `idag sweep`, `idag views` and `idag reproduce`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from idag_bench.cli import flags
+from idag_bench.output.console import say
+
+_ALGORITHMS = (
+    "idag, idag-drift, idag-features, rice, idag+rice, erm, irm, groupdro, dann, mtl, coral or vrex"
+)
+_NOT_SETTINGS = ("out", "config", "set_", "distributed", "coordinator", "process")
+
+
+def demo(
+    out: Annotated[Path, Option(help="Folder for the runs and the picture.")] = Path("idag-demo"),
+    steps: Annotated[int | None, Option(help="Steps for each method.")] = None,
+) -> None:
+    """Train ERM, iDAG and RICE on a few coloured digits. Needs no network."""
+    from idag_bench.reproduce.demo import run_demo
+
+    run_demo(out, steps)
+
+
+def train(
+    context: typer.Context,
+    out: Annotated[Path, Option(help="The run folder. The same command again resumes it.")],
+    data: flags.Data = None,
+    algorithm: Annotated[str | None, Option(help=f"{_ALGORITHMS}.")] = None,
+    test_domain: flags.TestDomain = None,
+    train_domain: flags.TrainDomain = None,
+    backbone: flags.Backbone = None,
+    weights: flags.Weights = None,
+    frozen: flags.Frozen = False,
+    views: flags.Views = None,
+    swad: flags.Swad = False,
+    steps: flags.Steps = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    select_by: flags.SelectBy = None,
+    tensorboard: flags.Tensorboard = False,
+    data_dir: flags.DataDir = None,
+    skip_unreadable: flags.SkipUnreadable = False,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    ignore: flags.Ignore = None,
+    categorical: flags.Categorical = None,
+    missing: flags.Missing = None,
+    decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    sheet: flags.Sheet = None,
+    task: flags.Task = None,
+    positive: flags.Positive = None,
+    class_weights: flags.ClassWeights = None,
+    config: flags.Config = None,
+    set_: flags.Set = None,
+    distributed: flags.Distributed = False,
+    coordinator: flags.Coordinator = None,
+    process: flags.Process = None,
+) -> None:
+    """Train one model. --set overrides the flags, and they override --config."""
+    from idag_bench.cli.distributed import join
+
+    join(distributed, coordinator, process)
+    from idag_bench import run
+    from idag_bench.settings.parsing import read_assignments, read_toml
+    from idag_bench.settings.resolve import resolve
+    from idag_bench.output.summaries import show_result
+
+    settings = read_toml(config) if config else {}
+    settings |= flags.given(context.params, *_NOT_SETTINGS) | read_assignments(set_ or [])
+    say("Reading the data")
+    show_result(run.train(*resolve(settings), out).result)
+
+
+def sweep(
+    context: typer.Context,
+    out: Annotated[Path, Option(help="The sweep's folder. Run again, it does what is missing.")],
+    data: flags.Data = None,
+    algorithm: Annotated[list[str] | None, Option(help=f"{_ALGORITHMS}; repeatable.")] = None,
+    draws: flags.Draws = None,
+    seeds: flags.Seeds = None,
+    selection: flags.Selection = None,
+    shard: flags.Shard = "0/1",
+    batching: Annotated[
+        str, Option(help="Many trials in one program: on, off, or auto for whichever is faster.")
+    ] = "auto",
+    test_domain: flags.TestDomains = None,
+    train_domain: flags.TrainDomain = None,
+    backbone: flags.Backbone = None,
+    weights: flags.Weights = None,
+    frozen: flags.Frozen = False,
+    views: flags.Views = None,
+    swad: flags.Swad = False,
+    steps: flags.Steps = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    select_by: flags.SelectBy = None,
+    tensorboard: flags.Tensorboard = False,
+    data_dir: flags.DataDir = None,
+    skip_unreadable: flags.SkipUnreadable = False,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    ignore: flags.Ignore = None,
+    categorical: flags.Categorical = None,
+    missing: flags.Missing = None,
+    decimal: flags.Decimal = None,
+    date_order: flags.DateOrder = None,
+    sheet: flags.Sheet = None,
+    task: flags.Task = None,
+    positive: flags.Positive = None,
+    class_weights: flags.ClassWeights = None,
+    config: flags.Config = None,
+    set_: flags.Set = None,
+) -> None:
+    """Search each method's settings over seeds and held-out domains, and print the table."""
+    import dataclasses
+
+    from idag_bench.settings.parsing import checked, read_assignments, read_toml
+    from idag_bench.reports.writing import write_report
+    from idag_bench.sweeps.runner import read_shard, run_sweep
+    from idag_bench.sweeps.study import Study, parse_study
+    from idag_data.errors import choose
+
+    own = ("algorithm", "draws", "seeds", "selection", "shard", "batching", "test_domain")
+    given = checked(flags.given(context.params, *_NOT_SETTINGS, *own))
+    asked = {"draws": draws, "seeds": seeds, "selection": selection, "test_domains": test_domain}
+    study = read_toml(config, parse_study) if config else Study()
+    study = dataclasses.replace(
+        study,
+        sweep=study.sweep | flags.given(asked),
+        overrides=given | read_assignments(set_ or []),
+    )
+    how = read_shard(shard), choose(batching, ("auto", "on", "off"), "batching")
+    say("Reading the data")
+    run_sweep(study.with_algorithms(algorithm or []), out, *how)
+    write_report(out)
+
+
+def views(
+    context: typer.Context,
+    data: flags.Data,
+    out: Annotated[Path, Option(help="The folder of views. The same command again resumes it.")],
+    test_domain: flags.TestDomain = None,
+    train_domain: flags.TrainDomain = None,
+    size: Annotated[
+        str | None, Option(help="small, the default on a CPU, or paper, the default elsewhere.")
+    ] = None,
+    steps: Annotated[int | None, Option(help="For each pair of domains.")] = None,
+    seed: flags.Seed = None,
+    checkpoint_every: flags.CheckpointEvery = None,
+    data_dir: flags.DataDir = None,
+    skip_unreadable: flags.SkipUnreadable = False,
+    label: flags.Label = None,
+    domain: flags.Domain = None,
+    set_: flags.Set = None,
+    distributed: flags.Distributed = False,
+    coordinator: flags.Coordinator = None,
+    process: flags.Process = None,
+) -> None:
+    """Learn RICE's views: a CycleGAN for each pair of training domains."""
+    from idag_bench.cli.distributed import join
+
+    join(distributed, coordinator, process)
+    from idag_bench.settings.parsing import checked, data_options, read_assignments
+    from idag_bench.views.learning import ViewsConfig, learn_views, views_config
+    from idag_data.sources import read_source
+
+    def given(*names: str) -> dict[str, object]:
+        return flags.given({name: context.params[name] for name in names})
+
+    settings = given("size", "steps", "seed", "checkpoint_every")
+    config = views_config(settings | read_assignments(set_ or [], ViewsConfig))
+    reading = given("data_dir", "skip_unreadable", "label", "domain") | {"seed": config.seed}
+    say("Reading the data")
+    dataset = read_source(data or "", data_options(checked(reading)))
+    sheet = learn_views(config, dataset, test_domain, train_domain or [], out)
+    print(f"The views are in {out}. Look at {sheet} before training on them.")
+
+
+def reproduce(
+    name: Annotated[
+        str,
+        Argument(
+            help="synthetic, triangle, colored-mnist, palette-mnist, pacs, vlcs, office-home, "
+            "domain-net, single-domain, learned-views, idag-ablation, or your copy of one's TOML."
+        ),
+    ],
+    out: Annotated[Path, Option(help="Its folder. Run again, it does what is missing.")],
+    scale: Annotated[
+        str, Option(help="cpu fits 2 cores; paper is the published protocol.")
+    ] = "cpu",
+    data: flags.Data = None,
+    data_dir: flags.DataDir = None,
+    backbone: flags.Backbone = None,
+    steps: flags.Steps = None,
+    draws: flags.Draws = None,
+    seeds: flags.Seeds = None,
+    test_domain: flags.TestDomains = None,
+    method: Annotated[list[str] | None, Option(help="Run only this row; repeatable.")] = None,
+    shard: flags.Shard = "0/1",
+    set_: flags.Set = None,
+) -> None:
+    """Run one of the papers' experiments, and print its table beside the published one."""
+    from idag_bench.reproduce import preset
+    from idag_bench.sweeps.runner import read_shard
+
+    settings = flags.given(
+        {"data": data, "data_dir": data_dir, "backbone": backbone, "steps": steps}
+    )
+    sweep = flags.given({"draws": draws, "seeds": seeds, "test_domains": test_domain})
+    given = preset.Given(settings, sweep, set_ or [], method or [], read_shard(shard))
+    preset.reproduce(name, scale, given, out)

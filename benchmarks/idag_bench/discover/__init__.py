@@ -1,0 +1,1 @@
+"""`idag discover`: a causal graph over the columns of a table."""

@@ -1,0 +1,1 @@
+"""What reaches the terminal and the disk: text, progress, files and plots."""

@@ -1,0 +1,60 @@
+"""Writing results so that a reader never finds half of one."""
+
+import contextlib
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from idag_bench.output.console import as_text
+from idag_data.errors import InputError
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def refuse_url(path: Path) -> None:
+    """As a path, `gs://bucket/run` would mean a local folder named `gs:`."""
+    if url := re.match(r"([A-Za-z][\w+.-]+):(/|$)", path.as_posix()):
+        raise InputError(
+            f"{url[1]}:// starts a URL, and results are written only to files and folders. "
+            "Give a local or mounted path."
+        )
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a place to write, so that the file is replaced whole or not at all."""
+    refuse_url(path)
+    partial = path.with_name(f".{path.name}.partial")
+    yield partial
+    partial.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(finite(value), indent=2, ensure_ascii=False) + "\n")
+
+
+def csv_text(rows: Iterable[list[str]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    return text.getvalue()
+
+
+def write_csv(path: Path, header: list[str], rows: Iterable[list[str]]) -> None:
+    write_text(path, csv_text([header, *rows]))

@@ -1,0 +1,129 @@
+"""Data and results, for reading in a terminal."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from idag_bench.output.console import say, show_table
+from idag_data import Dataset, Split, fit_encoding
+from idag_data.checks import class_counts, warnings_about
+from idag_data.scale import digits_needed
+from idag_data.tables.source import TableRows
+
+_MOST_CLASSES_ACROSS = 12
+_MOST_WARNINGS = 30
+SCORES = {
+    "accuracy": ("accuracy", ".1%"),
+    "majority_rate": ("majority", ".1%"),
+    "balanced_accuracy": ("balanced", ".1%"),
+    "auc": ("AUC", ".3f"),
+    "calibration_error": ("calibration error", ".3f"),
+    "rmse": ("RMSE", ".4g"),
+    "mae": ("MAE", ".4g"),
+    "r2": ("R²", ".3f"),
+}
+
+
+def _counts(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
+    if not dataset.classes:
+        labels = [examples.y for examples in dataset.domains.values()]
+        means = [f"{y.mean():.{digits_needed(y.mean(), y.std(), 4)}g}" for y in labels]
+        spreads = [f"{y.std():.4g}" for y in labels]
+        return ["label's mean", "spread"], [list(pair) for pair in zip(means, spreads, strict=True)]
+    counts = class_counts(dataset)
+    if len(dataset.classes) <= _MOST_CLASSES_ACROSS:
+        return list(dataset.classes), [[f"{count:,}" for count in own] for own in counts]
+    rows = [[f"{value:,}" for value in ((own > 0).sum(), own.min(), own.max())] for own in counts]
+    return ["classes", "smallest", "largest"], rows
+
+
+def show_data(dataset: Dataset, split: Split) -> None:
+    """Counts by domain and class, then the warnings."""
+    header, counts = _counts(dataset)
+    roles = dict.fromkeys(split.train, "train") | dict.fromkeys(split.test, "test")
+    rows = [
+        [name, roles.get(name, "unused"), f"{len(examples):,}", *own]
+        for (name, examples), own in zip(dataset.domains.items(), counts, strict=True)
+    ]
+    show_table(["domain", "role", "examples", *header], rows, text_columns=2, stderr=True)
+    found = warnings_about(dataset)
+    for name, examples in split.test.items():
+        if isinstance(examples.x, TableRows):
+            encoding = fit_encoding(each.x for each in split.train.values())
+            found += [f"In {name}, {notice}" for notice in encoding.notices(examples.x)]
+    if len(split.train) == 1:
+        found.append("Only one domain trains, so nothing shows what changes between domains.")
+    for warning in found[:_MOST_WARNINGS]:
+        say(f"Warning: {warning}")
+    if len(found) > _MOST_WARNINGS:
+        say(f"There are {len(found) - _MOST_WARNINGS} more warnings of these kinds.")
+
+
+def show_scores(by_domain: Mapping[str, Any], roles: Mapping[str, str]) -> None:
+    """Each domain's scores, with their 95% intervals on the line below."""
+    shown = {key: style for key, style in SCORES.items() if key in next(iter(by_domain.values()))}
+
+    def cell(values: Any, spec: str) -> str:
+        return "" if any(map(math.isnan, values)) else "–".join(format(v, spec) for v in values)
+
+    rows = []
+    for name, each in by_domain.items():
+        values = [cell([each[key]], spec) or "undefined" for key, (_, spec) in shown.items()]
+        bounds = [cell(each["intervals"].get(key, ()), spec) for key, (_, spec) in shown.items()]
+        rows.append([name, roles[name], f"{each['examples']:,}", *values])
+        rows.append(["", "95% interval", "", *(bound.replace("%–", "–") for bound in bounds)])
+    header = ["domain", "role", "examples", *(title for title, _ in shown.values())]
+    show_table(header, rows, text_columns=2)
+
+
+def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
+    print(f"\nGraph of {result['graph']['nodes']} nodes; peak h {result['peak_h']:.3g}")
+    graphs = [model["graph"] for model in models.values()]
+    counts = {
+        "edges kept": "edges_kept",
+        f"pruned as weak (≤ {graphs[0]['threshold']})": "edges_pruned_as_weak",
+        "pruned from cycles": "edges_pruned_from_cycles",
+        "label's parents": "label_parents",
+        "label's children": "label_children",
+    }
+    rows = [["h before pruning", *(f"{graph['h']:.3g}" for graph in graphs)]]
+    rows += [[name, *(f"{graph[key]:,}" for graph in graphs)] for name, key in counts.items()]
+    rows += [
+        [f"mask {key}", *(f"{graph['mask'][key]:.3g}" for graph in graphs)]
+        for key in graphs[0]["mask"]
+    ]
+    show_table(["", *models], rows)
+    parents = (f"{name} ({weight:.2g})" for name, weight in graphs[0]["strongest_parents"].items())
+    print(f"The label's strongest parents: {', '.join(parents) or 'none'}")
+    print("The run's graph.csv has every feature, and graph.png draws the mask, h and the penalty.")
+
+
+def _show_drift(drift: dict[str, Any]) -> None:
+    inputs, features = drift["input_directions"], drift["feature_directions"]
+    if not inputs + features:
+        print("\nNo drift looked like an effect of the label, so this model is ERM's.")
+        return
+    columns = f" (mostly {', '.join(drift['columns'])})" if drift["columns"] else ""
+    print(f"\nDirections removed: {inputs} of the inputs{columns}, {features} of the features.")
+
+
+def model_name(result: dict[str, Any]) -> str:
+    if result["selection"] == "swad":
+        return "steps {first_step} to {last_step} (averaged by SWAD)".format(**result["swad"])
+    by = f"by validation {result['select_by']}" if result["selection"] == "validation" else "last"
+    return f"step {result['step']} (selected: {by})"
+
+
+def show_result(result: dict[str, Any]) -> None:
+    print(f"{result['algorithm']} on {result['data']}, {model_name(result)}")
+    roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
+    if result["scores"]:
+        show_scores(result["scores"], roles)
+    if result["drift"]:
+        _show_drift(result["drift"])
+    if result["graph"]:
+        averaged = result["selection"] == "swad"
+        models = {"SWAD's average" if averaged else f"step {result['step']} (selected)": result}
+        if averaged or result["last"]["step"] != result["step"]:
+            models[f"step {result['last']['step']} (last)"] = result["last"]
+        _show_graphs(result, models)

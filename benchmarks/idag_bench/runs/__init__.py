@@ -1,0 +1,1 @@
+"""One run: its data, its training, its scores, its folder, and predicting with it."""

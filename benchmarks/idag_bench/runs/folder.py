@@ -1,0 +1,152 @@
+"""The files of a run. docs/formats.md describes them."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import platform
+import shutil
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from idag_bench.settings.model import SECTIONS, sections
+from idag_bench.settings.parsing import RunConfig, build_config, differences, flatten, settings_of
+from idag_bench.output.console import say
+from idag_bench.output.files import finite, write_json, write_text
+from idag_bench.output.tensorboard import Events
+from idag_data.errors import InputError
+from idag_data.versioned import read_versioned
+from idag_jax.training import hosts
+from idag_jax.training.checkpoint import Checkpoints
+
+FORMAT_VERSION = 2
+
+_MAY_CHANGE = {
+    *("data", "data_dir"),  # The fingerprints are compared instead.
+    "steps",
+    "checkpoint_every",
+    "log_every",
+    "track_test",
+    "tensorboard",
+    "skip_unreadable",
+}
+_FINGERPRINTS = {
+    "data_fingerprint": "on other data: examples or labels have",
+    "views_fingerprint": "with other views: their names or their pictures have",
+}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    libraries = ("idag-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+    return {"python": platform.python_version(), **{n: metadata.version(n) for n in libraries}}
+
+
+class RunFolder:
+    """Reads and writes one run. Of several processes, only the first writes."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.weights = self.path / "backbone.safetensors"
+        self._config = self.path / "config.json"
+        self._metrics = self.path / "metrics.jsonl"
+        self._result = self.path / "result.json"
+        self._events: Events | None = None
+
+    def description(self) -> dict[str, Any]:
+        if not self._config.exists() and Checkpoints(self.path).steps():
+            raise InputError(
+                f"{self.path} holds the checkpoints of `idag_jax.fit`, which do not say what model "
+                "they belong to. Give it to `fit` as checkpoint_dir, with the same algorithm, "
+                "batches and steps: that trains no further, and returns the states."
+            )
+        return read_versioned(self._config, FORMAT_VERSION, "config", "a run")
+
+    def config(self) -> RunConfig:
+        return build_config(flatten(self.description()["config"]))
+
+    def changes(self, config: RunConfig, *free: str) -> str:
+        """From the stored settings, leaving out those that cannot alter this run."""
+        saved, unread = settings_of(self.config()), SECTIONS - set(sections(config.algorithm))
+        idle = {key for key in saved if key.partition(".")[0] in unread}
+        return differences(saved, settings_of(config), {*_MAY_CHANGE, *idle, *free})
+
+    def check_resumable(self, config: RunConfig, facts: dict[str, Any]) -> int:
+        """The step that training goes on from. Refuses a folder that holds anything else's work.
+
+        The data may have moved, but not changed.
+        """
+        ours = (self._config, self._metrics, self._result, self.weights, self.checkpoints.folder)
+        if not any(path.exists() for path in ours):
+            return 0
+        described = self.description()
+        if not self.checkpoints.steps():
+            return 0
+        if changes := self.changes(config, "views"):
+            raise InputError(
+                f"{self.path} holds a run with other settings: {changes}. "
+                "Repeat those to resume it, or choose another --out."
+            )
+        for key, what in _FINGERPRINTS.items():
+            if facts[key] != described.get(key):
+                raise InputError(
+                    f"{self.path} holds a run {what} changed since. Choose another --out."
+                )
+        step = usable_step(self.checkpoints)
+        if step > config.steps:
+            raise InputError(f"{self.path} has reached step {step}, past --steps {config.steps}.")
+        return step
+
+    def begin(self, config: RunConfig, facts: dict[str, Any], step: int) -> None:
+        """Writes the description, and forgets what came after the checkpoint at `step`."""
+        if not hosts.is_first():
+            return
+        description = {"config": dataclasses.asdict(config), **facts, "versions": _versions()}
+        write_json(self._config, {"format_version": FORMAT_VERSION, **description})
+        kept = [record for record in self.records() if record["step"] <= step]
+        write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        self._events = Events(self.path / "tensorboard", kept) if config.tensorboard else None
+
+    def keep_weights(self, weights: Path, twin: "RunFolder | None") -> None:
+        """A frozen backbone is in no checkpoint, so the run keeps a copy of its file.
+
+        A `twin`'s copy is shared by a hard link, where the file system has them.
+        """
+        if not hosts.is_first():
+            return
+        partial = self.weights.with_suffix(".partial")
+        partial.unlink(missing_ok=True)
+        if twin:
+            with contextlib.suppress(OSError):
+                partial.hardlink_to(twin.weights)
+        if not partial.exists():
+            shutil.copyfile(weights, partial)
+        partial.replace(self.weights)
+
+    def append(self, record: dict[str, Any]) -> None:
+        if hosts.is_first():
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(finite(record)) + "\n")
+        if self._events:
+            self._events.append(finite(record))
+
+    def records(self) -> list[dict[str, Any]]:
+        """The whole lines of metrics.jsonl: a killed run may have left half of one."""
+        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def finish(self, result: dict[str, Any]) -> None:
+        if hosts.is_first():
+            write_json(self._result, {"format_version": FORMAT_VERSION, **result})
+
+    def result(self) -> dict[str, Any] | None:
+        """None until training has ended."""
+        if not self._result.exists():
+            return None
+        return read_versioned(self._result, FORMAT_VERSION, "scores", "a run")
+
+
+def usable_step(checkpoints: Checkpoints) -> int:
+    return checkpoints.step_to_resume(lambda problem: say(f"Warning: {problem}")) or 0

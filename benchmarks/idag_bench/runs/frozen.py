@@ -1,0 +1,90 @@
+"""`--frozen`: a backbone's features, computed once and cached by content."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from idag_bench.settings.model import build_backbone
+from idag_bench.settings.parsing import RunConfig
+from idag_bench.output.progress import counting
+from idag_data.cache import file_digest, open_store
+from idag_data.dataset import Rows
+from idag_data.images import READER_VERSION, ImageFiles
+from idag_data.passes import input_batches
+from idag_jax.training import hosts
+from idag_jax.training.evaluate import predict_all
+
+_FEATURES_VERSION = 1  # Raise it whenever the same pixels and weights would give other features.
+_BATCH = 16
+_SAVED_AT_ONCE = 64
+
+
+def backbone_function(config: RunConfig, weights: Path, shape: Sequence[int]) -> Any:
+    """From pixels to features, as a pytree that holds the weights."""
+    backbone = build_backbone(config, weights)
+    variables = jax.jit(backbone.init)(jax.random.key(0), jnp.zeros((1, *shape)))
+    return jax.tree_util.Partial(backbone.apply, variables)
+
+
+def call(function: Any, x: Any) -> Any:
+    """Lets `jit` take a pytree function's arrays as arguments, not bake them in as constants."""
+    return function(x)
+
+
+class Pictures(NamedTuple):
+    """Pictures that are read only if their features are not yet known."""
+
+    keys: Sequence[str]
+    """Digests of their content, so that a changed one is never served stale."""
+    read: Callable[[NDArray[np.integer]], NDArray[np.float32]]
+
+
+def pictures(x: Rows) -> Pictures:
+    def read(rows: NDArray[np.integer]) -> NDArray[np.float32]:
+        return np.concatenate(list(input_batches(x[rows])))
+
+    if isinstance(x, ImageFiles):
+        return Pictures(list(x.digests), read)
+    array = np.asarray(x)
+    kind = f"{array.dtype}{array.shape[1:]}".encode()
+    return Pictures([hashlib.sha256(kind + row.tobytes()).hexdigest() for row in array], read)
+
+
+def cached_features(
+    config: RunConfig, weights: Path, shape: Sequence[int], parts: Sequence[Pictures]
+) -> list[NDArray[np.float32]]:
+    """Each part's features. Several processes share out the work, and each keeps all of it."""
+    recipe = (config.image_size, config.model.dtype, READER_VERSION, _FEATURES_VERSION)
+    name = "-".join(map(str, ("features", config.backbone, file_digest(weights)[:24], *recipe)))
+    with open_store(name) as store:
+        places = {key: (part, row) for part in parts for row, key in enumerate(part.keys)}
+        known = {key: store.get(key) for key in places}
+        lacking = set().union(*hosts.from_all({key for key in known if known[key] is None}))
+        absent = [key for key in places if key in lacking]
+        function = backbone_function(config, weights, shape) if absent else None
+        with counting(f"{config.backbone} features", len(absent)) as advance:
+            for start in range(0, len(absent), _SAVED_AT_ONCE):
+                keys = absent[start : start + _SAVED_AT_ONCE]
+                own = [places[key] for key in keys[hosts.own_rows(len(keys))]]
+                features = predict_all(call, function, _batches(own), least_rows=_BATCH)
+                known |= (new := {k: row.tobytes() for k, row in zip(keys, features, strict=True)})
+                store.put(new.items())
+                advance(start + len(keys), "")
+    return [
+        np.array([np.frombuffer(known[key] or b"", np.float32) for key in part.keys])
+        for part in parts
+    ]
+
+
+def _batches(places: list[tuple[Pictures, int]]) -> Iterator[NDArray[np.float32]]:
+    """`predict_all` pads them to one size, so that rounding never depends on luck."""
+    for start in range(0, len(places), _BATCH):
+        runs = itertools.groupby(places[start : start + _BATCH], key=lambda place: place[0].read)
+        yield np.concatenate([read(np.array([row for _, row in run])) for read, run in runs])

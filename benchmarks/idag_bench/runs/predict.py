@@ -1,0 +1,163 @@
+"""`idag predict` and `idag evaluate`: a run on new files."""
+
+import csv
+import dataclasses
+import itertools
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from idag_bench.settings.parsing import Settings, class_numbers
+from idag_bench.output.console import as_text, say
+from idag_bench.runs.trained_model import TrainedModel
+from idag_data import Dataset, InputError
+from idag_data.arrays import as_rows, read_npz
+from idag_data.dataset import Rows
+from idag_data.errors import choose, listed
+from idag_data.images import check_images, images_under
+from idag_data.labels import name_key
+from idag_data.scale import digits_needed
+from idag_data.sources import read_source
+from idag_data.tables.reader import SUFFIXES, read_table
+from idag_data.tables.source import ONLY_DOMAIN, known_columns
+from idag_jax.training import scores
+
+Shares = Mapping[str, float] | None
+
+
+def read_shares(model: TrainedModel, assignments: Sequence[str]) -> Shares:
+    if not assignments:
+        return None
+    if not model.classes:
+        raise InputError("--class-shares does not apply to regression.")
+    shares = class_numbers(assignments, model.classes, "--class-shares")
+    model.prior_shift(shares)
+    return shares
+
+
+def _noted_outputs(model: TrainedModel, rows: Rows, shares: Shares) -> Any:
+    """The model's outputs, with its warnings printed as notes."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        outputs = model.outputs(rows, shares)
+    for warning in caught:
+        say(f"Note: {warning.message}")
+    return outputs
+
+
+def _read_images(
+    model: TrainedModel, paths: list[Path], problems: list[str]
+) -> tuple[list[str], Rows]:
+    files = []
+    for path in paths:
+        files += (found := images_under(path) if path.is_dir() else [path])
+        if not found:
+            problems.append(f"{path} holds no images.")
+    images, unreadable = check_images(files, model.config.image_size)
+    problems += unreadable.values()
+    images = images[np.array([row for row in range(len(files)) if row not in unreadable], int)]
+    return list(images.paths), images
+
+
+def _read_rows(model: TrainedModel, path: Path, options: Settings) -> tuple[list[str], Rows]:
+    if path.suffix.lower() == ".npz":
+        rows = as_rows(read_npz(path, "x")["x"], path)
+        return [f"{path}:{row}" for row in range(len(rows))], rows
+    kinds = model.known_columns
+    if not kinds or path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{path}: this model takes {listed(SUFFIXES) if kinds else 'images'}.")
+    notices: list[str] = []
+    frame = read_table(path, kinds, options.get("sheet"), model.config.sheet, notices)
+    for notice in notices:
+        say(f"Note: {path}: {notice}")
+    rows = known_columns(frame, path, kinds, _options(model, options))
+    return [f"{path}:{line}" for line in frame.index], rows
+
+
+def _options(model: TrainedModel, given: Settings) -> Any:
+    """The run's way of reading, except for what belongs to one file or one machine.
+
+    The decimal mark, date order and sheet of training come with `model.known_columns`.
+    """
+    missing = (*model.config.missing, *given.get("missing", ()))
+    fresh: Settings = {"decimal": None, "date_order": None, "sheet": None, "skip_unreadable": False}
+    if not Path(model.config.data_dir or ".").is_dir():
+        fresh["data_dir"] = None
+    fresh |= given | {"missing": missing}
+    return dataclasses.replace(model.config, **fresh)
+
+
+def _outputs(
+    model: TrainedModel, paths: list[Path], options: Settings, shares: Shares, problems: list[str]
+) -> Iterator[tuple[str, Any]]:
+    def is_picture(path: Path) -> bool:
+        takes_them = model.preparation.encoding.kind != "table"
+        return takes_them and path.suffix.lower() not in (*SUFFIXES, ".npz")
+
+    for pictures, run in itertools.groupby(paths, is_picture):
+        for group in [list(run)] if pictures else [[path] for path in run]:
+            try:
+                if pictures:
+                    names, rows = _read_images(model, group, problems)
+                else:
+                    names, rows = _read_rows(model, group[0], options)
+                outputs = _noted_outputs(model, rows, shares) if names else ()
+                yield from zip(names, outputs, strict=True)
+            except (InputError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
+                problems.append(str(error))
+
+
+def predict(
+    model: TrainedModel, paths: list[Path], options: Settings, shares: Shares, every_class: bool
+) -> None:
+    """Writes CSV for all that can be read, and then raises an error that names the rest."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    extra = [f"probability_{name}" for name in model.classes if every_class]
+    writer.writerow(["input", "label", "probability", *extra])
+    problems: list[str] = []
+    for name, outputs in _outputs(model, paths, options, shares, problems):
+        if not model.classes:
+            digits = digits_needed(outputs[0], model.preparation.target_spread, 7)
+            writer.writerow([as_text(name), f"{outputs[0]:.{digits}g}", ""])
+            continue
+        chances = softmax(outputs)
+        shown = [chances.max(), *(chances if every_class else ())]
+        label = model.classes[chances.argmax()]
+        writer.writerow([as_text(name), as_text(label), *(f"{chance:.6g}" for chance in shown)])
+    if problems:
+        raise InputError("No prediction for:\n  " + "\n  ".join(problems))
+
+
+def _as_model_classes(model: TrainedModel, dataset: Dataset) -> Any:
+    known = {name_key(name): index for index, name in enumerate(model.classes)}
+    if new := [name for name in dataset.classes if name_key(name) not in known]:
+        raise InputError(
+            f"The data has classes that the model does not know: {listed(new)}. "
+            f"It knows {listed(model.classes)}."
+        )
+    return np.array([known[name_key(name)] for name in dataset.classes])
+
+
+def evaluate(
+    model: TrainedModel, data: str, domains: Sequence[str], options: Settings, shares: Shares
+) -> dict[str, dict[str, Any]]:
+    """Scores with intervals, for every example of each domain or of those named."""
+    dataset = read_source(data, _options(model, options), model.known_columns)
+    if "domain" in options and list(dataset.domains) == [ONLY_DOMAIN]:
+        raise InputError(f"{data} has no column {options['domain']!r}.")
+    for notice in dataset.notices:
+        say(f"Note: {notice}")
+    renumbered, task = _as_model_classes(model, dataset), model.preparation.task
+    found: dict[str, dict[str, Any]] = {}
+    for name in [choose(name, dataset.domains, "domain") for name in domains] or dataset.domains:
+        examples = dataset.domains[name]
+        say(f"Scoring {name}")
+        y = renumbered[examples.y] if model.classes else examples.y
+        outputs = _noted_outputs(model, examples.x, shares)
+        found[name] = scores.with_intervals(task, outputs, y)
+    return found

@@ -1,0 +1,150 @@
+"""From a split to what an algorithm trains on, and the record of how."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from idag_bench.settings.parsing import RunConfig, class_numbers
+from idag_bench.runs.frozen import Pictures, cached_features, pictures
+from idag_bench.views.choices import Functions
+from idag_bench.views.rendered import rendered
+from idag_data import Examples, InputError, Split
+from idag_data.dataset import Rows
+from idag_data.encoding import Encoding
+from idag_data.scale import varies
+from idag_jax import Classification, Regression
+from idag_jax.core.tasks import Task
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """All that was fitted on the training split, apart from the model."""
+
+    classes: tuple[str, ...]
+    encoding: Encoding
+    feature_scale: float = 1.0
+    """Divides a frozen backbone's features."""
+    class_weights: tuple[float, ...] | None = None
+    class_shares: tuple[float, ...] = ()
+    """As training saw them: with the domains balanced and the classes weighted."""
+    target_mean: float = 0.0
+    target_spread: float = 1.0
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Preprocessing":
+        fields = {field.name: stored[field.name] for field in dataclasses.fields(cls)}
+        fields = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        fields["encoding"] = Encoding.from_json(stored["encoding"])
+        return cls(**fields)
+
+    @property
+    def task(self) -> Task:
+        return (
+            Classification(len(self.classes), self.class_weights) if self.classes else Regression()
+        )
+
+    def for_training(self, examples: Examples) -> Examples:
+        if self.classes:
+            return examples
+        y = (examples.y - self.target_mean) / self.target_spread
+        return dataclasses.replace(examples, y=y.astype(np.float32))
+
+    def in_units(self, outputs: Any) -> Any:
+        """Undoes the target's standardisation; logits pass unchanged.
+
+        NumPy outputs become float64 first, so that a target far from zero keeps its digits.
+        """
+        if self.classes:
+            return outputs
+        outputs = outputs.astype(np.float64) if isinstance(outputs, np.ndarray) else outputs
+        return outputs * self.target_spread + self.target_mean
+
+
+def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
+    def apply(examples: Examples) -> Examples:
+        x = function(examples.x)
+        views = {look: function(view) for look, view in examples.views.items()}
+        return dataclasses.replace(examples, x=x, views=views)
+
+    return split.map(apply)
+
+
+def _frozen(
+    config: RunConfig, weights: Path, split: Split, shape: Sequence[int], functions: Functions
+) -> tuple[Split, float]:
+    """The inputs, the stored views and the functions' views, as features of a typical size of 1."""
+    parts: list[Pictures] = []
+
+    def collect(x: Rows) -> Rows:
+        parts.append(pictures(x))
+        return x
+
+    _map_inputs(split, collect)
+    made = rendered(functions, split, shape, config.view_share)
+    parts += [view.pictures for view in made]
+    features = iter(cached_features(config, weights, shape, parts))
+    split = _map_inputs(split, lambda _: next(features))
+    for view in made:
+        own = split.train[view.domain]
+        filled = np.array(own.x)
+        filled[view.present] = next(features).reshape(-1, filled.shape[1])
+        split.train[view.domain] = dataclasses.replace(
+            own,
+            views={**own.views, view.name: filled},
+            view_masks={**own.view_masks, view.name: view.present},
+        )
+    squares = [np.mean(np.asarray(examples.x) ** 2) for examples in split.train.values()]
+    scale = float(np.sqrt(np.mean(squares))) or 1.0
+    return _map_inputs(split, lambda x: np.asarray(x) / scale), scale
+
+
+def _class_weights(config: RunConfig, classes: tuple[str, ...], shares: NDArray[Any]) -> Any:
+    """Scaled so that the mean weight of a training example is 1."""
+    if not config.class_weights:
+        return None
+    if [word.casefold() for word in config.class_weights] == ["balanced"]:
+        weights = 1 / np.where(shares > 0, shares, 1)
+    else:
+        given = class_numbers(config.class_weights, classes, "--class-weights, if not balanced,")
+        weights = np.array([given.get(name, 1.0) for name in classes])
+    if not weights.all():
+        raise InputError("A class's weight must be above 0.")
+    return weights / (weights @ shares)
+
+
+def _fit_labels(config: RunConfig, classes: tuple[str, ...], split: Split) -> dict[str, Any]:
+    labels = [examples.y for examples in split.train.values()]
+    pooled = np.concatenate(labels)
+    if not varies(pooled):
+        only = classes[pooled[0]] if classes else pooled[0]
+        raise InputError(
+            f"Every training example has the label {only}, so there is nothing to learn."
+        )
+    if not classes:
+        return {"target_mean": float(pooled.mean()), "target_spread": float(pooled.std())}
+    shares = np.mean([np.bincount(y, minlength=len(classes)) / len(y) for y in labels], axis=0)
+    weights = _class_weights(config, classes, shares)
+    if weights is None:
+        return {"class_shares": tuple(shares)}
+    return {"class_shares": tuple(shares * weights), "class_weights": tuple(weights)}
+
+
+def prepare(
+    config: RunConfig,
+    classes: tuple[str, ...],
+    split: Split,
+    encoding: Encoding,
+    weights: Path | None,
+    functions: Functions,
+) -> tuple[Preprocessing, Split]:
+    """Fits the rest of the preprocessing on the training part, and encodes all three parts."""
+    labels = _fit_labels(config, classes, split)
+    split, scale = _map_inputs(split, encoding), 1.0
+    if config.frozen and weights:
+        split, scale = _frozen(config, weights, split, encoding.shape, functions)
+    return Preprocessing(classes, encoding, scale, **labels), split

@@ -1,0 +1,171 @@
+"""A finished run as a function, and the raw inputs that it takes."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from PIL import Image
+from scipy.special import softmax
+
+from idag_bench.settings.model import build_algorithm
+from idag_bench.settings.parsing import RunConfig
+from idag_bench.runs.frozen import backbone_function, call
+from idag_bench.runs.preprocessing import Preprocessing
+from idag_bench.runs.folder import RunFolder
+from idag_data.arrays import as_rows
+from idag_data.dataset import Rows
+from idag_data.errors import InputError, choose, listed
+from idag_data.images import as_shown, open_image, resized
+from idag_data.passes import input_batches
+from idag_data.tables.cells import Habits
+from idag_data.tables.reader import tidy_header
+from idag_data.tables.source import KnownColumns, known_columns
+from idag_jax import Algorithm, State
+from idag_jax.training.evaluate import predict_all
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """What `load_run` returns. Call it on raw inputs, or `jit` and differentiate its `apply`."""
+
+    config: RunConfig
+    preparation: Preprocessing
+    state: State
+    apply: Any
+    """A pure function from `encode`'s array to [rows, classes] logits or [rows, 1] targets.
+
+    It computes in float32. Calling the model keeps more digits of a target far from zero.
+    """
+    _standardised: Any = None
+    """`apply`, before a target gets its units back."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.preparation.classes
+
+    @property
+    def known_columns(self) -> KnownColumns:
+        """A table's columns, and how training read them."""
+        encoding = self.preparation.encoding
+        habits = Habits(
+            {column.name: column.spelling for column in encoding.columns if column.spelling},
+            frozenset(column.name for column in encoding.columns if not column.is_used),
+            self.config.decimal,
+            self.config.sheet,
+        )
+        return KnownColumns(encoding.kinds, habits)
+
+    def _encoded(self, rows: Rows) -> Rows:
+        encoded = self.preparation.encoding(rows)
+        for notice in self.preparation.encoding.notices(rows):
+            warnings.warn(notice, stacklevel=3)
+        return encoded
+
+    def _rows(self, inputs: Any) -> Rows:
+        encoding = self.preparation.encoding
+        if isinstance(inputs, np.ndarray | jax.Array):
+            rows = as_rows(np.asarray(inputs), "the inputs")
+            if encoding.kind != "images" or inputs.dtype != np.uint8 or inputs.ndim < 3:
+                return rows
+            inputs = [Image.fromarray(each.squeeze()) for each in np.asarray(rows)]
+        if encoding.kind == "table":
+            one_row = isinstance(inputs, Mapping) and not any(map(np.ndim, inputs.values()))
+            frame = pd.DataFrame([inputs] if one_row else inputs)
+            frame = tidy_header(frame.set_axis(range(1, len(frame) + 1)), "The table")
+            return known_columns(frame, "The table", self.known_columns, self.config)
+        height, width, _ = encoding.shape
+        images = [inputs] if isinstance(inputs, str | os.PathLike | Image.Image) else inputs
+        opened = (
+            as_shown(each)
+            if isinstance(each, Image.Image)
+            else open_image(each, max(height, width))
+            for each in images
+        )
+        return encoding.match_channels(np.stack([resized(each, height, width) for each in opened]))
+
+    def encode(self, inputs: Any) -> NDArray[np.float32]:
+        """Takes image paths, Pillow images, a data frame, a list of dicts, or an array."""
+        return np.concatenate(list(input_batches(self._encoded(self._rows(inputs)))))
+
+    def outputs(self, rows: Rows, class_shares: Mapping[str, float] | None = None) -> NDArray[Any]:
+        """`apply` on a source's rows, a batch at a time, with logits moved to `class_shares`."""
+        return self._outputs(self._encoded(rows), class_shares)
+
+    def _outputs(self, encoded: Rows, class_shares: Mapping[str, float] | None) -> NDArray[Any]:
+        shift = 0 if class_shares is None else self.prior_shift(class_shares)
+        outputs = predict_all(call, self._standardised or self.apply, input_batches(encoded))
+        outputs = outputs.astype(np.float64)
+        return (self.preparation.in_units(outputs) if self._standardised else outputs) + shift
+
+    def prior_shift(self, class_shares: Mapping[str, float]) -> NDArray[np.float64]:
+        """Bayes' rule for a site with other class shares: log(new share / training share)."""
+        if not self.classes:
+            raise InputError("Class shares do not apply to regression.")
+        given = {choose(str(name), self.classes, "class"): s for name, s in class_shares.items()}
+        absent = [name for name in self.classes if name not in given]
+        if len(absent) == 1 and sum(given.values()) < 1:
+            given[absent.pop()] = 1 - sum(given.values())
+        if absent:
+            raise InputError(f"The class shares leave out {listed(absent)}.")
+        new = np.array([given[name] for name in self.classes], float)
+        old = np.array(self.preparation.class_shares)
+        if not (np.isfinite(new).all() and new.min() >= 0 and new @ old > 0):
+            raise InputError("Class shares must not be negative, nor all 0.")
+        return np.log(np.maximum(np.divide(new, old, out=0 * new, where=old > 0), 1e-300))
+
+    def __call__(
+        self, inputs: Any, class_shares: Mapping[str, float] | None = None
+    ) -> NDArray[Any]:
+        """[rows, classes] probabilities, or [rows] targets. The inputs are those of `encode`."""
+        outputs = self._outputs(self._encoded(self._rows(inputs)), class_shares)
+        return softmax(outputs, axis=1) if self.classes else outputs[:, 0]
+
+
+def _apply(
+    algorithm: Algorithm, preparation: Preprocessing, state: State, features: Any, x: Any
+) -> Any:
+    x = features(x) / preparation.feature_scale if features else x
+    return preparation.in_units(algorithm.predict(state, x))
+
+
+def _example(shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), np.float32)
+
+
+def open_run(path: str | Path) -> TrainedModel:
+    folder = RunFolder(path)
+    description, config = folder.description(), folder.config()
+    preparation = Preprocessing.from_json(description)
+    checkpoints = folder.checkpoints.averages if config.swad else folder.checkpoints
+    last, problems = checkpoints.last_usable()
+    if last is None:
+        raise InputError(f"The run {path} has no {'average' if config.swad else 'checkpoint'} yet.")
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)
+    selected = checkpoints.selection(last).step
+
+    shape, features = preparation.encoding.shape, None
+    if config.frozen:
+        features = backbone_function(config, folder.weights, shape)
+        shape = jax.eval_shape(features, _example((1, *shape))).shape[1:]
+    algorithm = build_algorithm(config, preparation.task)
+    batch = {"x": _example((1, len(description["train_domains"]), *shape))}
+    like = jax.eval_shape(algorithm.init, jax.random.key(0), batch).replace(
+        opt_state=None, hyper={}
+    )
+    state = jax.device_put(checkpoints.restore(last if selected < 0 else selected, like))
+    unitless = dataclasses.replace(preparation, target_mean=0.0, target_spread=1.0)
+    apply, standardised = (
+        jax.tree_util.Partial(functools.partial(_apply, algorithm, each), state, features)
+        for each in (preparation, unitless)
+    )
+    return TrainedModel(config, preparation, state, apply, standardised)

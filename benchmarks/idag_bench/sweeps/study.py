@@ -1,0 +1,205 @@
+"""What a sweep is asked to do, and the trials that this comes to."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from idag_bench.settings.model import ALGORITHMS, WITH_RICE
+from idag_bench.settings.parsing import RunConfig, Settings, build_config, checked, data_options, flatten
+from idag_bench.settings.resolve import resolve
+from idag_bench.sweeps.search import Space, draw, usual_space
+from idag_bench.views.learning import ViewsConfig
+from idag_data import Dataset, InputError
+from idag_data.errors import choose
+from idag_data.options import Options
+from idag_data.sources import DIGIT_SETS, read_source, set_name
+from idag_data.splits import roles
+
+Rule = Literal["validation", "leave-one-domain-out", "last", "oracle"]
+
+MOST_TRIALS = 100_000
+FROM = " from "
+"""In a row's name, between a method and the one domain that it trains on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig:
+    """The `[sweep]` table."""
+
+    draws: int = 20
+    seeds: int = 3
+    selection: Rule = "validation"
+    test_domains: tuple[str, ...] = ()
+    """By default each domain in turn."""
+
+    def __post_init__(self) -> None:
+        if min(self.draws, self.seeds) < 1:
+            raise ValueError("draws and seeds must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Method:
+    """A row of the table."""
+
+    settings: Settings
+    draws: int | None = None
+    single_domain: bool = False
+    """Adds a row for each domain, in which that domain alone trains."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """A method's settings override the common ones, and `overrides` override both."""
+
+    settings: Settings = field(default_factory=dict)
+    methods: dict[str, Method] = field(default_factory=dict)
+    sweep: Settings = field(default_factory=dict)
+    search: Space | None = None
+    cyclegan: Settings = field(default_factory=dict)
+    """The settings of `idag views`, for the view that is named `cyclegan`."""
+    overrides: Settings = field(default_factory=dict)
+
+    def with_algorithms(self, names: list[str]) -> "Study":
+        """Beside RICE, the other algorithms are its baselines, and so go without its views."""
+        common = self.settings | self.overrides
+        if not names and self.methods:
+            return self
+        if not (names := names or [common[key] for key in ("algorithm",) if key in common]):
+            raise InputError("Give --algorithm, once for each method, or [methods] in --config.")
+        names = [choose(name, ALGORITHMS, "algorithm") for name in names]
+        views, methods = {"views": common.pop("views", ())}, {}
+        for name in names:
+            viewing = views["views"] and (name in WITH_RICE or not WITH_RICE.keys() & names)
+            title = name + ("+views" if viewing and name not in WITH_RICE else "")
+            own = {"algorithm": name} | (views if viewing else {})
+            methods[title + ("+swad" if common.get("swad") else "")] = Method(own)
+        common.pop("algorithm", None)
+        return dataclasses.replace(self, settings=common, methods=methods, overrides={})
+
+
+def table_in(tables: Settings, name: str) -> Settings:
+    """Takes it out."""
+    if not isinstance(table := tables.pop(name, {}), dict):
+        raise InputError(f"{name} must be a table, written [{name}].")
+    return dict(table)
+
+
+def _method(table: Settings) -> Method:
+    draws, single = table.pop("draws", None), table.pop("single_domain", False)
+    draws = None if draws is None else build_config({"draws": draws}, SweepConfig).draws
+    return Method(checked(flatten(table)), draws, single is True)
+
+
+def parse_study(tables: Settings) -> Study:
+    tables = dict(tables)
+    search = flatten(table_in(tables, "search")) if "search" in tables else None
+    methods = table_in(tables, "methods")
+    return Study(
+        methods={name: _method(table_in(methods, name)) for name in list(methods)},
+        sweep=checked(table_in(tables, "sweep"), SweepConfig),
+        search=search,
+        cyclegan=checked(flatten(table_in(tables, "views_learning")), ViewsConfig),
+        settings=checked(flatten(tables)),
+    )
+
+
+def slug(name: str) -> str:
+    """A folder's name for any text, which no other text has even where letter case is ignored."""
+    plain = re.sub(r"[^a-z0-9+_-]+", "-", name.lower()).strip("-")[:40]
+    return (
+        plain
+        if name and plain == name
+        else f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    )
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run. With `left_out`, it only helps to choose a draw, and is scored on that domain."""
+
+    method: str
+    test_domain: str
+    seed: int
+    draw: int
+    left_out: str | None
+    drawn: Settings
+    steps: int
+
+    @property
+    def folder(self) -> str:
+        inner = "" if self.left_out is None else f"-without-{slug(self.left_out)}"
+        own = f"seed-{self.seed}-draw-{self.draw}{inner}"
+        return f"runs/{slug(self.method)}/{slug(self.test_domain)}/{own}"
+
+
+class Reader:
+    """`read_source`, which remembers its last answer. Only the digit sets depend on the seed."""
+
+    def __init__(self) -> None:
+        self._read = functools.lru_cache(maxsize=1)(read_source)
+
+    def __call__(self, data: str, options: Options) -> Dataset:
+        return self._read(data, dataclasses.replace(options, seed=0))
+
+    def for_run(self, config: RunConfig, settings: Settings) -> Dataset:
+        """Defaults may have added options that the data was not read with."""
+        options = data_options(checked(settings))
+        seeded = set_name(config.data, options) in DIGIT_SETS
+        return (self._read if seeded else self)(settings["data"], options)
+
+
+def _rows(study: Study, read: Reader) -> Iterator[tuple[str, Method, RunConfig, Dataset]]:
+    for name, method in study.methods.items():
+        settings = study.settings | method.settings | study.overrides
+        config, dataset = resolve(settings, read)
+        yield name, dataclasses.replace(method, settings=settings), config, dataset
+        for domain in dataset.domains if method.single_domain else ():
+            own = dataclasses.replace(method, settings=settings | {"train_domains": (domain,)})
+            alone = dataclasses.replace(config, train_domains=(domain,))
+            yield name + FROM + domain, own, alone, dataset
+
+
+def _cells(
+    sweep: SweepConfig, config: RunConfig, dataset: Dataset
+) -> Iterator[tuple[str, str | None, Settings]]:
+    """Each test domain, each domain left out for selection, and the run's own roles."""
+    named = sweep.test_domains or [name for name in [config.test_domain] if name is not None]
+    fixed = [choose(name, dataset.domains, "domain") for name in config.train_domains]
+    for name in named or dataset.domains:
+        if (tested := choose(name, dataset.domains, "domain")) in fixed:
+            continue
+        trained, _ = roles(dataset, tested, fixed)
+        yield tested, None, {"test_domain": tested}
+        for left in trained if sweep.selection == "leave-one-domain-out" else ():
+            if not (others := tuple(each for each in trained if each != left)):
+                raise InputError("Leaving one domain out needs two training domains or more.")
+            yield tested, left, {"test_domain": left, "train_domains": others}
+
+
+def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunConfig]]:
+    """A setting that the user gave is not searched, unless `[search]` names it."""
+    sweep: SweepConfig = build_config(study.sweep, SweepConfig)
+    count = 0
+    for name, method, base, dataset in _rows(study, read):
+        space: Any = study.search
+        if space is None:
+            space = {k: v for k, v in usual_space(base).items() if k not in method.settings}
+        if not base.validation_share and sweep.selection != "leave-one-domain-out":
+            raise InputError(
+                "With a validation_share of 0, a sweep needs --selection leave-one-domain-out."
+            )
+        draws = min(method.draws or sweep.draws, sweep.draws)
+        cells = list(_cells(sweep, base, dataset))
+        if (count := count + len(cells) * sweep.seeds * draws) > MOST_TRIALS:
+            raise InputError(f"A sweep has at most {MOST_TRIALS:,} runs. Lower --draws or --seeds.")
+        seeds = range(base.seed, base.seed + sweep.seeds)
+        for seed, number, (tested, left, own) in itertools.product(seeds, range(draws), cells):
+            drawn = draw(space, base.algorithm, seed, number)
+            settings = method.settings | drawn | own | {"seed": seed}
+            config, _ = resolve(settings, lambda *_: dataset)  # noqa: B023
+            yield Trial(name, tested, seed, number, left, drawn, config.steps), settings, config
