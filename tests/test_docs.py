@@ -1,17 +1,17 @@
 """The manual's examples run, and its tables keep up with the code."""
 
-import dataclasses
 import re
 import shlex
 
 import pytest
 
-from idag_bench.settings.parsing import RunConfig, flatten
+from idag_bench.settings.components import components_of
+from idag_bench.settings.registry import ALGORITHMS
 from tests.support import ROOT, TINY_GAN, sets, write_hospitals, write_pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = {
-    "train": sets(steps=2, batch_size=2, image_size=32, **{"idag.bottleneck": 8}),
+    "train": sets(steps=2, batch_size=2, image_size=32),
     "sweep": ["--steps=2", "--draws=1", "--seeds=1", "--test-domain=sketch", "--set=image_size=32"],
     "views": ["--steps=2", *sets(**TINY_GAN)],
     "discover": ["--bootstrap", "2"],
@@ -54,7 +54,7 @@ def test_examples_run(page, workspace, idag):
 
 
 def test_every_setting_is_documented():
-    keys = flatten(dataclasses.asdict(RunConfig(data="", algorithm="", backbone="")))
+    keys = {key for name in ALGORITHMS for key in components_of({"algorithm": name}).kinds}
     text = (ROOT / "docs" / "training.md").read_text()
     inherited = (".supervised_weight", ".bottleneck")
     assert [key for key in keys if f"`{key}`" not in text and not key.endswith(inherited)] == []

@@ -80,6 +80,8 @@ class Method:
         """Joins the method to a backbone. The arguments are those of `idag_jax.idag`."""
         config = config or ErmConfig()
         method = cls(task, config, cls.featurizer(backbone, config.bottleneck))
-        declared = {"steps_per_dispatch": getattr(backbone, "steps_per_dispatch", 1)}
+        declared: dict[str, Any] = {
+            "steps_per_dispatch": getattr(backbone, "steps_per_dispatch", 1)
+        }
         fields = declared | method.algorithm_fields()
         return dataclasses.replace(assemble(method, **shared), **fields)

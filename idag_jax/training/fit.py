@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from idag_jax.core.contract import Algorithm, State
+from idag_jax.training.checkpoint import Checkpoints
 from idag_jax.training.loop import Batches, Plan, fit_together
 from idag_jax.training.monitor import FitResult, NonFiniteError, Record, Trial
 from idag_jax.training.refit import Pass
@@ -21,7 +22,7 @@ def fit(
     validate: Callable[[State], float] | None = None,
     validate_every: int = 100,
     full_pass: Pass | None = None,
-    checkpoint_dir: str | Path | None = None,
+    checkpoint_dir: str | Path | Checkpoints | None = None,
     checkpoint_every: int = 500,
     log: Callable[[Record], None] | None = None,
     log_every: int = 10,

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from idag_bench import frozen, load_run
+from idag_bench import load_run
+from idag_bench.runs import frozen
 from tests.support import write_pictures
 
 pytestmark = pytest.mark.usefixtures("tiny_backbones")
@@ -46,7 +47,7 @@ def test_a_moved_run_predicts_without_its_data(train, idag, tmp_path, monkeypatc
     shutil.move("pictures/sketch", "new")
     shutil.rmtree("pictures")
     monkeypatch.setenv("IDAG_CACHE", str(tmp_path / "empty cache"))
-    monkeypatch.delattr("idag_bench.runs.data.find_weights")
+    monkeypatch.delattr("idag_bench.runs.train.find_weights")
 
     assert idag("evaluate", "moved", "--data", "new", "--json", "scores.json").code == 0
     scores = json.loads((tmp_path / "scores.json").read_text())["scores"]["new"]

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
-from idag_bench.report import formats
+from idag_bench.reports import formats
 from idag_bench.reports.tables import Table, sweep_table
 from idag_bench.sweeps.folder import SweepFolder
 from idag_bench.sweeps.study import Trial

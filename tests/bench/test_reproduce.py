@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from idag_bench.settings.parsing import read_toml
 from idag_bench.reproduce import triangle
 from idag_bench.reproduce.preset import PRESETS, at_scale
+from idag_bench.settings.parsing import read_toml
 from idag_bench.sweeps.study import Reader, parse_study, trials
 from tests.support import TINY_GAN, sets, write_pictures
 

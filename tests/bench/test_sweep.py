@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from idag_bench.settings.parsing import RunConfig
+from idag_bench.settings.components import components_of
 from idag_bench.sweeps.folder import SweepFolder
 from idag_bench.sweeps.search import draw, usual_space
 from idag_bench.sweeps.selection import choose_runs
@@ -87,6 +87,8 @@ def test_leaving_a_domain_out_never_touches_the_test_domain(sweep, idag):
         (["--algorithm=erm", "--draws=0"], "at least 1"),
         (["--algorithm=erm", "--draws=1000000"], "at most 100,000 runs"),
         (["--algorithm=erm", "--algorithm=rice"], "rice needs views"),
+        (["--algorithm=erm", "--set=irm.anneal_steps=1"], "No method here reads irm.anneal_steps"),
+        (["--algorithm=erm", "--set=validation_share=0"], "--selection leave-one-domain-out"),
         (["--algorithm=erm", "--config=bad.toml"], "To search learning_rate"),
     ],
 )
@@ -99,15 +101,18 @@ def test_a_mistake_shows_before_anything_is_written(sweep, tmp_path, arguments, 
 
 @given(st.integers(0, 99), st.integers(1, 99))
 def test_draws_are_seeded_and_within_table_e2(seed, number):
-    space = usual_space(RunConfig(data="pacs", algorithm="idag", backbone="resnet50"))
-    drawn = draw(space, "idag", seed, number)
+    def space(algorithm):
+        settings = {"algorithm": algorithm, "backbone": "resnet50"}
+        return usual_space(components_of(settings).configured(settings), "fine-tuned")
+
+    drawn = draw(space("idag"), seed, number)
     assert len(drawn) == 9
     assert 1e-5 <= drawn["learning_rate"] <= 3.163e-4
     assert 0.99 <= drawn["idag.prototype_momentum"] <= 0.999
     assert 1e5 <= drawn["idag.max_penalty"] <= 1e8
-    assert draw(space, "erm", seed, number).items() < drawn.items()
-    assert draw(space, "idag", seed + 1, number) != drawn
-    assert draw(space, "idag", seed, 0) == {}
+    assert draw(space("erm"), seed, number).items() < drawn.items()
+    assert draw(space("idag"), seed + 1, number) != drawn
+    assert draw(space("idag"), seed, 0) == {}
 
 
 @given(st.text(), st.text())

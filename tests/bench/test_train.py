@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import idag_jax
-from idag_bench import figures, load_run
+from idag_bench import load_run
+from idag_bench.output import figures
 from idag_data import InputError
 from tests.support import assert_trees_equal, stream, write_hospitals
 
@@ -12,7 +13,8 @@ from tests.support import assert_trees_equal, stream, write_hospitals
 @pytest.fixture
 def train(idag, mnist_dir, tmp_path):
     def run(*arguments, out="run", data="colored-mnist", algorithm="idag", steps=20):
-        small = ["model.widths=8,8", "batch_size=8", "idag.warmup_steps=4", "idag.outer_every=3"]
+        small = ["model.widths=8,8", "batch_size=8"]
+        small += ["idag.warmup_steps=4", "idag.outer_every=3"] * algorithm.startswith("idag")
         return idag(
             *("train", "--data", data, "--data-dir", mnist_dir, "--algorithm", algorithm),
             *("--steps", steps, "--out", tmp_path / out, "--set", "validate_every=10"),
@@ -46,7 +48,7 @@ def test_a_run_leaves_a_whole_folder(train, tmp_path, algorithm, data, test_doma
     assert f"{result['test_accuracy']:.1%}" in outcome.out
     assert "step 20/20  loss" in outcome.err
     assert (result["graph"] is not None) == algorithm.startswith("idag")
-    assert description["format_version"] == 2
+    assert description["format_version"] == 3
     assert description["versions"]["jax"]
     assert set(result["accuracy"]) == {*description["train_domains"], test_domain}
 
@@ -106,6 +108,8 @@ def test_another_programs_files_are_not_overwritten(train, tmp_path):
         (["--data-dir", "nowhere"], "There is no folder nowhere"),
         (["--config", "absent.toml"], "absent.toml"),
         (["--algorithm=irm", "--set", "batch_size=1"], "batch_size of at least 2"),
+        (["--set", "idag.temperature=1"], "erm does not read idag.temperature"),
+        (["--algorithm=idag-features", "--set", "idag.max_penalty=1"], "does not read"),
         (["--set", "batch_size=100000000"], "batch_size is at most 500,000"),
         (["--data=rotated-mnist", "--set", "batch_size=500000"], "over 8 GiB"),
         (["--process", "2/2", "--coordinator", "127.0.0.1:1"], "I from 0 to N−1"),
@@ -120,7 +124,7 @@ def test_another_programs_files_are_not_overwritten(train, tmp_path):
     ],
 )
 def test_a_mistake_is_one_sentence_and_leaves_nothing(train, tmp_path, arguments, message):
-    outcome = train(*arguments)
+    outcome = train(*arguments, algorithm="erm")
     assert (outcome.code, outcome.out) == (1, "")
     assert message in outcome.err.splitlines()[-1]
     assert not (tmp_path / "run").exists()

@@ -6,8 +6,9 @@ import pytest
 from PIL import Image
 
 from idag_bench import load_run
+from idag_bench.runs.data import InputSettings, RunData
+from idag_bench.runs.train import starting_weights
 from idag_bench.settings.resolve import resolve
-from idag_bench.runs.data import Material, published_weights
 from tests.support import TINY_GAN, sets, write_hospitals, write_pictures
 
 pytestmark = pytest.mark.usefixtures("tiny_backbones")
@@ -83,9 +84,10 @@ def test_frozen_views_are_the_features_of_the_views_and_never_stale(train, tmp_p
     def prepared(data="pictures", part="photo", **settings):
         settings |= {"data": data, "frozen": True, "image_size": 28, "test_domain": "sketch"}
         config, dataset = resolve({"algorithm": "rice"} | settings)
-        found = Material(config, dataset).prepared(published_weights(config))
+        inputs = InputSettings.of(config)
+        found = RunData(inputs, dataset).encoded(starting_weights(inputs.extractor, True))
         extracted = [line for line in capsys.readouterr().err.splitlines() if "features 0/" in line]
-        return found.split.train[part], found.preparation.feature_scale, extracted
+        return found.split.train[part], found.preprocessing.feature_scale, extracted
 
     for path in (tmp_path / "pictures").rglob("*.png"):
         Image.open(path).resize((28, 28)).save(path)

@@ -8,8 +8,7 @@ from typing import Any
 
 import typer
 
-from idag_bench import process
-from idag_bench.cli import discovery, training, using
+from idag_bench.cli import discovery, finished_runs, process, training
 from idag_bench.cli.bench import bench
 from idag_bench.output.console import say
 
@@ -21,7 +20,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(training.demo, training.train, using.predict, using.evaluate, training.sweep, using.report),
+    *(
+        training.demo,
+        training.train,
+        finished_runs.predict,
+        finished_runs.evaluate,
+        training.sweep,
+        finished_runs.report,
+    ),
     *(training.views, discovery.discover, training.reproduce),
 ):
     app.command()(command)
@@ -31,6 +37,9 @@ app.add_typer(bench, name="bench")
 def _mistakes() -> tuple[type[Exception], ...]:
     """The errors that a user can mend, imported only once there is one."""
     from idag_data import InputError
+
+    if "idag_jax" not in sys.modules:
+        return InputError, OSError
     from idag_jax.backbones.weights import WeightsError
     from idag_jax.training.checkpoint import CheckpointError
 

@@ -48,32 +48,22 @@ def discover(
     positive: flags.Positive = None,
 ) -> None:
     """Learn which of a table's columns cause which."""
-    from idag_bench import discover
-    from idag_bench.settings.parsing import checked, data_options
+    from idag_bench.discover import run
+    from idag_bench.settings.config import data_options
     from idag_data.errors import choose
     from idag_data.tables.variables import read_variables
     from idag_jax.dag.discovery.inputs import MAX_VARIABLES, SCORES
 
-    reading = (
-        "domain",
-        "ignore",
-        "categorical",
-        "missing",
-        "decimal",
-        "date_order",
-        "sheet",
-        "positive",
-    )
-    given = flags.given({key: context.params[key] for key in reading} | {"label": target})
-    variables = read_variables(table, data_options(checked(given)), MAX_VARIABLES)
-    discover.discover(
+    given = flags.given(context.params | {"label": target})
+    variables = read_variables(table, data_options(given), MAX_VARIABLES)
+    run.discover(
         variables,
         out,
         bootstrap,
         truth,
         score=score and choose(score, SCORES, "score"),
-        forbidden=discover.read_edges(forbid or [], variables),
-        required=discover.read_edges(require or [], variables),
+        forbidden=run.read_edges(forbid or [], variables),
+        required=run.read_edges(require or [], variables),
         threshold=threshold,
         search=search,
         seed=seed,

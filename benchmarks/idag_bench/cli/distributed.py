@@ -5,8 +5,6 @@ import re
 import sys
 from typing import Any
 
-import jax
-
 from idag_data import InputError
 
 
@@ -14,6 +12,8 @@ def join(detect: bool, coordinator: str | None, process: str | None) -> None:
     """Call it before JAX computes anything. Only the first process goes on printing results."""
     if not (detect or coordinator or process):
         return
+    import jax
+
     if detect and not process:
         options: dict[str, Any] = {"coordinator_address": coordinator}
     else:

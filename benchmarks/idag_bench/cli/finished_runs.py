@@ -1,12 +1,33 @@
 """`idag predict`, `idag evaluate` and `idag report`."""
 
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from idag_bench import api
 from idag_bench.cli import flags
+from idag_bench.output.console import say
+
+
+def _opened(run: Path, plugins: list[str] | None) -> Any:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        model = api.load_run(run, plugins or [])
+    for warning in caught:
+        say(f"Warning: {warning.message}")
+    return model
+
+
+def _reading(context: typer.Context) -> dict[str, Any]:
+    """The options that the user gave on how to read the data."""
+    from idag_bench.settings.parsing import checked, kinds_of
+    from idag_data.options import Options
+
+    kinds = kinds_of(Options)
+    return checked({k: v for k, v in flags.given(context.params).items() if k in kinds}, kinds)
 
 
 def predict(
@@ -17,17 +38,17 @@ def predict(
         bool, Option("--probabilities", help="Add a column for every class.")
     ] = False,
     class_shares: flags.ClassShares = None,
+    plugin: flags.Plugin = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,
     date_order: flags.DateOrder = None,
     sheet: flags.Sheet = None,
 ) -> None:
     """Print CSV: input,label,probability, with a row for each image or table row."""
-    from idag_bench import load_run, predict
-    from idag_bench.settings.parsing import checked
+    from idag_bench.runs import predict
 
-    model = load_run(run)
-    options = checked(flags.given(context.params, "run", "inputs", "probabilities", "class_shares"))
+    model = _opened(run, plugin)
+    options = _reading(context)
     shares = predict.read_shares(model, class_shares or [])
     predict.predict(model, inputs, options, shares, probabilities)
 
@@ -40,6 +61,7 @@ def evaluate(
         list[str] | None, Option(help="Score only this domain; repeatable.")
     ] = None,
     class_shares: flags.ClassShares = None,
+    plugin: flags.Plugin = None,
     json: Annotated[Path | None, Option(help="Also write the scores to this file.")] = None,
     data_dir: flags.DataDir = None,
     skip_unreadable: flags.SkipUnreadable = False,
@@ -53,16 +75,15 @@ def evaluate(
     positive: flags.Positive = None,
 ) -> None:
     """Score a run on labelled data, by domain. A table is read as it was for training."""
-    from idag_bench import load_run, predict
-    from idag_bench.settings.parsing import checked
     from idag_bench.output.files import write_json
-    from idag_bench.runs.folder import RunFolder
     from idag_bench.output.summaries import show_scores
+    from idag_bench.runs import predict
+    from idag_bench.runs.folder import RunFolder
 
-    model, trained = load_run(run), RunFolder(run).description()["train_domains"]
-    options = checked(flags.given(context.params, "run", "test_domain", "class_shares", "json"))
+    model, trained = _opened(run, plugin), RunFolder(run).description()["train_domains"]
+    options = _reading(context)
     shares = predict.read_shares(model, class_shares or [])
-    scores = predict.evaluate(model, options["data"], test_domain or [], options, shares)
+    scores = predict.evaluate(model, data or "", test_domain or [], options, shares)
     show_scores(scores, {name: "trained on" if name in trained else "" for name in scores})
     if json:
         write_json(json, {"format_version": 1, "step": int(model.state.step), "scores": scores})
@@ -79,6 +100,11 @@ def report(
     ] = False,
 ) -> None:
     """Print a table: mean ± standard error by held-out domain, the average and the worst."""
-    from idag_bench.reports.writing import write_report
+    if out:
+        api.report(
+            folder, selection=selection, score=score, every_run=every_run, format=format, out=out
+        )
+    else:
+        from idag_bench.reports.writing import rendered, table_of
 
-    write_report(folder, format, out, selection, score, every_run)
+        print(rendered(table_of(folder, selection, score, every_run), format), end="")

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from idag_bench.settings.registry import BACKBONES
+
 
 def _text(help: str, metavar: str) -> Any:
     return Option(help=help, metavar=metavar, show_default=False)
@@ -56,7 +58,11 @@ TrainDomain = Annotated[
     list[str] | None, Option(help="Train on this domain; repeatable. Default: all the others.")
 ]
 Backbone = Annotated[
-    str | None, Option(help="linear, mlp, convnet, resnet18, resnet50, dinov2-small or vit-base.")
+    str | None, Option(help=f"{', '.join(BACKBONES)}, or your own as FILE.py:NAME.")
+]
+Plugin = Annotated[
+    list[str] | None,
+    _text("The file or module of the run's own algorithm or backbone; repeatable.", "FILE.py"),
 ]
 Weights = Annotated[
     str | None, Option(help="A safetensors file, a Hugging Face repository, or none.")
@@ -102,13 +108,11 @@ Distributed = Annotated[
 Coordinator = Annotated[str | None, _text("Where process 0 listens for the others.", "HOST:PORT")]
 Process = Annotated[str | None, _text("This is process I of N, counting from 0.", "I/N")]
 
-_SETTING_OF = {"train_domain": "train_domains", "weights": "model.weights"}
-
 
 def given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
     """The settings among a command's arguments that the user gave, leaving out the `others`."""
     return {
-        _SETTING_OF.get(name, name): value
+        name: value
         for name, value in arguments.items()
         if name not in others and value is not None and value is not False and value not in ([], ())
     }

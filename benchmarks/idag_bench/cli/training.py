@@ -6,13 +6,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from idag_bench.cli import flags
+from idag_bench import api
+from idag_bench.cli import finished_runs, flags
 from idag_bench.output.console import say
+from idag_bench.settings.registry import ALGORITHMS
 
-_ALGORITHMS = (
-    "idag, idag-drift, idag-features, rice, idag+rice, erm, irm, groupdro, dann, mtl, coral or vrex"
-)
-_NOT_SETTINGS = ("out", "config", "set_", "distributed", "coordinator", "process")
+_ALGORITHMS = f"{', '.join(ALGORITHMS)}, or your own as FILE.py:NAME"
 
 
 def demo(
@@ -65,15 +64,11 @@ def train(
     from idag_bench.cli.distributed import join
 
     join(distributed, coordinator, process)
-    from idag_bench import run
-    from idag_bench.settings.parsing import read_assignments, read_toml
-    from idag_bench.settings.resolve import resolve
+    own = ("set_", "distributed", "coordinator", "process")
+    result = api.train(set=set_ or [], **flags.given(context.params, *own))
     from idag_bench.output.summaries import show_result
 
-    settings = read_toml(config) if config else {}
-    settings |= flags.given(context.params, *_NOT_SETTINGS) | read_assignments(set_ or [])
-    say("Reading the data")
-    show_result(run.train(*resolve(settings), out).result)
+    show_result(result)
 
 
 def sweep(
@@ -117,27 +112,8 @@ def sweep(
     set_: flags.Set = None,
 ) -> None:
     """Search each method's settings over seeds and held-out domains, and print the table."""
-    import dataclasses
-
-    from idag_bench.settings.parsing import checked, read_assignments, read_toml
-    from idag_bench.reports.writing import write_report
-    from idag_bench.sweeps.runner import read_shard, run_sweep
-    from idag_bench.sweeps.study import Study, parse_study
-    from idag_data.errors import choose
-
-    own = ("algorithm", "draws", "seeds", "selection", "shard", "batching", "test_domain")
-    given = checked(flags.given(context.params, *_NOT_SETTINGS, *own))
-    asked = {"draws": draws, "seeds": seeds, "selection": selection, "test_domains": test_domain}
-    study = read_toml(config, parse_study) if config else Study()
-    study = dataclasses.replace(
-        study,
-        sweep=study.sweep | flags.given(asked),
-        overrides=given | read_assignments(set_ or []),
-    )
-    how = read_shard(shard), choose(batching, ("auto", "on", "off"), "batching")
-    say("Reading the data")
-    run_sweep(study.with_algorithms(algorithm or []), out, *how)
-    write_report(out)
+    api.sweep(set=set_ or [], **flags.given(context.params, "set_"))
+    finished_runs.report(out)
 
 
 def views(
@@ -165,18 +141,19 @@ def views(
     from idag_bench.cli.distributed import join
 
     join(distributed, coordinator, process)
-    from idag_bench.settings.parsing import checked, data_options, read_assignments
-    from idag_bench.views.learning import ViewsConfig, learn_views, views_config
+    from idag_bench.settings.config import data_options
+    from idag_bench.settings.parsing import read_assignments
+    from idag_bench.views.learning import learn_views, views_config
     from idag_data.sources import read_source
 
     def given(*names: str) -> dict[str, object]:
         return flags.given({name: context.params[name] for name in names})
 
     settings = given("size", "steps", "seed", "checkpoint_every")
-    config = views_config(settings | read_assignments(set_ or [], ViewsConfig))
+    config = views_config(settings | read_assignments(set_ or []))
     reading = given("data_dir", "skip_unreadable", "label", "domain") | {"seed": config.seed}
     say("Reading the data")
-    dataset = read_source(data or "", data_options(checked(reading)))
+    dataset = read_source(data or "", data_options(reading))
     sheet = learn_views(config, dataset, test_domain, train_domain or [], out)
     print(f"The views are in {out}. Look at {sheet} before training on them.")
 
@@ -206,11 +183,11 @@ def reproduce(
 ) -> None:
     """Run one of the papers' experiments, and print its table beside the published one."""
     from idag_bench.reproduce import preset
-    from idag_bench.sweeps.runner import read_shard
+    from idag_bench.sweeps.study import read_shard
 
     settings = flags.given(
         {"data": data, "data_dir": data_dir, "backbone": backbone, "steps": steps}
     )
     sweep = flags.given({"draws": draws, "seeds": seeds, "test_domains": test_domain})
-    given = preset.Given(settings, sweep, set_ or [], method or [], read_shard(shard))
+    given = preset.Changes(settings, sweep, set_ or [], method or [], read_shard(shard))
     preset.reproduce(name, scale, given, out)

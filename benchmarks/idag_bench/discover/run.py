@@ -11,7 +11,7 @@ import numpy as np
 
 from idag_bench.discover import drawing
 from idag_bench.output.console import say, show_table
-from idag_bench.output.files import write_csv, write_json
+from idag_bench.output.files import refuse_url, write_csv, write_json
 from idag_bench.output.progress import counting
 from idag_bench.output.summaries import show_scores
 from idag_data import InputError
@@ -167,6 +167,7 @@ def discover(
     table: Variables, out: Path, bootstrap: int | None, truth: Path | None, **options: Any
 ) -> None:
     """`options` are `learn_dag`'s."""
+    refuse_url(out)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out a folder.")
     if truth and truth.resolve() == (out / "edges.csv").resolve():

@@ -98,15 +98,6 @@ def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
     print("The run's graph.csv has every feature, and graph.png draws the mask, h and the penalty.")
 
 
-def _show_drift(drift: dict[str, Any]) -> None:
-    inputs, features = drift["input_directions"], drift["feature_directions"]
-    if not inputs + features:
-        print("\nNo drift looked like an effect of the label, so this model is ERM's.")
-        return
-    columns = f" (mostly {', '.join(drift['columns'])})" if drift["columns"] else ""
-    print(f"\nDirections removed: {inputs} of the inputs{columns}, {features} of the features.")
-
-
 def model_name(result: dict[str, Any]) -> str:
     if result["selection"] == "swad":
         return "steps {first_step} to {last_step} (averaged by SWAD)".format(**result["swad"])
@@ -119,8 +110,9 @@ def show_result(result: dict[str, Any]) -> None:
     roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
     if result["scores"]:
         show_scores(result["scores"], roles)
-    if result["drift"]:
-        _show_drift(result["drift"])
+    for key, report in result.items():
+        if isinstance(report, dict) and "summary" in report and key not in ("scores", "accuracy"):
+            print(f"\n{report['summary']}")
     if result["graph"]:
         averaged = result["selection"] == "swad"
         models = {"SWAD's average" if averaged else f"step {result['step']} (selected)": result}

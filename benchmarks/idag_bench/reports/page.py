@@ -9,11 +9,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from idag_bench.output import figures
-from idag_bench.runs.graph import pruned_graph
+from idag_bench.output.summaries import model_name
 from idag_bench.reports.tables import Table
 from idag_bench.runs.folder import RunFolder
-from idag_bench.output.summaries import model_name
+from idag_bench.runs.graph import graph_of
 from idag_bench.runs.trained_model import open_run
+from idag_bench.settings.plugins import MissingPluginError
 
 _MOST_CLASSES_SHOWN = 30
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -68,16 +69,24 @@ def _confusion(result: dict[str, Any], classes: list[str]) -> str:
     return f"<h3>{escape(title)}</h3>" + _grid(header, rows, 1, np.pad(shades, [(0, 0), (1, 0)]))
 
 
+def _graph(folder: RunFolder, records: figures.Records) -> str:
+    try:
+        model = open_run(folder.path)
+    except MissingPluginError:
+        return "<p>It is not drawn, because that would run a plug-in.</p>"
+    spec, columns = model.config.components.algorithm, model.preparation.encoding.features
+    _, pruned, mask, names = graph_of(spec, model.state, columns)
+    return _picture(figures.learned_graph(pruned, mask, names, records), "The learned graph")
+
+
 def _run(title: str, folder: RunFolder, is_open: bool) -> str:
     result, records = folder.result() or {}, folder.records()
     parts = [f"<p>The model is from {escape(model_name(result))}.</p>"]
     parts.append(_picture(figures.curves(records, result), "Training and validation curves"))
     parts.append(_confusion(result, folder.description()["classes"]))
     if result["graph"]:
-        model = open_run(folder.path)
-        graph = pruned_graph(model.state, model.preparation.encoding.features)
         parts.append(f"<h3>The learned graph; h = {result['graph']['h']:.3g} before pruning</h3>")
-        parts.append(_picture(figures.learned_graph(*graph, records), "The learned graph"))
+        parts.append(_graph(folder, records))
     opening = "<details open>" if is_open else "<details>"
     return f"{opening}<summary>{escape(title)}</summary>{''.join(parts)}</details>"
 

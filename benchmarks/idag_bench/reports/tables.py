@@ -3,16 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from idag_bench.output.summaries import SCORES, model_name
 from idag_bench.runs.folder import RunFolder
 from idag_bench.sweeps.folder import SweepFolder
 from idag_bench.sweeps.selection import RULES, choose_runs, validation_scores
 from idag_bench.sweeps.study import Trial
-from idag_bench.output.summaries import SCORES, model_name
 from idag_data import InputError
 from idag_data.errors import choose, listed
 from idag_jax.training.scores import LOWER_IS_BETTER
@@ -31,12 +31,31 @@ class Table:
     """By title, the runs whose curves a page shows."""
 
 
-def spread(values: Sequence[float], text: Callable[[float], str]) -> str:
+class Number(str):
+    """A cell's text, with the number and the standard error behind it."""
+
+    value: float
+    error: float
+
+    def __new__(cls, text: str, value: float = math.nan, error: float = math.nan) -> "Number":
+        number = super().__new__(cls, text)
+        number.value, number.error = value, error
+        return number
+
+
+def _whole(value: int, style: str = "") -> Number:
+    return Number(format(value, style), value)
+
+
+def spread(values: Sequence[float], text: Callable[[float], str]) -> Number:
     """The mean ± its standard error, which one value does not have."""
-    if len(values) < 2 or np.isnan(values).any():
-        return text(float(np.mean(values))) if len(values) else "missing"
-    error = np.std(values, ddof=1) / np.sqrt(len(values))
-    return f"{text(float(np.mean(values)))} ± {text(error)}"
+    if not len(values):
+        return Number("missing")
+    mean = float(np.mean(values))
+    if len(values) < 2 or math.isnan(mean):
+        return Number(text(mean), mean)
+    error = float(np.std(values, ddof=1) / np.sqrt(len(values)))
+    return Number(f"{text(mean)} ± {text(error)}", mean, error)
 
 
 class Score:
@@ -52,8 +71,9 @@ class Score:
     def of(self, scores: dict[str, Any]) -> float:
         return math.nan if scores[self.name] is None else scores[self.name]
 
-    def text(self, value: float) -> str:
-        return "undefined" if math.isnan(value) else format(value, self._style).rstrip("%")
+    def text(self, value: float) -> Number:
+        text = "undefined" if math.isnan(value) else format(value, self._style).rstrip("%")
+        return Number(text, value)
 
     def spread(self, values: Sequence[float]) -> str:
         return spread(values, self.text)
@@ -69,22 +89,28 @@ def run_table(folder: RunFolder, score_name: str | None) -> Table:
         raise InputError(f"The run {folder.path} has not finished: repeat its command.")
     if not result["scores"]:
         raise InputError(f"The run {folder.path} trained on every example, so it has no scores.")
-    score, rows = Score(score_name, [result]), []
+    return replace(result_table(result, score_name), runs={result["algorithm"]: folder})
+
+
+def result_table(result: dict[str, Any], score_name: str | None) -> Table:
+    score = Score(score_name, [result])
+    rows: list[list[str]] = []
     for name, own in result["scores"].items():
         bounds = [score.text(v) for v in own["intervals"].get(score.name, ()) if v is not None]
         role = "unseen" if name == result["test_domain"] else "validation"
         rows.append(
-            [name, role, f"{own['examples']:,}", score.text(score.of(own)), "–".join(bounds)]
+            [name, role, _whole(own["examples"], ","), score.text(score.of(own)), "–".join(bounds)]
         )
     values = [[score.of(own)] for own in result["scores"].values()]
-    rows.append(["average", "", "", score.text(float(np.mean(values))), ""])
-    rows.append(["worst", "", "", score.spread(score.worst(values)), ""])
+    if values:
+        rows.append(["average", "", Number(""), score.text(float(np.mean(values))), ""])
+        rows.append(["worst", "", Number(""), score.spread(score.worst(values)), ""])
     notes = ["One seed, so there is no spread; the intervals cover the sampling of examples."]
     if result["graph"]:
         notes.append(f"This model's graph has h = {result['graph']['h']:.3g}; 0 is a DAG.")
     title = f"{result['algorithm']} on {result['data']}, {model_name(result)}"
     header = ["domain", "role", "examples", score.title, "95% interval"]
-    return Table(title, header, rows, notes, 2, {result["algorithm"]: folder})
+    return Table(title, header, rows, notes, 2)
 
 
 def _named(kind: str, trials: list[Trial]) -> list[str]:
@@ -138,7 +164,7 @@ def sweep_table(folder: SweepFolder, rule_name: str | None, score_name: str | No
         whole = set.intersection(*map(set, cells.values()))
         means = [float(np.mean([score.of(c[s].scores) for c in cells.values()])) for s in whole]
         worst = score.worst(list(values.values())) if all(values.values()) else []
-        by_domain = (score.spread(values[name]) if name in own else "–" for name in domains)
+        by_domain = (score.spread(values[name]) if name in own else Number("–") for name in domains)
         rows.append([method, *by_domain, score.spread(means), score.spread(worst)])
         for name, cell in cells.items():
             for trial, _ in list(cell.values())[:1]:
@@ -167,7 +193,7 @@ def every_run(folder: SweepFolder, score_name: str | None) -> Table:
             [
                 *(trial.method, trial.test_domain, trial.left_out or ""),
                 " ".join(f"{key}={value}" for key, value in trial.drawn.items()),
-                *map(str, (trial.seed, trial.draw, result["step"])),
+                *map(_whole, (trial.seed, trial.draw, result["step"])),
                 score.text(float(np.mean(seen or [math.nan]))),
                 score.text(score.of(result["scores"][result["test_domain"]])),
             ]

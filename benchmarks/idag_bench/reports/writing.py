@@ -1,11 +1,10 @@
-"""From a folder to a report, on stdout or in a file."""
+"""From a folder to its table, and from a table to the text of a format."""
 
 import contextlib
 import io
 from pathlib import Path
 
-from idag_bench.output.files import write_text
-from idag_bench.report import formats, page, tables
+from idag_bench.reports import formats, page, tables
 from idag_bench.runs.folder import RunFolder
 from idag_bench.sweeps.folder import SweepFolder
 from idag_data.errors import InputError, choose
@@ -26,28 +25,19 @@ _FORMATS = {
 }
 
 
-def write_report(
-    path: Path,
-    format: str = "text",
-    out: Path | None = None,
-    selection: str | None = None,
-    score: str | None = None,
-    every_run: bool = False,
-) -> None:
-    render, sweep = _FORMATS[choose(format, _FORMATS, "format")], SweepFolder(path)
-    if sweep.manifest.exists():
-        table = (
-            tables.every_run(sweep, score)
-            if every_run
-            else tables.sweep_table(sweep, selection, score)
-        )
-    elif not (path / "config.json").exists():
+def rendered(table: tables.Table, format: str) -> str:
+    return _FORMATS[choose(format, _FORMATS, "format")](table)
+
+
+def table_of(
+    path: Path, selection: str | None = None, score: str | None = None, every_run: bool = False
+) -> tables.Table:
+    if (sweep := SweepFolder(path)).manifest.exists():
+        if every_run:
+            return tables.every_run(sweep, score)
+        return tables.sweep_table(sweep, selection, score)
+    if not (path / "config.json").exists():
         raise InputError(f"{path} is neither a run nor a sweep.")
-    elif selection or every_run:
+    if selection or every_run:
         raise InputError(f"--selection and --every-run are for a sweep, and {path} is one run.")
-    else:
-        table = tables.run_table(RunFolder(path), score)
-    if out:
-        write_text(out, render(table))
-    else:
-        print(render(table), end="")
+    return tables.run_table(RunFolder(path), score)

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from idag_bench import figures, run
+from idag_bench.output import figures
 from idag_bench.output.console import show_table
-from idag_bench.settings.resolve import resolve
-from idag_bench.runs.graph import EDGE_THRESHOLD
 from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.graph import EDGE_THRESHOLD
+from idag_bench.runs.train import train
+from idag_bench.settings.resolve import resolve
 from idag_jax import dag
 
 _DATA = "palette-digits"
@@ -19,7 +20,7 @@ def run_demo(out: Path, steps: int | None) -> None:
     results, states, records = {}, {}, {}
     for title, algorithm in _METHODS.items():
         config, dataset = resolve(settings | length | {"algorithm": algorithm})
-        results[title], fitted = run.train(config, dataset, out / algorithm)
+        results[title], fitted = train(config, dataset, out / algorithm)
         states[title], records[title] = fitted.selected, RunFolder(out / algorithm).records()
 
     picture = out / "demo.png"

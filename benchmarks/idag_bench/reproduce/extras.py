@@ -86,7 +86,7 @@ def times(folder: SweepFolder) -> Table:
 
 
 def judged_views(folder: SweepFolder) -> Table | None:
-    config = folder.run(folder.trials()[0]).config()
+    config = folder.run(folder.trials()[0]).settings()
     views = next((folder.path / "views").glob(f"*-unseen-{config.seed}"), None)
     return judge_views(read_source(config.data, config), views, config.steps) if views else None
 

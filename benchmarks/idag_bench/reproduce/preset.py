@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from idag_bench.settings.parsing import Settings, build_config, read_assignments, read_toml, settings_of
 from idag_bench.output.files import write_text
 from idag_bench.output.locking import sole_writer
 from idag_bench.reports.formats import show
@@ -13,6 +12,14 @@ from idag_bench.reports.tables import Table, sweep_table
 from idag_bench.reproduce import synthetic, triangle
 from idag_bench.reproduce.extras import EXTRAS
 from idag_bench.reproduce.saved_figures import SavedFigures
+from idag_bench.settings.config import checked_early
+from idag_bench.settings.parsing import (
+    Settings,
+    build_config,
+    read_assignments,
+    read_toml,
+    settings_of,
+)
 from idag_bench.sweeps.folder import SweepFolder
 from idag_bench.sweeps.runner import run_sweep
 from idag_bench.sweeps.study import parse_study, table_in
@@ -61,15 +68,13 @@ def _published(table: Settings) -> Table | None:
     return Table(title, ["method", *map(str, columns)], rows) if rows else None
 
 
-def _sweep(tables: Settings, given: "Given", extras: tuple[str, ...], out: Path) -> list[Table]:
-    study = parse_study(tables).with_algorithms([])
+def _sweep(tables: Settings, given: "Changes", extras: tuple[str, ...], out: Path) -> list[Table]:
+    study = parse_study(tables)
+    overrides = checked_early(given.settings | read_assignments(given.assignments))
+    study = dataclasses.replace(study, sweep=study.sweep | given.sweep, overrides=overrides)
+    study = study.with_algorithms([]).dealt_out()
     wanted = [choose(name, study.methods, "method") for name in given.methods] or study.methods
-    study = dataclasses.replace(
-        study,
-        methods={name: study.methods[name] for name in wanted},
-        sweep=study.sweep | given.sweep,
-        overrides=given.settings | read_assignments(given.assignments),
-    )
+    study = dataclasses.replace(study, methods={name: study.methods[name] for name in wanted})
     makers = [EXTRAS[choose(name, EXTRAS, "extra")] for name in extras]
     run_sweep(study, out, given.shard)
     folder = SweepFolder(out)
@@ -79,7 +84,7 @@ def _sweep(tables: Settings, given: "Given", extras: tuple[str, ...], out: Path)
 
 
 @dataclass(frozen=True)
-class Given:
+class Changes:
     """What the command line changes in a preset."""
 
     settings: Settings
@@ -89,7 +94,7 @@ class Given:
     shard: tuple[int, int]
 
 
-def reproduce(name: str, scale: str, given: Given, out: Path) -> None:
+def reproduce(name: str, scale: str, given: Changes, out: Path) -> None:
     """`name` is a preset's, or the path of a copy of one."""
     path = (
         Path(name) if name.lower().endswith(".toml") else PRESETS[choose(name, PRESETS, "preset")]
@@ -101,7 +106,7 @@ def reproduce(name: str, scale: str, given: Given, out: Path) -> None:
         results = _sweep(tables, given, experiment.extras, out)
     else:
         kind, run = _SIMULATIONS[experiment.kind]
-        settings = tables | given.settings | given.sweep | read_assignments(given.assignments, kind)
+        settings = tables | given.settings | given.sweep | read_assignments(given.assignments)
         config = build_config(settings, kind)
         with sole_writer(out):
             results = [run(config, SavedFigures(out / "figures.json", settings_of(config)), out)]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from idag_bench.settings.parsing import Settings, differences
 from idag_bench.output.files import write_json
+from idag_bench.settings.parsing import Settings, differences
 from idag_data import InputError
 from idag_data.versioned import read_versioned
 

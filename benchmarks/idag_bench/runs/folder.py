@@ -1,26 +1,31 @@
 """The files of a run. docs/formats.md describes them."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import platform
 import shutil
+import warnings
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from idag_bench.settings.model import SECTIONS, sections
-from idag_bench.settings.parsing import RunConfig, build_config, differences, flatten, settings_of
 from idag_bench.output.console import say
 from idag_bench.output.files import finite, write_json, write_text
 from idag_bench.output.tensorboard import Events
+from idag_bench.runs.resuming import FORMAT_VERSION
+from idag_bench.settings.components import components_of
+from idag_bench.settings.config import RunConfig, RunSettings
+from idag_bench.settings.parsing import build_config, differences, flatten, kinds_of
+from idag_bench.settings.plugins import Plugin, find_again
 from idag_data.errors import InputError
 from idag_data.versioned import read_versioned
 from idag_jax.training import hosts
 from idag_jax.training.checkpoint import Checkpoints
 
-FORMAT_VERSION = 2
+ALWAYS_IN_A_RESULT = ("drift",)
+"""Reports of an algorithm that the format promises, as null, to every run."""
 
 _MAY_CHANGE = {
     *("data", "data_dir"),  # The fingerprints are compared instead.
@@ -64,14 +69,41 @@ class RunFolder:
             )
         return read_versioned(self._config, FORMAT_VERSION, "config", "a run")
 
-    def config(self) -> RunConfig:
-        return build_config(flatten(self.description()["config"]))
+    def settings(self) -> RunSettings:
+        """The stored keys without a dot, which need no plug-in."""
+        stored = self.description()["config"]
+        return build_config(
+            {k: stored[k] for k in stored.keys() & kinds_of(RunSettings)}, RunSettings
+        )
+
+    def config(self, named: Sequence[Any] = ()) -> RunConfig:
+        """The stored config, with its algorithm and backbone from among the `named` plug-ins."""
+        described = self.description()
+
+        def load(reference: str, kind: str) -> Plugin:
+            if not (record := described.get("plugins", {}).get(kind)):
+                raise InputError(f"The run {self.path} has an unknown {kind}, {reference!r}.")
+            plugin = find_again(record, reference, kind, named, self.path)
+            if plugin.digest and record["digest"] not in (None, plugin.digest):
+                warnings.warn(
+                    f"The file of {plugin.name} has changed since training.", stacklevel=1
+                )
+            return plugin
+
+        stored = flatten(described["config"])
+        return components_of(stored, load, views=False).configured(stored)
 
     def changes(self, config: RunConfig, *free: str) -> str:
-        """From the stored settings, leaving out those that cannot alter this run."""
-        saved, unread = settings_of(self.config()), SECTIONS - set(sections(config.algorithm))
-        idle = {key for key in saved if key.partition(".")[0] in unread}
-        return differences(saved, settings_of(config), {*_MAY_CHANGE, *idle, *free})
+        """What differs from the stored settings and plug-ins, if it can alter this run."""
+        described = self.description()
+        saved = config.components.configured(flatten(described["config"])).tables()
+        wanted = config.tables()
+        for role, plugin in config.components.plugins.items():  # It may move, but not change.
+            if before := described.get("plugins", {}).get(role):
+                if before["name"] == plugin.name and before["digest"] != plugin.digest:
+                    return f"the file of the {role.partition(' ')[0]} {plugin.name} was another"
+                saved[role], wanted[role] = before["name"], plugin.name
+        return differences(flatten(saved), flatten(wanted), {*_MAY_CHANGE, *free})
 
     def check_resumable(self, config: RunConfig, facts: dict[str, Any]) -> int:
         """The step that training goes on from. Refuses a folder that holds anything else's work.
@@ -103,7 +135,13 @@ class RunFolder:
         """Writes the description, and forgets what came after the checkpoint at `step`."""
         if not hosts.is_first():
             return
-        description = {"config": dataclasses.asdict(config), **facts, "versions": _versions()}
+        plugins = {role: each.record() for role, each in config.components.plugins.items()}
+        description = {
+            "config": config.tables(),
+            "plugins": plugins,
+            **facts,
+            "versions": _versions(),
+        }
         write_json(self._config, {"format_version": FORMAT_VERSION, **description})
         kept = [record for record in self.records() if record["step"] <= step]
         write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in kept))

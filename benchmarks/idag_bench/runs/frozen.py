@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_bench.settings.model import build_backbone
-from idag_bench.settings.parsing import RunConfig
 from idag_bench.output.progress import counting
+from idag_bench.settings.model import BackboneSettings
 from idag_data.cache import file_digest, open_store
 from idag_data.dataset import Rows
 from idag_data.images import READER_VERSION, ImageFiles
@@ -26,9 +25,9 @@ _BATCH = 16
 _SAVED_AT_ONCE = 64
 
 
-def backbone_function(config: RunConfig, weights: Path, shape: Sequence[int]) -> Any:
+def backbone_function(settings: BackboneSettings, weights: Path, shape: Sequence[int]) -> Any:
     """From pixels to features, as a pytree that holds the weights."""
-    backbone = build_backbone(config, weights)
+    backbone = settings.build(weights, strict=False)  # A stored run opens, whatever it was given.
     variables = jax.jit(backbone.init)(jax.random.key(0), jnp.zeros((1, *shape)))
     return jax.tree_util.Partial(backbone.apply, variables)
 
@@ -58,18 +57,18 @@ def pictures(x: Rows) -> Pictures:
 
 
 def cached_features(
-    config: RunConfig, weights: Path, shape: Sequence[int], parts: Sequence[Pictures]
+    backbone: BackboneSettings, weights: Path, shape: Sequence[int], parts: Sequence[Pictures]
 ) -> list[NDArray[np.float32]]:
     """Each part's features. Several processes share out the work, and each keeps all of it."""
-    recipe = (config.image_size, config.model.dtype, READER_VERSION, _FEATURES_VERSION)
-    name = "-".join(map(str, ("features", config.backbone, file_digest(weights)[:24], *recipe)))
+    recipe = (backbone.image_size, backbone.config.dtype, READER_VERSION, _FEATURES_VERSION)
+    name = "-".join(map(str, ("features", backbone.name, file_digest(weights)[:24], *recipe)))
     with open_store(name) as store:
         places = {key: (part, row) for part in parts for row, key in enumerate(part.keys)}
         known = {key: store.get(key) for key in places}
         lacking = set().union(*hosts.from_all({key for key in known if known[key] is None}))
         absent = [key for key in places if key in lacking]
-        function = backbone_function(config, weights, shape) if absent else None
-        with counting(f"{config.backbone} features", len(absent)) as advance:
+        function = backbone_function(backbone, weights, shape) if absent else None
+        with counting(f"{backbone.name} features", len(absent)) as advance:
             for start in range(0, len(absent), _SAVED_AT_ONCE):
                 keys = absent[start : start + _SAVED_AT_ONCE]
                 own = [places[key] for key in keys[hosts.own_rows(len(keys))]]

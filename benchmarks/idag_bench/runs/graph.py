@@ -1,7 +1,7 @@
-"""What a run learned: its graph, or the drift that it removed."""
+"""The graph that a run learned: its summary for `result.json`, its table and its picture."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,42 +9,38 @@ from numpy.typing import NDArray
 
 from idag_bench.output import figures
 from idag_bench.output.files import write_csv
-from idag_jax import State, dag
+from idag_jax import AlgorithmSpec, State, dag
 
 EDGE_THRESHOLD = 0.01  # Ten of Adam's steps at 1e-3: anything weaker is the optimiser's jitter.
-
-
 _MOST_NAMED = 10
 
 
-def graph_of(state: State) -> NDArray[np.floating] | None:
-    graph = state.params.get("graph", state.extra.get("graph"))
-    return None if graph is None else np.asarray(graph.matrix)
+class Graph(NamedTuple):
+    """The adjacency matrix as learned, the exact DAG that pruning leaves, and the mask."""
+
+    adjacency: NDArray[np.floating]
+    pruned: NDArray[np.floating]
+    mask: NDArray[np.floating]
+    names: list[str]
+    """The features': a table's columns, if no network comes between."""
 
 
-def _mask(state: State, A: NDArray[np.floating]) -> NDArray[np.floating]:
-    """As the model uses it: `idag-features` keeps a rescaled one."""
-    return np.asarray(
-        state.extra["mask"] if "mask" in state.extra else dag.acyclicity_and_mask(A)[1]
-    )
+def graph_of(spec: AlgorithmSpec, state: State, columns: list[str]) -> Graph:
+    assert spec.graph
+    A, mask = map(np.asarray, spec.graph(state))
+    direct = len(columns) == len(mask) and not jax.tree.leaves(state.params["network"])
+    names = columns if direct else [f"z{index}" for index in range(len(mask))]
+    return Graph(A, dag.prune(A, EDGE_THRESHOLD), mask, names)
 
 
-def _node_names(state: State, columns: list[str], count: int) -> list[str]:
-    """The features are the table's columns if no network comes between."""
-    direct = columns and not jax.tree.leaves(state.params["network"])
-    return columns if direct else [f"z{index}" for index in range(count)]
-
-
-def summarize_graph(state: State, columns: list[str]) -> dict[str, Any] | None:
+def summarize_graph(graph: Graph) -> dict[str, Any]:
     """h and the mask as the model uses them, and what pruning to an exact DAG would leave."""
-    if (A := graph_of(state)) is None:
-        return None
-    h, (pruned, mask, names) = dag.acyclicity(A), pruned_graph(state, columns)
+    A, pruned, mask, names = graph
     kept, strong = np.count_nonzero(pruned), np.count_nonzero(np.abs(A) > EDGE_THRESHOLD)
     strongest = np.argsort(-np.abs(pruned[-1]), kind="stable")[:_MOST_NAMED]
     return {
         "nodes": len(A),
-        "h": float(h),
+        "h": float(dag.acyclicity(A)),
         "threshold": EDGE_THRESHOLD,
         "edges_kept": int(kept),
         "edges_pruned_as_weak": int(np.count_nonzero(A) - strong),
@@ -61,33 +57,12 @@ def summarize_graph(state: State, columns: list[str]) -> dict[str, Any] | None:
     }
 
 
-def pruned_graph(state: State, columns: list[str]) -> tuple[Any, Any, list[str]]:
-    """For a state that has a graph: the exact DAG, the mask, and the features' names."""
-    A = graph_of(state)
-    assert A is not None
-    mask = _mask(state, A)
-    return dag.prune(A, EDGE_THRESHOLD), mask, _node_names(state, columns, len(mask))
-
-
-def save_graph(state: State, columns: list[str], records: figures.Records, folder: Path) -> None:
+def save_graph(
+    spec: AlgorithmSpec, state: State, columns: list[str], records: figures.Records, folder: Path
+) -> None:
     """Writes graph.csv, with a row for each feature, and graph.png."""
-    pruned, mask, names = pruned_graph(state, columns)
+    _, pruned, mask, names = graph_of(spec, state, columns)
     values = np.column_stack([mask, pruned[-1, :-1], pruned[:-1, -1]])
     rows = ([name, *(f"{v:.6g}" for v in row)] for name, row in zip(names, values, strict=True))
     write_csv(folder / "graph.csv", ["feature", "mask", "to_label", "from_label"], rows)
     figures.learned_graph(pruned, mask, names, records).savefig(folder / "graph.png", dpi=100)
-
-
-def summarize_drift(state: State, columns: list[str]) -> dict[str, Any] | None:
-    """How many directions `idag-drift` removed and, for a table, the columns most in them."""
-    if "input_directions" not in state.extra:
-        return None
-    summary: dict[str, Any] = {
-        k: int(state.extra[k]) for k in ("input_directions", "feature_directions")
-    }
-    summary["columns"] = []
-    if columns and summary["input_directions"]:
-        weight = np.asarray(state.model_state["drift"]["cleaning"].loadings)
-        order = np.argsort(-weight, kind="stable")[:_MOST_NAMED]
-        summary["columns"] = [columns[i] for i in order if weight[i] > weight.max() / 2]
-    return summary

@@ -1,7 +1,6 @@
 """`idag predict` and `idag evaluate`: a run on new files."""
 
 import csv
-import dataclasses
 import itertools
 import sys
 import warnings
@@ -12,9 +11,10 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from idag_bench.settings.parsing import Settings, class_numbers
 from idag_bench.output.console import as_text, say
 from idag_bench.runs.trained_model import TrainedModel
+from idag_bench.settings.config import data_options
+from idag_bench.settings.parsing import Settings, class_numbers
 from idag_data import Dataset, InputError
 from idag_data.arrays import as_rows, read_npz
 from idag_data.dataset import Rows
@@ -89,7 +89,7 @@ def _options(model: TrainedModel, given: Settings) -> Any:
     if not Path(model.config.data_dir or ".").is_dir():
         fresh["data_dir"] = None
     fresh |= given | {"missing": missing}
-    return dataclasses.replace(model.config, **fresh)
+    return data_options(vars(model.config) | fresh)
 
 
 def _outputs(

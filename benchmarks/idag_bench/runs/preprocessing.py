@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_bench.settings.parsing import RunConfig, class_numbers
 from idag_bench.runs.frozen import Pictures, cached_features, pictures
-from idag_bench.views.choices import Functions
+from idag_bench.settings.config import DataSettings
+from idag_bench.settings.model import BackboneSettings
+from idag_bench.settings.parsing import class_numbers
+from idag_bench.views.names import Functions
 from idag_bench.views.rendered import rendered
 from idag_data import Examples, InputError, Split
 from idag_data.dataset import Rows
@@ -19,6 +21,9 @@ from idag_data.encoding import Encoding
 from idag_data.scale import varies
 from idag_jax import Classification, Regression
 from idag_jax.core.tasks import Task
+
+Frozen = tuple[BackboneSettings, Path]
+"""A backbone that only gives features, and its weights."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
 
 
 def _frozen(
-    config: RunConfig, weights: Path, split: Split, shape: Sequence[int], functions: Functions
+    frozen: Frozen, split: Split, shape: Sequence[int], functions: Functions, view_share: float
 ) -> tuple[Split, float]:
     """The inputs, the stored views and the functions' views, as features of a typical size of 1."""
     parts: list[Pictures] = []
@@ -85,9 +90,9 @@ def _frozen(
         return x
 
     _map_inputs(split, collect)
-    made = rendered(functions, split, shape, config.view_share)
+    made = rendered(functions, split, shape, view_share)
     parts += [view.pictures for view in made]
-    features = iter(cached_features(config, weights, shape, parts))
+    features = iter(cached_features(*frozen, shape, parts))
     split = _map_inputs(split, lambda _: next(features))
     for view in made:
         own = split.train[view.domain]
@@ -103,7 +108,7 @@ def _frozen(
     return _map_inputs(split, lambda x: np.asarray(x) / scale), scale
 
 
-def _class_weights(config: RunConfig, classes: tuple[str, ...], shares: NDArray[Any]) -> Any:
+def _class_weights(config: DataSettings, classes: tuple[str, ...], shares: NDArray[Any]) -> Any:
     """Scaled so that the mean weight of a training example is 1."""
     if not config.class_weights:
         return None
@@ -117,7 +122,7 @@ def _class_weights(config: RunConfig, classes: tuple[str, ...], shares: NDArray[
     return weights / (weights @ shares)
 
 
-def _fit_labels(config: RunConfig, classes: tuple[str, ...], split: Split) -> dict[str, Any]:
+def _fit_labels(config: DataSettings, classes: tuple[str, ...], split: Split) -> dict[str, Any]:
     labels = [examples.y for examples in split.train.values()]
     pooled = np.concatenate(labels)
     if not varies(pooled):
@@ -134,17 +139,17 @@ def _fit_labels(config: RunConfig, classes: tuple[str, ...], split: Split) -> di
     return {"class_shares": tuple(shares * weights), "class_weights": tuple(weights)}
 
 
-def prepare(
-    config: RunConfig,
+def preprocess(
+    config: DataSettings,
     classes: tuple[str, ...],
     split: Split,
     encoding: Encoding,
-    weights: Path | None,
+    frozen: Frozen | None,
     functions: Functions,
 ) -> tuple[Preprocessing, Split]:
     """Fits the rest of the preprocessing on the training part, and encodes all three parts."""
     labels = _fit_labels(config, classes, split)
     split, scale = _map_inputs(split, encoding), 1.0
-    if config.frozen and weights:
-        split, scale = _frozen(config, weights, split, encoding.shape, functions)
+    if frozen:
+        split, scale = _frozen(frozen, split, encoding.shape, functions, config.view_share)
     return Preprocessing(classes, encoding, scale, **labels), split

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_bench.settings.parsing import RunConfig
-from idag_bench.runs.graph import summarize_drift, summarize_graph
+from idag_bench.runs.folder import ALWAYS_IN_A_RESULT, RunFolder
+from idag_bench.runs.graph import graph_of, summarize_graph
 from idag_bench.runs.preprocessing import Preprocessing
-from idag_bench.runs.folder import RunFolder
+from idag_bench.settings.config import RunConfig
 from idag_data import Examples, Split
 from idag_data.passes import input_batches
 from idag_data.splits import held_out
@@ -39,14 +39,14 @@ class Scorer:
 
     config: RunConfig
     folder: RunFolder
-    preparation: Preprocessing
+    preprocessing: Preprocessing
     split: Split
     algorithm: Algorithm
 
     def _outputs(self, state: State, domains: Mapping[str, Examples]) -> dict[str, NDArray[Any]]:
         def of(examples: Examples) -> NDArray[Any]:
             batches = input_batches(examples.x[hosts.own_rows(len(examples))])
-            return self.preparation.in_units(predict_all(self.algorithm.predict, state, batches))
+            return self.preprocessing.in_units(predict_all(self.algorithm.predict, state, batches))
 
         state = state.replace(opt_state=None, valley=None)
         return {name: of(examples) for name, examples in domains.items()}
@@ -77,18 +77,19 @@ class Scorer:
     def _confusion(self, outputs: dict[str, NDArray[Any]]) -> list[list[int]] | None:
         """[true, predicted, count] on the test domain, or without one on the validation parts."""
         domains = self.split.test or self.split.validation
-        if not (self.preparation.classes and domains):
+        if not (self.preprocessing.classes and domains):
             return None
         pairs = [np.column_stack([e.y, outputs[name].argmax(1)]) for name, e in domains.items()]
         return np.column_stack(np.unique(np.vstack(pairs), axis=0, return_counts=True)).tolist()
 
     def _describe(self, state: State) -> dict[str, Any]:
         state, domains = hosts.local(state), self.split.validation | self.split.test
-        outputs, columns = self._outputs(state, domains), self.preparation.encoding.features
+        outputs, columns = self._outputs(state, domains), self.preprocessing.encoding.features
         found = {
             name: scores.with_intervals(self.algorithm.task, outputs[name], examples.y)
             for name, examples in domains.items()
         }
+        spec = self.config.components.algorithm
         test = next((found[name] for name in self.split.test), {})
         seen = {name: found[name] for name in self.split.validation}
         return {
@@ -100,8 +101,9 @@ class Scorer:
             "scores": found,
             "test_parts": self._test_parts(outputs),
             "confusion": self._confusion(outputs),
-            "graph": summarize_graph(state, columns),
-            "drift": summarize_drift(state, columns),
+            "graph": spec.graph and summarize_graph(graph_of(spec, state, columns)),
+            **dict.fromkeys(ALWAYS_IN_A_RESULT),
+            **({spec.section: spec.report(state, columns)} if spec.report else {}),
         }
 
     def result(self, fitted: FitResult, facts: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +112,7 @@ class Scorer:
         peaks = [record["peak_h"] for record in self.folder.records() if "peak_h" in record]
         selection = config.selection if self.split.validation else "last"
         return {
-            "algorithm": config.algorithm,
+            "algorithm": config.components.algorithm.name,
             "data": config.data,
             "seed": config.seed,
             **{key: facts[key] for key in ("train_domains", "test_domain", "views_saw")},

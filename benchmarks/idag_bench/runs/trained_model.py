@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.special import softmax
 
-from idag_bench.settings.model import build_algorithm
-from idag_bench.settings.parsing import RunConfig
+from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.frozen import backbone_function, call
 from idag_bench.runs.preprocessing import Preprocessing
-from idag_bench.runs.folder import RunFolder
+from idag_bench.settings.config import RunConfig
+from idag_bench.settings.model import ModelSettings
 from idag_data.arrays import as_rows
 from idag_data.dataset import Rows
 from idag_data.errors import InputError, choose, listed
@@ -33,7 +33,7 @@ from idag_jax import Algorithm, State
 from idag_jax.training.evaluate import predict_all
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class TrainedModel:
     """What `load_run` returns. Call it on raw inputs, or `jit` and differentiate its `apply`."""
 
@@ -47,6 +47,12 @@ class TrainedModel:
     """
     _standardised: Any = None
     """`apply`, before a target gets its units back."""
+
+    def __repr__(self) -> str:
+        name, config = self.config.components.algorithm.name, self.config
+        return (
+            f"<{name} on {config.backbone}, trained on {config.data} for {self.state.step} steps>"
+        )
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -141,9 +147,9 @@ def _example(shape: Sequence[int]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), np.float32)
 
 
-def open_run(path: str | Path) -> TrainedModel:
+def open_run(path: Path, plugins: Sequence[Any] = ()) -> TrainedModel:
     folder = RunFolder(path)
-    description, config = folder.description(), folder.config()
+    description, config = folder.description(), folder.config(plugins)
     preparation = Preprocessing.from_json(description)
     checkpoints = folder.checkpoints.averages if config.swad else folder.checkpoints
     last, problems = checkpoints.last_usable()
@@ -153,12 +159,14 @@ def open_run(path: str | Path) -> TrainedModel:
         warnings.warn(problem, stacklevel=3)
     selected = checkpoints.selection(last).step
 
-    shape, features = preparation.encoding.shape, None
-    if config.frozen:
-        features = backbone_function(config, folder.weights, shape)
+    model, shape, features = ModelSettings.of(config), preparation.encoding.shape, None
+    if model.extractor:
+        features = backbone_function(model.extractor, folder.weights, shape)
         shape = jax.eval_shape(features, _example((1, *shape))).shape[1:]
-    algorithm = build_algorithm(config, preparation.task)
-    batch = {"x": _example((1, len(description["train_domains"]), *shape))}
+    algorithm = model.build(preparation.task)
+    rows = config.batch_size, len(description["train_domains"])
+    labels = jax.ShapeDtypeStruct(rows, np.int32 if preparation.classes else np.float32)
+    batch = {"x": _example((*rows, *shape)), "y": labels}
     like = jax.eval_shape(algorithm.init, jax.random.key(0), batch).replace(
         opt_state=None, hyper={}
     )

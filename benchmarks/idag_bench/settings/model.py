@@ -1,117 +1,134 @@
-"""Backbones and algorithms by name."""
+"""From a run's settings to its backbone and its algorithm."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import optax
 
-import idag_jax
-import rice_jax
-from idag_bench.settings.parsing import RunConfig
+from idag_bench.settings.components import BUILT_IN_BACKBONE, ModelConfig
+from idag_bench.settings.config import OptimizerSettings, RunConfig
+from idag_bench.settings.registry import PRETRAINED
+from idag_jax import Algorithm, AlgorithmSpec, Regression
 from idag_jax.backbones import MLP, ConvNet, pretrained
-from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.core.config import hyper_fields
+from idag_jax.core.model import Backbone
 from idag_jax.core.optimizer import coupled_adam
+from idag_jax.core.spec import Component
 from idag_jax.core.step import first_hyper
 from idag_jax.core.tasks import Task
 from rice_jax.algorithm import Transformation
 
-BACKBONES = ("linear", "mlp", "convnet", *PUBLISHED)
 
-_BASES: dict[str, tuple[Callable[..., idag_jax.Algorithm], str]] = {
-    "erm": (idag_jax.erm, "erm"),
-    "idag": (idag_jax.idag, "idag"),
-    "idag-drift": (idag_jax.idag_drift, "drift"),
-    "idag-features": (idag_jax.idag_features, "idag"),
-    "irm": (idag_jax.irm, "irm"),
-    "groupdro": (idag_jax.groupdro, "groupdro"),
-    "dann": (idag_jax.dann, "dann"),
-    "mtl": (idag_jax.mtl, "mtl"),
-    "coral": (idag_jax.coral, "coral"),
-    "vrex": (idag_jax.vrex, "vrex"),
-}
-"""Each factory, and the section of the settings that is its config."""
-WITH_RICE = {"rice": "erm", "idag+rice": "idag"}
-ALGORITHMS = (*_BASES, *WITH_RICE)
-SECTIONS = {section for _, section in _BASES.values()}
+@dataclass(frozen=True)
+class BackboneSettings:
+    """A backbone by name, or a plug-in, with the `model` section."""
 
+    name: str
+    component: Component
+    config: Any
+    image_size: int
 
-def _base(algorithm: str) -> tuple[Callable[..., idag_jax.Algorithm], str]:
-    return _BASES[WITH_RICE.get(algorithm, algorithm)]
+    @property
+    def weights(self) -> str | None:
+        """What the user gave as the weights to start from, or None for random ones."""
+        is_given = self.name in PRETRAINED and self.config.weights != "none"
+        return self.config.weights if is_given else None
 
-
-def sections(algorithm: str) -> tuple[str, ...]:
-    """Those of the settings that this algorithm reads."""
-    return (_base(algorithm)[1], *(["rice"] if algorithm in WITH_RICE else []))
-
-
-def uses_views(config: RunConfig) -> bool:
-    return config.algorithm in WITH_RICE or bool(config.views)
-
-
-def _view_losses(config: RunConfig, task: Task, views: Sequence[Transformation]) -> list[Any]:
-    """An algorithm without RICE takes views as augmentation: RICE with no consistency term."""
-    rice = config.rice
-    if config.algorithm not in WITH_RICE:
-        rice = dataclasses.replace(rice, consistency_weight=0.0)
-    return [rice_jax.rice_loss(task=task, config=rice, views=views)] if uses_views(config) else []
+    def build(self, weights: Path | None, strict: bool = True) -> Backbone:
+        if self.component is not BUILT_IN_BACKBONE:
+            return self.component.factory(**vars(self.config))
+        model = self.config
+        dtype = None if model.dtype == "float32" else model.dtype
+        if self.name in PRETRAINED:
+            return pretrained(
+                self.name,
+                weights=weights,
+                image_size=self.image_size,
+                dropout=model.dropout,
+                freeze_statistics=model.freeze_statistics,
+                dtype=dtype,
+                strict=strict,
+            )
+        if self.name == "convnet":
+            widths = model.widths or ConvNet.widths
+            return ConvNet(widths, model.instance_norm, model.dropout, dtype)
+        widths = () if self.name == "linear" else model.widths or MLP.widths
+        return MLP(widths, model.dropout, dtype)
 
 
-def hyper_of(config: RunConfig) -> dict[str, float]:
-    """The `State.hyper` that `build_algorithm` starts from."""
-    losses = _view_losses(config, idag_jax.Regression(), ())
-    numbers = first_hyper(getattr(config, _base(config.algorithm)[1]), losses)
-    return numbers | {"learning_rate": config.learning_rate, "weight_decay": config.weight_decay}
+@dataclass(frozen=True)
+class ModelSettings:
+    """All that decides the training step. Runs with equal ones share a compiled program."""
 
+    spec: AlgorithmSpec
+    config: Any
+    view_loss: Component | None
+    view_config: Any
+    optimizer: OptimizerSettings
+    backbone: BackboneSettings
+    """What trains: with `frozen`, only the layers that follow the features."""
+    extractor: BackboneSettings | None
+    """With `frozen`, the backbone whose features are the inputs."""
 
-def without_hyper(config: RunConfig) -> RunConfig:
-    """Equal for runs that differ only in `hyper_of`, and so can share one program."""
-    plain: dict[str, Any] = {"learning_rate": 1e-3, "weight_decay": 0.0}
-    for name in sections(config.algorithm):
-        section = getattr(config, name)
-        plain[name] = dataclasses.replace(section, **hyper_fields(type(section)()))
-    return dataclasses.replace(config, **plain)
-
-
-def _optimizer(config: RunConfig) -> optax.GradientTransformation:
-    drops = optax.piecewise_constant_schedule(1.0, dict.fromkeys(config.drop_steps, 0.2))
-    decay = optax.cosine_decay_schedule(1.0, config.decay_steps or 1, 0.01)
-    schedule = (lambda step: drops(step) * decay(step)) if config.decay_steps else drops
-    return coupled_adam(config.learning_rate, config.weight_decay, schedule)
-
-
-def build_backbone(config: RunConfig, weights: Path | None) -> nn.Module:
-    model = config.model
-    dtype = None if model.dtype == "float32" else model.dtype
-    if config.backbone in PUBLISHED:
-        return pretrained(
-            config.backbone,
-            weights=weights,
-            image_size=config.image_size,
-            dropout=model.dropout,
-            freeze_statistics=model.freeze_statistics,
-            dtype=dtype,
+    @classmethod
+    def of(cls, config: RunConfig) -> "ModelSettings":
+        parts, model = config.components, config.sections["model"]
+        backbone = BackboneSettings(config.backbone, parts.backbone, model, config.image_size)
+        extractor = None
+        if config.frozen:
+            extractor = replace(
+                backbone, config=ModelConfig(weights=model.weights, dtype=model.dtype)
+            )
+            head = ModelConfig(widths=model.widths, dropout=model.dropout)
+            backbone = replace(backbone, name="mlp" if model.widths else "linear", config=head)
+        return cls(
+            parts.algorithm,
+            config.sections[parts.algorithm.section],
+            parts.view_loss,
+            parts.view_loss and config.sections[parts.view_loss.section],
+            config.only(OptimizerSettings),
+            backbone,
+            extractor,
         )
-    if config.backbone == "convnet":
-        return ConvNet(model.widths or ConvNet.widths, model.instance_norm, model.dropout, dtype)
-    return MLP(
-        () if config.backbone == "linear" else model.widths or MLP.widths, model.dropout, dtype
-    )
+
+    def _losses(self, task: Task, views: Sequence[Transformation]) -> list[Any]:
+        loss = self.view_loss
+        return [loss.factory(task=task, config=self.view_config, views=views)] if loss else []
+
+    def hyper(self) -> dict[str, float]:
+        """The numbers that `without_hyper` takes out, as they go into `State.hyper`."""
+        if not self.spec.batchable:
+            return {}
+        return first_hyper(self.config, self._losses(Regression(), ())) | hyper_fields(
+            self.optimizer
+        )
+
+    def without_hyper(self) -> "ModelSettings":
+        """Equal for runs that differ only in `hyper`."""
+
+        def plain(config: Any) -> Any:
+            return config and dataclasses.replace(config, **hyper_fields(type(config)()))
+
+        names = ("config", "view_config", "optimizer") if self.spec.batchable else ()
+        return replace(self, **{name: plain(getattr(self, name)) for name in names})
+
+    def build(
+        self, task: Task, weights: Path | None = None, views: Sequence[Transformation] = ()
+    ) -> Algorithm:
+        return self.spec.factory(
+            self.backbone.build(weights),
+            task=task,
+            config=self.config,
+            optimizer=_adam(self.optimizer),
+            extra_losses=self._losses(task, views),
+        )
 
 
-def build_algorithm(
-    config: RunConfig, task: Task, weights: Path | None = None, views: Sequence[Transformation] = ()
-) -> idag_jax.Algorithm:
-    """With `frozen`, the algorithm is given the backbone's features, not the inputs."""
-    head = MLP(config.model.widths or (), config.model.dropout)
-    factory, section = _base(config.algorithm)
-    return factory(
-        head if config.frozen else build_backbone(config, weights),
-        task=task,
-        config=getattr(config, section),
-        optimizer=_optimizer(config),
-        extra_losses=_view_losses(config, task, views),
-    )
+def _adam(settings: OptimizerSettings) -> optax.GradientTransformation:
+    drops = optax.piecewise_constant_schedule(1.0, dict.fromkeys(settings.drop_steps, 0.2))
+    decay = optax.cosine_decay_schedule(1.0, settings.decay_steps or 1, 0.01)
+    schedule = (lambda step: drops(step) * decay(step)) if settings.decay_steps else drops
+    return coupled_adam(settings.learning_rate, settings.weight_decay, schedule)

@@ -12,9 +12,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from idag_bench.cli.process import reuse_memory
 from idag_bench.output.console import say, show_table
 from idag_bench.output.files import refuse_url, write_json
-from idag_bench.cli.process import reuse_memory
 from idag_data import InputError
 
 SECONDS_FOR_A_STEP = 20.0  # Enough that the few steps in which the heap grows are no majority.

@@ -4,7 +4,8 @@ import time
 
 import jax
 
-from idag_bench.settings.parsing import RunConfig
+from idag_bench.settings.config import RunConfig
+from idag_bench.settings.registry import PRETRAINED
 from idag_jax import Algorithm
 from idag_jax.core.contract import Batch
 from idag_jax.training.sharding import Layout
@@ -15,7 +16,8 @@ _MOST_BYTES_TOGETHER = 2**31
 
 
 def is_small(config: RunConfig) -> bool:
-    return config.frozen or config.backbone in ("linear", "mlp")
+    """Whether trials may gain from sharing a program. Of a plug-in, only timing can tell."""
+    return config.frozen or config.backbone not in ("convnet", *PRETRAINED)
 
 
 def faster_together(algorithm: Algorithm, batch: Batch, count: int) -> bool:

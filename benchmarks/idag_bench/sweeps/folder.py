@@ -4,10 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from idag_bench.settings.parsing import RunConfig
 from idag_bench.output.files import write_json
 from idag_bench.output.locking import sole_writer
 from idag_bench.runs.folder import RunFolder
+from idag_bench.settings.config import RunConfig
 from idag_bench.sweeps.study import Trial
 from idag_data import InputError
 from idag_data.versioned import read_versioned

@@ -2,43 +2,40 @@
 
 import contextlib
 import dataclasses
-import re
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from idag_bench.settings.model import without_hyper
-from idag_bench.settings.parsing import RunConfig, Settings, build_config
 from idag_bench.output.console import say
 from idag_bench.output.locking import BusyError, sole_writer
-from idag_bench.runs.data import material_key
+from idag_bench.runs.data import InputSettings
+from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.resuming import read_as_stored
 from idag_bench.runs.train import Run, Trainer
+from idag_bench.settings.config import LoopSettings, RunConfig
+from idag_bench.settings.model import ModelSettings
+from idag_bench.settings.parsing import Settings, build_config
 from idag_bench.sweeps.batching import MOST_TOGETHER, faster_together, is_small
 from idag_bench.sweeps.folder import SweepFolder
 from idag_bench.sweeps.study import Reader, Study, SweepConfig, Trial, slug, trials
 from idag_bench.views.choices import domains_seen
 from idag_bench.views.learning import learn_views, views_config
+from idag_bench.views.names import LEARNED
 from idag_data import Dataset, InputError
 from idag_data.checks import fingerprint, warnings_about
 from idag_data.dataset import without_views
 from idag_data.sources import DIGIT_SETS
 from idag_jax import NonFiniteError
 
-_LEARNED = "cyclegan"
-
 
 class _Job(NamedTuple):
     trial: Trial
     settings: Settings
     config: RunConfig
-
-
-def read_shard(text: str) -> tuple[int, int]:
-    if (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)) and int(match[1]) < int(match[2]):
-        return int(match[1]), int(match[2])
-    raise InputError(f"--shard takes I/N with I from 0 to N−1, such as 0/4, not {text!r}.")
+    folder: RunFolder
 
 
 def _grouped(jobs: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
@@ -48,12 +45,16 @@ def _grouped(jobs: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
     return list(groups.values())
 
 
+def _program(config: RunConfig) -> Any:
+    return ModelSettings.of(config).without_hyper(), config.only(LoopSettings), config.valley
+
+
 def _units(jobs: list[_Job]) -> list[list[_Job]]:
     """Trials that could share a program, in an order that reads each split once."""
     units = []
     by_seed = sorted(jobs, key=lambda job: job.trial.seed)
-    for same_data in _grouped(by_seed, lambda job: material_key(job.config)):
-        for group in _grouped(same_data, lambda job: without_hyper(job.config)):
+    for same_data in _grouped(by_seed, lambda job: InputSettings.of(job.config)):
+        for group in _grouped(same_data, lambda job: _program(job.config)):
             size = MOST_TOGETHER if is_small(group[0].config) else 1
             units += [group[start : start + size] for start in range(0, len(group), size)]
     return units
@@ -62,14 +63,14 @@ def _units(jobs: list[_Job]) -> list[list[_Job]]:
 class _Sweep:
     def __init__(self, study: Study, folder: SweepFolder, batching: str) -> None:
         self.study, self.folder, self.batching = study, folder, batching
-        self.read, self.trainer = Reader(), Trainer()
+        self.read, self.trainer = Reader(functools.partial(read_as_stored, folder.path)), Trainer()
         self.faster: dict[Any, bool] = {}
         self.learned: set[Path] = set()
 
     def with_learned_views(self, job: _Job, dataset: Dataset) -> RunConfig:
         """The CycleGANs see every domain but those that this run, or its table, is scored on."""
         trial, config = job.trial, job.config
-        if _LEARNED not in config.views:
+        if LEARNED not in config.views:
             return config
         seed = config.seed if config.data in DIGIT_SETS else 0
         unseen = [name for name in (trial.test_domain, trial.left_out) if name is not None]
@@ -79,22 +80,20 @@ class _Sweep:
             settings = views_config(self.study.cyclegan | {"seed": seed})
             learn_views(settings, dataset, trial.test_domain, seen, path, wait=True)
             self.learned.add(path)
-        views = tuple(str(path) if view == _LEARNED else view for view in config.views)
+        views = tuple(str(path) if view == LEARNED else view for view in config.views)
         return dataclasses.replace(config, views=views)
 
     def together(self, runs: list[Run], start: int) -> bool:
         if len(runs) == 1 or self.batching != "auto":
             return self.batching == "on"
-        prepared, algorithm, _ = self.trainer.ready(runs[0], start)
+        data, algorithm, _ = self.trainer.ready(runs[0], start)
         if algorithm not in self.faster:
-            self.faster[algorithm] = faster_together(
-                algorithm, next(prepared.batches(0)), len(runs)
-            )
+            self.faster[algorithm] = faster_together(algorithm, next(data.batches(0)), len(runs))
         return self.faster[algorithm]
 
     def train(self, jobs: list[_Job], start: int, title: str) -> None:
         began = time.perf_counter()
-        runs = [Run(job.config, self.folder.run(job.trial)) for job in jobs]
+        runs = [Run(job.config, job.folder) for job in jobs]
         outcomes = self.trainer.train(runs, start, title, lines=0)
         seconds = (time.perf_counter() - began) / len(jobs)
         for job, outcome in zip(jobs, outcomes, strict=True):
@@ -114,27 +113,25 @@ class _Sweep:
             starts = []
             for job in jobs:
                 try:
-                    locks.enter_context(sole_writer(self.folder.run(job.trial).path))
+                    locks.enter_context(sole_writer(job.folder.path))
                 except BusyError:
                     say(f"Another process is training {job.trial.folder}.")
                     continue
                 if not self.folder.is_done(job.trial):
-                    starts.append(
-                        (self.folder.run(job.trial).check_resumable(job.config, facts), job)
-                    )
+                    starts.append((job.folder.check_resumable(job.config, facts), job))
             for group in _grouped(starts, lambda each: each[0]):
                 start, own = group[0][0], [job for _, job in group]
-                runs = [Run(job.config, self.folder.run(job.trial)) for job in own]
+                runs = [Run(job.config, job.folder) for job in own]
                 for part in [own] if self.together(runs, start) else [[job] for job in own]:
                     self.train(part, start, title)
 
 
 def _check_views(job: _Job) -> None:
     """Each domain is held out in turn, so a folder of learned views soon meets one that it saw."""
-    seen = domains_seen([view for view in job.config.views if view != _LEARNED]) or []
+    seen = domains_seen([view for view in job.config.views if view != LEARNED]) or []
     if leaked := [name for name in (job.trial.test_domain, job.trial.left_out) if name in seen]:
         raise InputError(
-            f"These views saw {leaked[0]}, which this sweep holds out. With --views {_LEARNED}, it "
+            f"These views saw {leaked[0]}, which this sweep holds out. With --views {LEARNED}, it "
             "learns views for each held-out domain."
         )
 
@@ -144,7 +141,7 @@ def run_sweep(
 ) -> None:
     folder = SweepFolder(out)
     sweep = _Sweep(study, folder, batching)
-    jobs = [_Job(*each) for each in trials(study, sweep.read)]
+    jobs = [_Job(*each, folder.run(each[0])) for each in trials(study, sweep.read)]
     if not jobs:
         raise InputError("Every domain trains, so there is none to hold out.")
     views_config(study.cyclegan)
@@ -153,7 +150,7 @@ def run_sweep(
     ):
         _check_views(same[0])
     for first, *_ in _grouped(jobs, lambda job: job.trial.method):
-        if _LEARNED not in first.config.views:  # A mistake in any method shows before training.
+        if LEARNED not in first.config.views:  # A mistake in any method shows before training.
             sweep.trainer.use(first.config, sweep.read.for_run(first.config, first.settings))
     dataset = sweep.read.for_run(jobs[0].config, jobs[0].settings | {"seed": 0})
     for warning in warnings_about(dataset):

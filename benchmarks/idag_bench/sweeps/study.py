@@ -5,19 +5,19 @@ import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from idag_bench.settings.model import ALGORITHMS, WITH_RICE
-from idag_bench.settings.parsing import RunConfig, Settings, build_config, checked, data_options, flatten
-from idag_bench.settings.resolve import resolve
+from idag_bench.settings.config import RunConfig, checked_early, data_options
+from idag_bench.settings.defaults import kind_of_data
+from idag_bench.settings.parsing import Settings, build_config, checked, flatten, kinds_of
+from idag_bench.settings.resolve import checked_names, named_set, read_data, resolve
 from idag_bench.sweeps.search import Space, draw, usual_space
-from idag_bench.views.learning import ViewsConfig
 from idag_data import Dataset, InputError
-from idag_data.errors import choose
+from idag_data.errors import choose, listed
 from idag_data.options import Options
-from idag_data.sources import DIGIT_SETS, read_source, set_name
+from idag_data.sources import DIGIT_SETS
 from idag_data.splits import roles
 
 Rule = Literal["validation", "leave-one-domain-out", "last", "oracle"]
@@ -50,6 +50,8 @@ class Method:
     draws: int | None = None
     single_domain: bool = False
     """Adds a row for each domain, in which that domain alone trains."""
+    search: Space | None = None
+    """Its part of the study's own space, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -65,21 +67,63 @@ class Study:
     overrides: Settings = field(default_factory=dict)
 
     def with_algorithms(self, names: list[str]) -> "Study":
-        """Beside RICE, the other algorithms are its baselines, and so go without its views."""
+        """Makes each a method. Beside one that needs views, the others go without them."""
         common = self.settings | self.overrides
         if not names and self.methods:
             return self
         if not (names := names or [common[key] for key in ("algorithm",) if key in common]):
             raise InputError("Give --algorithm, once for each method, or [methods] in --config.")
-        names = [choose(name, ALGORITHMS, "algorithm") for name in names]
         views, methods = {"views": common.pop("views", ())}, {}
-        for name in names:
-            viewing = views["views"] and (name in WITH_RICE or not WITH_RICE.keys() & names)
-            title = name + ("+views" if viewing and name not in WITH_RICE else "")
-            own = {"algorithm": name} | (views if viewing else {})
-            methods[title + ("+swad" if common.get("swad") else "")] = Method(own)
+        chosen = [checked_names(common | {"algorithm": name})["algorithm"] for name in names]
+        specs = {_components(common | {"algorithm": n}).algorithm: n for n in chosen}
+        for spec, name in specs.items():
+            viewing = views["views"] and (spec.view_loss or not any(s.view_loss for s in specs))
+            title = spec.name + ("+views" if viewing and not spec.view_loss else "")
+            title += "+swad" if common.get("swad") else ""
+            if title in methods:
+                raise InputError(f"Two algorithms are called {spec.name}. Rename one.")
+            methods[title] = Method({"algorithm": name} | (views if viewing else {}))
         common.pop("algorithm", None)
         return dataclasses.replace(self, settings=common, methods=methods, overrides={})
+
+    def dealt_out(self) -> "Study":
+        """Gives each method the common settings and the searched keys that it reads.
+
+        A key that no method reads is refused.
+        """
+        methods, common = {}, self.settings | self.overrides
+        unread = dict.fromkeys([*common, *(self.search or ())])
+        for name, method in self.methods.items():
+            settings = self.settings | method.settings | self.overrides
+            parts = _components(settings)
+            own = {k: v for k, v in settings.items() if parts.reads(k) or k not in common}
+            search = self.search and {
+                choose(key.replace("-", "_"), parts.kinds, "key"): options
+                for key, options in self.search.items()
+                if parts.reads(key)
+            }
+            search = method.search if search is None else search
+            methods[name] = dataclasses.replace(method, settings=parts.checked(own), search=search)
+            unread = {key: None for key in unread if not parts.reads(key)}
+        if unread:
+            try:
+                parts.checked(unread)
+            except InputError as error:
+                raise InputError(f"No method here reads {listed(unread)}. {error}") from error
+        return dataclasses.replace(self, settings={}, methods=methods, overrides={}, search=None)
+
+
+def _components(settings: Settings) -> Any:
+    settings = checked_names(settings)
+    from idag_bench.settings.components import components_of  # It imports JAX.
+
+    return components_of(settings)
+
+
+def read_shard(text: str) -> tuple[int, int]:
+    if (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)) and int(match[1]) < int(match[2]):
+        return int(match[1]), int(match[2])
+    raise InputError(f"--shard takes I/N with I from 0 to N−1, such as 0/4, not {text!r}.")
 
 
 def table_in(tables: Settings, name: str) -> Settings:
@@ -92,7 +136,7 @@ def table_in(tables: Settings, name: str) -> Settings:
 def _method(table: Settings) -> Method:
     draws, single = table.pop("draws", None), table.pop("single_domain", False)
     draws = None if draws is None else build_config({"draws": draws}, SweepConfig).draws
-    return Method(checked(flatten(table)), draws, single is True)
+    return Method(checked_early(flatten(table)), draws, single is True)
 
 
 def parse_study(tables: Settings) -> Study:
@@ -101,10 +145,10 @@ def parse_study(tables: Settings) -> Study:
     methods = table_in(tables, "methods")
     return Study(
         methods={name: _method(table_in(methods, name)) for name in list(methods)},
-        sweep=checked(table_in(tables, "sweep"), SweepConfig),
+        sweep=checked(table_in(tables, "sweep"), kinds_of(SweepConfig)),
         search=search,
-        cyclegan=checked(flatten(table_in(tables, "views_learning")), ViewsConfig),
-        settings=checked(flatten(tables)),
+        cyclegan=flatten(table_in(tables, "views_learning")),
+        settings=checked_early(flatten(tables)),
     )
 
 
@@ -138,26 +182,26 @@ class Trial:
 
 
 class Reader:
-    """`read_source`, which remembers its last answer. Only the digit sets depend on the seed."""
+    """Reads the data, and remembers its last answer. Only the digit sets depend on the seed."""
 
-    def __init__(self) -> None:
-        self._read = functools.lru_cache(maxsize=1)(read_source)
+    def __init__(self, read: Callable[[str, Options], Dataset] = read_data) -> None:
+        self._read = functools.lru_cache(maxsize=1)(read)
 
     def __call__(self, data: str, options: Options) -> Dataset:
         return self._read(data, dataclasses.replace(options, seed=0))
 
     def for_run(self, config: RunConfig, settings: Settings) -> Dataset:
         """Defaults may have added options that the data was not read with."""
-        options = data_options(checked(settings))
-        seeded = set_name(config.data, options) in DIGIT_SETS
+        options = data_options(settings)
+        seeded = named_set(config.data, options) in DIGIT_SETS
         return (self._read if seeded else self)(settings["data"], options)
 
 
 def _rows(study: Study, read: Reader) -> Iterator[tuple[str, Method, RunConfig, Dataset]]:
-    for name, method in study.methods.items():
-        settings = study.settings | method.settings | study.overrides
+    for name, method in study.dealt_out().methods.items():
+        settings = method.settings
         config, dataset = resolve(settings, read)
-        yield name, dataclasses.replace(method, settings=settings), config, dataset
+        yield name, method, config, dataset
         for domain in dataset.domains if method.single_domain else ():
             own = dataclasses.replace(method, settings=settings | {"train_domains": (domain,)})
             alone = dataclasses.replace(config, train_domains=(domain,))
@@ -186,9 +230,9 @@ def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunCon
     sweep: SweepConfig = build_config(study.sweep, SweepConfig)
     count = 0
     for name, method, base, dataset in _rows(study, read):
-        space: Any = study.search
-        if space is None:
-            space = {k: v for k, v in usual_space(base).items() if k not in method.settings}
+        if (space := method.search) is None:
+            usual = usual_space(base, kind_of_data(base.backbone, base.frozen, dataset))
+            space = {key: options for key, options in usual.items() if key not in method.settings}
         if not base.validation_share and sweep.selection != "leave-one-domain-out":
             raise InputError(
                 "With a validation_share of 0, a sweep needs --selection leave-one-domain-out."
@@ -199,7 +243,7 @@ def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunCon
             raise InputError(f"A sweep has at most {MOST_TRIALS:,} runs. Lower --draws or --seeds.")
         seeds = range(base.seed, base.seed + sweep.seeds)
         for seed, number, (tested, left, own) in itertools.product(seeds, range(draws), cells):
-            drawn = draw(space, base.algorithm, seed, number)
+            drawn = base.components.checked(draw(space, seed, number))
             settings = method.settings | drawn | own | {"seed": seed}
             config, _ = resolve(settings, lambda *_: dataset)  # noqa: B023
             yield Trial(name, tested, seed, number, left, drawn, config.steps), settings, config

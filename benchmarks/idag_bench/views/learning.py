@@ -16,12 +16,19 @@ from PIL import Image
 import idag_data
 import idag_jax
 from idag_bench.output import figures
-from idag_bench.settings.parsing import Settings, build_config, checked, differences, settings_of
 from idag_bench.output.console import say
 from idag_bench.output.files import replacing, write_json
 from idag_bench.output.locking import sole_writer
 from idag_bench.output.progress import counting
 from idag_bench.runs.folder import usable_step
+from idag_bench.settings.parsing import (
+    Settings,
+    build_config,
+    checked,
+    differences,
+    kinds_of,
+    settings_of,
+)
 from idag_data import Dataset, Examples, InputError
 from idag_data.images import ImageFiles
 from idag_data.passes import input_batches
@@ -59,7 +66,7 @@ class ViewsConfig:
 
 def views_config(settings: Settings) -> ViewsConfig:
     """By default the small size on a CPU and the paper's elsewhere, decaying over all the steps."""
-    settings = checked(settings, ViewsConfig)
+    settings = checked(settings, kinds_of(ViewsConfig))
     size = settings.get("size", "small" if jax.default_backend() == "cpu" else "paper")
     small = ViewsConfig(
         size="small", steps=2000, batch_size=4, image_size=64, cyclegan=CycleGanConfig.small()
@@ -112,14 +119,15 @@ def _train(
     batches = idag_data.training_batches(
         pair, config.batch_size, seed=config.seed, augmented=False, share=share
     )
-    with counting(" ↔ ".join(pair), config.steps, usable_step(Checkpoints(folder))) as advance:
+    checkpoints = Checkpoints(folder)
+    with counting(" ↔ ".join(pair), config.steps, usable_step(checkpoints)) as advance:
         try:
             return idag_jax.fit(
                 algorithm,
                 batches,
                 steps=config.steps,
                 seed=config.seed,
-                checkpoint_dir=folder,
+                checkpoint_dir=checkpoints,
                 checkpoint_every=config.checkpoint_every,
                 log=lambda record: advance(int(record["step"]), f"cycle {record['cycle']:.3g}"),
             ).state

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_bench.runs.frozen import Pictures, pictures
-from idag_bench.views.choices import READY_MADE, Functions
+from idag_bench.views.names import READY_MADE, Functions
 from idag_data import Split
 from rice_jax.algorithm import Transformation
 

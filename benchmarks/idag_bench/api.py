@@ -1,0 +1,209 @@
+"""The commands as Python functions. Each imports JAX only once its settings have been checked."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from idag_bench.reports.notebook import RunResult
+    from idag_bench.runs.trained_model import TrainedModel
+
+Assignments = Mapping[str, Any] | Sequence[str]
+
+
+def train(
+    data: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    config: str | os.PathLike[str] | None = None,
+    set: Assignments = (),
+    **options: Any,
+) -> "RunResult":
+    """Trains one model into a run folder, as `idag train` does. The same call again resumes it.
+
+    Args:
+        data: A path or a named set; a pandas data frame, with `label` and `domain`; or arrays, as
+            `{"x": ..., "y": ..., "domain": ...}` or `(x, y, domain)`.
+        out: The run folder.
+        config: A TOML file of settings, which the keywords override.
+        set: Settings by key, such as `{"idag.temperature": 0.1}`. They override the keywords.
+        **options: The command's options, such as `algorithm`, `test_domain` or `steps`, and any
+            setting without a dot, such as `learning_rate`. `algorithm`, `backbone` and `views`
+            also take the objects themselves: an `AlgorithmSpec`, a Flax module, functions.
+
+    Returns:
+        What `result.json` holds, as a dictionary that displays as a table. Its `model` predicts.
+
+    Raises:
+        idag_data.InputError: For a mistake in the settings or the data. It names the cause.
+
+    Example:
+        >>> result = idag_bench.train(
+        ...     patients, label="ill", domain="site", test_domain="c", algorithm="erm", steps=50,
+        ...     learning_rate=0.01, out="first-run",
+        ... )
+        >>> result["test_domain"], result.model(patients).shape
+        ('c', (300, 2))
+    """
+    from idag_bench.runs.resuming import read_as_stored
+    from idag_bench.settings.keywords import settings_from
+    from idag_bench.settings.parsing import flatten, read_toml
+    from idag_bench.settings.resolve import resolve
+
+    from_file = flatten(read_toml(Path(config), dict)) if config else {}
+    settings = settings_from(options | {"data": data}, set, from_file)
+    resolved, dataset = resolve(settings, functools.partial(read_as_stored, Path(out)))
+    from idag_bench.reports.notebook import RunResult
+    from idag_bench.runs.train import train as train_run
+
+    plugins = [plugin.value for plugin in resolved.components.plugins.values()]
+    return RunResult(train_run(resolved, dataset, Path(out)).result, Path(out), plugins)
+
+
+def sweep(
+    data: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    algorithm: Any = (),
+    draws: int | None = None,
+    seeds: int | None = None,
+    selection: str | None = None,
+    test_domain: Any = (),
+    search: Mapping[str, Any] | None = None,
+    shard: str = "0/1",
+    batching: str = "auto",
+    config: str | os.PathLike[str] | None = None,
+    set: Assignments = (),
+    **options: Any,
+) -> "pd.DataFrame":
+    """Compares algorithms over seeds, settings and held-out domains, as `idag sweep` does.
+
+    The same call again trains only what is missing.
+
+    Args:
+        data: As for `train`.
+        out: The sweep's folder.
+        algorithm: A name or an `AlgorithmSpec`, or a list of them.
+        draws: How many settings each seed tries, the defaults first. By default 20.
+        seeds: How many seeds. By default 3.
+        selection: "validation", "leave-one-domain-out", "last" or "oracle".
+        test_domain: The domain or domains to hold out. By default each in turn.
+        search: The space to draw from, in place of the algorithms' own. By key: a list,
+            "uniform(LOW, HIGH)" or "log10(LOW, HIGH)".
+        shard: "I/N" does only part I of N, counting from 0.
+        batching: Whether trials share a program: "on", "off", or "auto" for whichever is faster.
+        config: A TOML file of settings, methods and a search space.
+        set: Settings by key. Each method gets those that it reads.
+        **options: As for `train`.
+
+    Returns:
+        The table that `report` gives.
+
+    Example:
+        >>> table = idag_bench.sweep(
+        ...     patients, label="ill", domain="site", test_domain="c", algorithm=["erm"], steps=50,
+        ...     draws=1, seeds=1, out="first-sweep",
+        ... )
+        >>> list(table.index), list(table.columns)
+        (['erm'], ['c', 'average', 'worst'])
+    """
+    from idag_bench.settings.keywords import as_list, references, settings_from
+    from idag_bench.settings.parsing import flatten, read_toml
+    from idag_bench.sweeps.study import Study, parse_study, read_shard
+    from idag_data.errors import choose
+
+    own = {"draws": draws, "seeds": seeds, "selection": selection}
+    given = {
+        k: v
+        for k, v in (own | {"test_domains": as_list(test_domain) or None}).items()
+        if v is not None
+    }
+    overrides = settings_from(
+        options | {"data": data}, set, {}, (*own, "search", "shard", "batching")
+    )
+    how = read_shard(shard), choose(batching, ("auto", "on", "off"), "batching")
+    study = read_toml(Path(config), parse_study) if config else Study()
+    study = dataclasses.replace(
+        study,
+        sweep=study.sweep | given,
+        search=study.search if search is None else flatten(search),
+        overrides=overrides,
+    )
+    study = study.with_algorithms(references(algorithm))
+    from idag_bench.sweeps.runner import run_sweep
+
+    run_sweep(study, Path(out), *how)
+    return report(out)
+
+
+def report(
+    folder: str | os.PathLike[str],
+    *,
+    selection: str | None = None,
+    score: str | None = None,
+    every_run: bool = False,
+    format: str = "text",
+    out: str | os.PathLike[str] | None = None,
+) -> "pd.DataFrame":
+    """Gives the results of a run or a sweep as a data frame, as `idag report` does.
+
+    It trains nothing, and needs no plug-in.
+
+    Args:
+        folder: A run or a sweep.
+        selection: For a sweep, another rule by which to choose among the draws.
+        score: Which score to show. By default accuracy, from 0 to 1, or for regression the RMSE.
+        every_run: For a sweep, a row for each trial, selected or not.
+        format: With `out`: "text", "markdown", "latex", "csv" or "html".
+        out: A file to write the report to as well.
+
+    Returns:
+        For a sweep, a row for each method and a column for each held-out domain, with the means
+        over the seeds. For a run, a row for each domain. Its `attrs` hold the `title`, the
+        `notes`, and the `standard_errors` by column and row.
+
+    Example:
+        >>> _ = idag_bench.train(
+        ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="reported"
+        ... )
+        >>> list(idag_bench.report("reported").index)
+        ['a', 'b', 'c', 'average', 'worst']
+    """
+    from idag_bench.output.files import write_text
+    from idag_bench.reports.notebook import data_frame
+    from idag_bench.reports.writing import rendered, table_of
+
+    table = table_of(Path(folder), selection, score, every_run)
+    if out:
+        write_text(Path(out), rendered(table, format))
+    return data_frame(table)
+
+
+def load_run(path: str | os.PathLike[str], plugins: Sequence[Any] = ()) -> "TrainedModel":
+    """Opens the selected model of a run folder. It needs neither the training data nor a network.
+
+    Args:
+        path: The run folder.
+        plugins: For a run with your own algorithm or backbone: the files or modules that define
+            them, or the objects themselves. No other file is executed, whatever the run says.
+
+    Returns:
+        A model. Call it on a data frame, image paths or an array for [rows, classes]
+        probabilities, or for regression [rows] targets. `classes` names the columns.
+
+    Example:
+        >>> _ = idag_bench.train(
+        ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="to-open"
+        ... )
+        >>> idag_bench.load_run("to-open")({"age": 61, "dose": 2.0}).shape
+        (1, 2)
+    """
+    from idag_bench.runs.trained_model import open_run
+    from idag_bench.settings.keywords import as_list
+
+    return open_run(Path(path), as_list(plugins))

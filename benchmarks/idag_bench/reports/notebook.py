@@ -1,0 +1,45 @@
+"""Results for Python callers: a data frame, and a run's result that displays as a table."""
+
+import functools
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from idag_bench.reports.tables import Number, Table, result_table
+from idag_bench.reports.writing import rendered
+from idag_bench.runs.trained_model import TrainedModel, open_run
+
+
+def data_frame(table: Table) -> pd.DataFrame:
+    def frame(part: str) -> pd.DataFrame:
+        rows = [[getattr(cell, part, cell) for cell in row[1:]] for row in table.rows]
+        index = pd.Index([row[0] for row in table.rows], name=table.header[0])
+        return pd.DataFrame(rows, index, table.header[1:])
+
+    found = frame("value")
+    found.attrs = {"title": table.title, "notes": table.notes}
+    if all(isinstance(cell, Number) for row in table.rows for cell in row[1:]):
+        found.attrs["standard_errors"] = frame("error").to_dict()
+    return found
+
+
+class RunResult(dict[str, Any]):
+    """What `result.json` holds, with the run's `path` and its `model`."""
+
+    def __init__(self, result: dict[str, Any], path: Path, plugins: list[Any]) -> None:
+        super().__init__(result)
+        self.path, self._plugins = path, plugins
+
+    @functools.cached_property
+    def model(self) -> TrainedModel:
+        return open_run(self.path, self._plugins)
+
+    def __repr__(self) -> str:
+        return rendered(result_table(self, None), "text").rstrip()
+
+    def _repr_html_(self) -> str:
+        table = result_table(self, None)
+        grid = pd.DataFrame(table.rows, columns=table.header).to_html(index=False, border=0)
+        return f"<p><b>{escape(table.title)}</b></p>{grid}"

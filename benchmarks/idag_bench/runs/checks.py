@@ -1,0 +1,50 @@
+"""Whether a model fits its data, found by tracing alone, before anything is computed or written."""
+
+import math
+
+import jax
+import numpy as np
+
+from idag_bench.runs.data import RunData
+from idag_bench.settings.config import RunConfig
+from idag_bench.settings.model import ModelSettings
+from idag_bench.settings.plugins import blamed
+from idag_data import InputError
+from idag_jax import Classification, Regression
+
+_MOST_BATCH_BYTES = 2**33
+
+
+def check_batches(config: RunConfig, data: RunData) -> None:
+    size, domains = config.batch_size, len(data.split.train)
+    if size % (devices := jax.device_count()):
+        raise InputError(f"batch_size must be a multiple of {devices}, the number of devices.")
+    values = size * domains * math.prod(data.encoding.shape) // jax.process_count()
+    if not config.frozen and 4 * values > _MOST_BATCH_BYTES:
+        raise InputError(
+            f"A batch_size of {size:,} from each of {domains:,} domains takes over "
+            f"{_MOST_BATCH_BYTES >> 30} GiB, the limit. Lower batch_size."
+        )
+    if config.swad and not data.split.validation:
+        raise InputError("--swad needs validation examples: raise validation_share.")
+    data.check_views(config.components.algorithm.name)
+
+
+def check_model(config: RunConfig, data: RunData) -> None:
+    """A plug-in's whole step is traced, so that its mistakes show as one sentence."""
+    model, key, classes = ModelSettings.of(config), jax.random.key(0), data.dataset.classes
+    rows, shape = (config.batch_size, len(data.split.train)), data.encoding.shape
+    task = Classification(len(classes)) if len(classes) > 1 else Regression()
+    with blamed(f"{model.spec.name} on {config.backbone} does not fit this data"):
+        if model.extractor:
+            x = jax.ShapeDtypeStruct((1, *shape), np.float32)
+            shape = jax.eval_shape(model.extractor.build(None).init_with_output, key, x)[0].shape[
+                1:
+            ]
+        shapes = {"x": rows + shape, "views": (*rows, 1, *shape)}
+        batch = {name: jax.ShapeDtypeStruct(each, np.float32) for name, each in shapes.items()}
+        batch["y"] = jax.ShapeDtypeStruct(rows, np.int32 if classes else np.float32)
+        algorithm = model.build(task)
+        state = jax.eval_shape(algorithm.init, key, batch)
+        if config.components.plugins:
+            jax.eval_shape(algorithm.step, state, batch)

@@ -1,0 +1,171 @@
+"""The parts of a run that have settings of their own, each under its section."""
+
+import dataclasses
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import flax.linen as nn
+
+from idag_bench.settings import plugins
+from idag_bench.settings.config import RunConfig, RunSettings
+from idag_bench.settings.parsing import Settings, build_config, checked, kinds_of
+from idag_bench.settings.plugins import Plugin
+from idag_bench.settings.registry import ALGORITHMS, BACKBONES
+from idag_bench.views.names import plugin_views
+from idag_data.errors import InputError, fold, listed
+from idag_jax import AlgorithmSpec, SwadConfig
+from idag_jax.core.config import check_fields
+from idag_jax.core.spec import Component
+from rice_jax.specs import AUGMENTATION
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The settings of the built-in backbones."""
+
+    weights: str = "default"
+    widths: tuple[int, ...] | None = None
+    dropout: float = 0.0
+    instance_norm: bool = True
+    freeze_statistics: bool = True
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.dropout >= 1:
+            raise ValueError("dropout must be below 1.")
+        if min(self.widths or [1]) < 1:
+            raise ValueError("widths must be at least 1.")
+
+
+BUILT_IN_BACKBONE = Component(name="model", factory=ModelConfig, config=ModelConfig)
+_SWAD = Component(name="swad", factory=SwadConfig, config=SwadConfig, section="valley")
+_PLAIN = (bool, int, float, str)
+
+
+def _keywords(function: Any) -> type:
+    """A config with a field for each argument whose default is a number, a word or a tuple."""
+    fields = []
+    for name, each in inspect.signature(function).parameters.items():
+        kind: Any = float if each.annotation in (float, "float") else type(each.default)
+        if kind is tuple and each.default and type(each.default[0]) in _PLAIN:
+            kind = tuple[type(each.default[0]), ...]  # type: ignore[misc]
+        elif kind not in _PLAIN or not isinstance(each.default, _PLAIN):
+            continue
+        fields.append((name, kind, dataclasses.field(default=each.default)))
+    return dataclasses.make_dataclass("Config", fields, frozen=True)
+
+
+@functools.cache  # The same component each time, so that runs share their compiled programs.
+def _component(plugin: Plugin, kind: str) -> Any:
+    """A backbone's or a view's factory takes its keywords, and gives the module or function."""
+    from flax import nnx
+
+    value, modules = plugin.value, (nn.Module, nnx.Module)
+    is_class = isinstance(value, type) and issubclass(value, modules)
+    wanted, fits = {
+        "algorithm": ("an idag_jax.AlgorithmSpec", isinstance(value, AlgorithmSpec)),
+        "backbone": ("a Flax module", is_class or isinstance(value, modules)),
+        "view": ("a function (key, x)", callable(value)),
+    }[kind]
+    if not fits:
+        raise InputError(f"The {kind} {plugin.name} must be {wanted}, not {type(value).__name__}.")
+    if kind == "algorithm":
+        return value
+
+    def factory(**keywords: Any) -> Any:
+        if is_class and issubclass(value, nn.Module):
+            return value(**keywords)
+        return functools.partial(value, **keywords) if keywords else value
+
+    with plugins.blamed(f"The {kind} {plugin.name} cannot be used"):
+        return Component(
+            name=plugin.name,
+            factory=functools.cache(factory),
+            config=_keywords(value if is_class or kind == "view" else lambda: None),
+            section="model" if kind == "backbone" else "",
+            search=getattr(value, "search", {}),
+        )
+
+
+@dataclass(frozen=True)
+class Components:
+    """A run's algorithm, backbone and view functions, and where any plug-ins came from."""
+
+    algorithm: AlgorithmSpec
+    backbone: Component
+    view_loss: Component | None
+    views: Mapping[str, Component]
+    """The plug-in functions, by the names that `views` gives them."""
+    plugins: Mapping[str, Plugin]
+    """By role: "algorithm", "backbone" or "view NAME"."""
+
+    def __post_init__(self) -> None:
+        taken = [*kinds_of(RunSettings), *(each.section for each in self.all)]
+        if clashes := [each.name for each in self.all if taken.count(each.section) > 1]:
+            raise InputError(f"A plug-in shares its name with the settings of {listed(clashes)}.")
+
+    @property
+    def all(self) -> list[Component]:
+        views = [each for each in self.views.values() if each.fields]
+        return [self.backbone, self.algorithm, *filter(None, [self.view_loss]), *views, _SWAD]
+
+    @functools.cached_property
+    def kinds(self) -> dict[str, Any]:
+        """Every key that this run reads, with its type."""
+        return kinds_of(RunSettings) | {
+            f"{each.section}.{key}": kind
+            for each in self.all
+            for key, kind in kinds_of(each.config).items()
+            if key in each.fields
+        }
+
+    def reads(self, key: str) -> bool:
+        return fold(key.replace("-", "_")) in map(fold, self.kinds)
+
+    def checked(self, settings: Settings) -> Settings:
+        """Refuses a key that nothing in this run reads."""
+        own = {each.section: each for each in self.all}
+        for key in (key for key in settings if "." in key and not self.reads(key)):
+            section, _, name = key.partition(".")
+            if section not in own or name in own[section].unread:
+                sections = listed(f"{each}.*" for each in own)
+                raise InputError(
+                    f"{self.algorithm.name} does not read {key}. This run has {sections}."
+                )
+        return checked(settings, self.kinds)
+
+    def configured(self, settings: Settings) -> RunConfig:
+        """The config with these settings. Any that this run does not read are left out."""
+        settings = checked({k: v for k, v in settings.items() if k in self.kinds}, self.kinds)
+        sections = {c.section: build_config(settings, c.config, f"{c.section}.") for c in self.all}
+        run = build_config({k: v for k, v in settings.items() if "." not in k}, RunSettings)
+        return RunConfig(**vars(run), components=self, sections=sections)
+
+
+def components_of(
+    settings: Settings, load: Callable[[str, str], Plugin] = plugins.load, views: bool = True
+) -> Components:
+    """Imports the algorithm and any plug-ins. A model that only predicts needs no `views`."""
+    loaded = {}
+
+    def plugged(role: str, reference: str) -> Any:
+        kind = role.partition(" ")[0]
+        loaded[role] = load(reference, kind)
+        return _component(loaded[role], kind)
+
+    name, backbone = settings["algorithm"], settings.get("backbone", BACKBONES[0])
+    is_ours = name in ALGORITHMS
+    spec = pkgutil.resolve_name(ALGORITHMS[name]) if is_ours else plugged("algorithm", name)
+    chosen = plugin_views(settings.get("views", ())) if views else ()
+    return Components(
+        spec,
+        BUILT_IN_BACKBONE if backbone in BACKBONES else plugged("backbone", backbone),
+        spec.view_loss or (AUGMENTATION if settings.get("views") else None),
+        {view: plugged(f"view {view.rpartition(':')[2]}", view) for view in chosen},
+        loaded,
+    )

@@ -1,0 +1,132 @@
+"""A run's settings, grouped by the stage that reads them. docs/training.md describes each key.
+
+Nothing here imports JAX, so that a mistaken value is refused at once.
+"""
+
+import dataclasses
+import difflib
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from idag_bench.settings.parsing import Settings, build_config, checked, kinds_of
+from idag_data.options import Options
+
+if TYPE_CHECKING:
+    from idag_bench.settings.components import Components
+
+T = TypeVar("T")
+
+MOST_IN_A_BATCH = 500_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Options):
+    """How the data is read, split and dealt into batches."""
+
+    data: str = ""
+    test_domain: str | None = None
+    train_domains: tuple[str, ...] = ()
+    validation_share: float = 0.2
+    class_weights: tuple[str, ...] = ()
+    views: tuple[str, ...] = ()
+    view_share: float = 1.0
+    augment: bool = True
+    batch_size: int = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """Adam and its schedule."""
+
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.0
+    decay_steps: int = 0
+    drop_steps: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopSettings:
+    """How long to train, what to record, and which checkpoint to select."""
+
+    steps: int = 5001
+    selection: Literal["validation", "last"] = "validation"
+    select_by: Literal[
+        "accuracy", "balanced_accuracy", "auc", "calibration_error", "loss", "rmse", "mae", "r2"
+    ] = "accuracy"
+    validate_every: int = 250
+    checkpoint_every: int = 500
+    log_every: int = 10
+    swad: bool = False
+    track_test: bool = False
+    tensorboard: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(LoopSettings, OptimizerSettings, DataSettings):
+    """The keys without a dot."""
+
+    algorithm: str = ""
+    backbone: str = ""
+    frozen: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, but is {value}.")
+        for name in ("steps", "validate_every", "checkpoint_every", "log_every"):
+            if not 1 <= getattr(self, name) < 2**31:
+                raise ValueError(f"{name} must be at least 1, and below 2³¹.")
+        if not 1 <= self.batch_size <= MOST_IN_A_BATCH:
+            raise ValueError(f"batch_size is at most {MOST_IN_A_BATCH:,} a domain, and at least 1.")
+        if self.seed >= 2**31:
+            raise ValueError("seed must be below 2³¹.")
+        if not 8 <= self.image_size <= 1024:
+            raise ValueError("image_size must be from 8 to 1,024.")
+        if not 0 < self.view_share <= 1:
+            raise ValueError("view_share must be above 0 and at most 1.")
+
+    def only(self, stage: type[T]) -> T:
+        """The part that one stage reads, such as `DataSettings`."""
+        return stage(**{name: getattr(self, name) for name in kinds_of(stage)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(RunSettings):
+    """Everything that decides a run. Each section is an attribute too: `config.model.widths`."""
+
+    components: "Components" = dataclasses.field(repr=False)
+    sections: dict[str, Any]
+    """By section, the config of each of the components."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (sections := vars(self).get("sections", {})):
+            raise AttributeError(name)
+        return sections[name]
+
+    def tables(self) -> Settings:
+        """As `config.json` stores them."""
+        tables = {name: getattr(self, name) for name in kinds_of(RunSettings)}
+        for each in self.components.all:
+            config = self.sections[each.section]
+            tables[each.section] = {name: getattr(config, name) for name in each.fields}
+        return tables
+
+
+def checked_early(settings: Settings) -> Settings:
+    """Checks the keys without a dot. The others wait until the algorithm has been imported."""
+    kinds = kinds_of(RunSettings)
+    found: Settings = {}
+    for typed, value in settings.items():
+        key = typed.strip().lower().replace("-", "_")
+        meant = "." not in key and difflib.get_close_matches(key, kinds, cutoff=0.8)
+        found |= checked({key: value}, kinds) if meant else {key: value}
+    build_config({key: found[key] for key in found.keys() & kinds}, RunSettings)
+    return found
+
+
+def data_options(settings: Settings) -> Options:
+    """Those of the settings that say how to read the data."""
+    return build_config(
+        {key: settings[key] for key in settings.keys() & kinds_of(Options)}, Options
+    )

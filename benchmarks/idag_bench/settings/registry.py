@@ -1,0 +1,18 @@
+"""The built-in algorithms and backbones, by name. Nothing is imported until it is chosen."""
+
+ALGORITHMS = {
+    "idag": "idag_jax.algorithms.idag.learned_graph:SPEC",
+    "idag-drift": "idag_jax.algorithms.idag.drift:SPEC",
+    "idag-features": "idag_jax.algorithms.idag.solved_graph:SPEC",
+    "rice": "rice_jax.specs:RICE",
+    "idag+rice": "rice_jax.specs:IDAG_WITH_RICE",
+    "erm": "idag_jax.algorithms.erm:SPEC",
+    "irm": "idag_jax.algorithms.irm:SPEC",
+    "groupdro": "idag_jax.algorithms.groupdro:SPEC",
+    "dann": "idag_jax.algorithms.dann:SPEC",
+    "mtl": "idag_jax.algorithms.mtl:SPEC",
+    "coral": "idag_jax.algorithms.coral:SPEC",
+    "vrex": "idag_jax.algorithms.vrex:SPEC",
+}
+PRETRAINED = ("resnet18", "resnet50", "dinov2-small", "vit-base")
+BACKBONES = ("linear", "mlp", "convnet", *PRETRAINED)

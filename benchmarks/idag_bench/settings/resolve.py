@@ -1,0 +1,81 @@
+"""Resolves a run's settings, once: the user's, laid over the defaults for their data."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from idag_bench.settings.config import RunConfig, checked_early, data_options
+from idag_bench.settings.defaults import defaults
+from idag_bench.settings.parsing import Given, Settings
+from idag_bench.settings.plugins import spelled
+from idag_bench.settings.registry import ALGORITHMS, BACKBONES, PRETRAINED
+from idag_data import Dataset
+from idag_data.errors import InputError, listed
+from idag_data.options import Options
+from idag_data.sources import read_source, set_name
+
+if TYPE_CHECKING:
+    from idag_bench.settings.components import Components
+
+_SMALL_IMAGE_SIZE = 64
+
+
+def named_set(data: str, options: Options) -> str | None:
+    return None if isinstance(data, Given) else set_name(data, options)
+
+
+def read_data(data: Any, options: Options) -> Dataset:
+    return read_source(data.value if isinstance(data, Given) else data, options)
+
+
+def checked_names(settings: Settings) -> Settings:
+    """All the checks that need neither JAX nor the data."""
+    settings = checked_early(settings)
+    for key in ("data", "algorithm"):
+        if key not in settings:
+            raise InputError(f"Give --{key}, or set {key} in the --config file.")
+    settings["algorithm"] = spelled(settings["algorithm"], ALGORITHMS, "algorithm")
+    if "backbone" in settings:
+        settings["backbone"] = spelled(settings["backbone"], BACKBONES, "backbone")
+        if settings["backbone"] not in PRETRAINED:
+            settings.setdefault("image_size", _SMALL_IMAGE_SIZE)
+    named_set(settings["data"], data_options(settings))
+    return settings
+
+
+def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
+    weights = getattr(config.model, "weights", None) if config.backbone in BACKBONES else "default"
+    if config.backbone not in PRETRAINED and (config.frozen or weights != "default"):
+        raise InputError(
+            f"--frozen and --weights need a pretrained backbone: {listed(PRETRAINED)}."
+        )
+    if config.frozen and weights == "none":
+        raise InputError("--frozen needs weights: random features would teach nothing.")
+    for_numbers = config.select_by in ("rmse", "mae", "r2")
+    if config.select_by != "loss" and for_numbers == bool(dataset.classes):
+        raise InputError(f"{config.select_by} is not a score of {config.task}.")
+    if config.class_weights and not dataset.classes:
+        raise InputError("--class-weights does not apply to regression.")
+    if config.batch_size < (least := parts.algorithm.least_batch_size):
+        raise InputError(f"{parts.algorithm.name} needs a batch_size of at least {least} a domain.")
+    if config.view_share < 1 and not config.frozen:
+        raise InputError("view_share applies only with --frozen, where each view costs a pass.")
+
+
+def resolve(
+    settings: Settings, read: Callable[[str, Options], Dataset] = read_data
+) -> tuple[RunConfig, Dataset]:
+    """Checks the settings, the cheapest checks first; then reads the data and adds its defaults."""
+    settings = checked_names(settings)
+    from idag_bench.settings.components import components_of  # It imports JAX.
+
+    parts = components_of(settings)
+    settings = parts.checked(settings)
+    if settings.get("model.weights") == "none":
+        settings.setdefault("model.freeze_statistics", False)
+    parts.configured(settings)
+    options = data_options(settings)
+    name, dataset = named_set(settings["data"], options), read(settings["data"], options)
+    settings = defaults(settings, parts, name, dataset) | settings
+    config = parts.configured(settings | {"data": name or settings["data"]})
+    _check(config, parts, dataset)
+    return config, dataset

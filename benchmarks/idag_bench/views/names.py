@@ -1,0 +1,59 @@
+"""What each `--views` is: a ready-made name, a table's columns, a plug-in or a folder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from idag_bench.settings.parsing import Given
+from idag_bench.settings.plugins import installed
+from idag_data.errors import InputError, choose, fold
+from rice_jax import transforms
+from rice_jax.algorithm import Transformation
+
+Functions = dict[str, Transformation]
+
+READY_MADE: Functions = {
+    name.replace("_", "-"): getattr(transforms, name)
+    for name in transforms.__all__
+    if name != "resample_columns"
+}
+PAIRED = "paired"
+RESAMPLE = "resample:"
+LEARNED = "cyclegan"
+"""In a sweep, views that are learned anew for each held-out domain."""
+
+_OURS = (*READY_MADE, PAIRED)
+
+
+def _name(view: str) -> str:
+    return fold(view).replace(" ", "-").replace("gray", "grey").replace("color", "colour")
+
+
+def names_and_folders(views: Sequence[str]) -> tuple[list[str], list[Path]]:
+    """A folder that is called like a name is written `./name`."""
+    names: list[str] = []
+    folders = []
+    for view in views:
+        if isinstance(view, Given):
+            names.append(view)
+        elif Path(view).expanduser().is_dir() and _name(view) not in _OURS:
+            folders.append(Path(view).expanduser())
+        elif view.casefold().startswith(RESAMPLE) or re.fullmatch(r".+:[^\W\d]\w*", view):
+            names.append(view)
+        elif Path(view).name != view or view.endswith(".py"):
+            raise InputError(f"There is no folder of views {view}. A function is FILE.py:NAME.")
+        else:
+            for each in view.split(","):
+                known = _name(each) in _OURS
+                options = [*_OURS, *({} if known else installed("view"))]
+                names.append(choose(_name(each) if known else each, options, "view or folder"))
+    return names, folders
+
+
+def function_names(views: Sequence[str]) -> list[str]:
+    return [name for name in names_and_folders(views)[0] if name != PAIRED]
+
+
+def plugin_views(views: Sequence[str]) -> list[str]:
+    names = function_names([view for view in views if view != LEARNED])
+    return [n for n in names if n not in READY_MADE and not n.casefold().startswith(RESAMPLE)]
