@@ -91,5 +91,5 @@ def test_a_version_1_discovery_serves_as_the_truth_of_a_new_one(run, idag):
     )
     old, new = (json.loads((each / "discovery.json").read_text()) for each in (stored, Path("new")))
     assert (outcome.code, old.keys() - new.keys()) == (0, set())
-    assert new["target"]["parents"] == old["target"]["parents"] == ["age"]
+    assert new["parents"] == old["parents"] == ["age"]
     assert new["comparison"]["hamming_distance"] == 0

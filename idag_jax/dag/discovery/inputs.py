@@ -86,7 +86,8 @@ def state_problem(
     if score == "invariance" and not domain.any():
         raise ValueError("The invariance score needs at least two domains.")
 
-    varies = np.ptp(values, axis=0) > 0
+    whole = ~(values % 1).any(0)  # Other columns may differ by rounding alone, in the 15th digit.
+    varies = np.ptp(values, axis=0) > np.where(whole, 0, 1e-13 * np.abs(values).max(0))
     must = _edges(required, names)
     allowed = ~_edges(forbidden, names) & ~np.eye(len(names), dtype=bool) & np.outer(varies, varies)
     if (must & ~allowed).any() or not is_acyclic(must):
