@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from idag_jax.backbones.resnet import ResNet
+from idag_jax.backbones.siglip import RENAMES, ImageTower
+from idag_jax.backbones.sizes import image_network_size
 from idag_jax.backbones.vit import ViT
-from idag_jax.backbones.weights import find_weights, read_weights
+from idag_jax.backbones.weights import find_weights, hub_repository, read_weights
 
 Colour = tuple[float, float, float]
 
@@ -21,11 +23,15 @@ Colour = tuple[float, float, float]
 class Published:
     """A network, where its weights are, and how its inputs were normalised."""
 
-    network: ResNet | ViT
+    network: ResNet | ViT | ImageTower
     repository: str
     mean: Colour = (0.485, 0.456, 0.406)
     std: Colour = (0.229, 0.224, 0.225)
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    family: str | None = None
+    """A transformer's `model_type` in config.json."""
+    text_tower: bool = False
+    """Whether `idag_jax.backbones.text` can embed texts with the same weights."""
 
 
 PUBLISHED = {
@@ -34,6 +40,12 @@ PUBLISHED = {
     "dinov2-small": Published(
         ViT(width=384, heads=6, patch=14, grid=37, layer_scale=True, epsilon=1e-6),
         "facebook/dinov2-small",
+        family="dinov2",
+    ),
+    "dinov2-base": Published(
+        ViT(patch=14, grid=37, layer_scale=True, epsilon=1e-6),
+        "facebook/dinov2-base",
+        family="dinov2",
     ),
     "vit-base": Published(
         ViT(),
@@ -51,6 +63,16 @@ PUBLISHED = {
             "mlp.fc1": "intermediate.dense",
             "mlp.fc2": "output.dense",
         },
+        family="vit",
+    ),
+    "siglip-base": Published(
+        ImageTower(),
+        "google/siglip-base-patch16-224",
+        mean=(0.5, 0.5, 0.5),
+        std=(0.5, 0.5, 0.5),
+        renames=RENAMES,
+        family="siglip",
+        text_tower=True,
     ),
 }
 
@@ -79,8 +101,42 @@ class Pretrained(nn.Module):
         return nn.Dropout(self.dropout, deterministic=not train)(features)
 
 
+def _published(name: str) -> Published:
+    if name not in PUBLISHED:
+        raise ValueError(f"Unknown backbone {name!r}. Choices: {', '.join(PUBLISHED)}.")
+    return PUBLISHED[name]
+
+
+def network_size(name: str, weights_path: str | Path | None) -> dict[str, int]:
+    """Reads a transformer's size from the config.json that comes with its weights.
+
+    Keep the result to give to `pretrained` where that file will not be at hand.
+
+    Args:
+        name: A backbone of the same family, such as "dinov2-base" for DINOv2 large.
+        weights_path: A safetensors file, its folder, a repository of the Hugging Face hub, or None.
+
+    Returns:
+        `width`, `depth`, `heads`, `mlp_width`, `patch` and `grid` (patches to a side). It is empty
+        if the size is that of `name`, if there is no config.json of this family, and for a ResNet.
+
+    Raises:
+        WeightsError: If the config describes layers that are not supported, such as SwiGLU.
+    """
+    published = _published(name)
+    if weights_path is None or published.family is None:
+        return {}
+    path = find_weights(weights_path)
+    if hub_repository(path) == published.repository:
+        return {}
+    size = image_network_size(path, published.family)
+    usual = {key: getattr(published.network, key) or 4 * published.network.width for key in size}
+    return {} if size == usual else size
+
+
 def pretrained(
-    name: Literal["resnet18", "resnet50", "dinov2-small", "vit-base"] | str,
+    name: Literal["resnet18", "resnet50", "dinov2-small", "dinov2-base", "vit-base", "siglip-base"]
+    | str,
     *,
     weights: str | Path | None = "default",
     image_size: int | None = None,
@@ -88,11 +144,12 @@ def pretrained(
     freeze_statistics: bool = True,
     dtype: Any = None,
     strict: bool = True,
+    size: Mapping[str, int] | None = None,
 ) -> nn.Module:
     """A backbone for images with values in [0, 1], of shape [rows, height, width, 1 or 3].
 
     Args:
-        name: The network.
+        name: The network. A transformer takes the size in the config.json beside its weights.
         weights: A safetensors file, a repository of the Hugging Face hub, "default" for the
             network's usual one at a fixed revision, or None for random weights.
         image_size: If given, images of another size are resized to this.
@@ -100,16 +157,18 @@ def pretrained(
         freeze_statistics: Whether a ResNet keeps its batch statistics while it trains.
         dtype: What to compute in, such as `jnp.bfloat16`. Weights and features stay float32.
         strict: Whether to refuse a file with layers that the network lacks, or only warn of it.
+        size: What `network_size` gave. If given, even empty, no config.json is read.
     """
-    if name not in PUBLISHED:
-        raise ValueError(f"Unknown backbone {name!r}. Choices: {', '.join(PUBLISHED)}.")
-    published = PUBLISHED[name]
-    network = published.network.clone(dtype=dtype)
+    published = _published(name)
+    source = published.repository if weights == "default" else weights
+    path = None if source is None else find_weights(source)
+    fields: Mapping[str, Any] = network_size(name, path) if size is None else size
+    network = published.network.clone(dtype=dtype, **fields)
     if isinstance(network, ResNet):
         network = network.clone(freeze_statistics=freeze_statistics)
     initial = None
-    if weights is not None:
-        path = find_weights(published.repository if weights == "default" else weights)
-        variables = read_weights(path, network, published.renames, strict)
+    if path is not None:
+        text = ("text_model.", "logit_") if published.text_tower else ()
+        variables = read_weights(path, network, published.renames, strict, other_tower=text)
         initial = lambda: jax.tree.map(jnp.asarray, variables)  # noqa: E731
     return Pretrained(network, published.mean, published.std, image_size, dropout, initial)

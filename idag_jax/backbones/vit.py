@@ -20,11 +20,30 @@ def _bicubic(source: int, target: int) -> NDArray[np.float32]:
     return np.einsum("ot,ots->os", weights, np.eye(source)[taps.clip(0, source - 1)]).astype("f")
 
 
-class _Block(nn.Module):
+def resampled(grid: Float[Array, "side side width"], shape: tuple[int, ...]) -> Array:
+    """Position embeddings for an image of `shape` patches."""
+    if shape == grid.shape[:2]:
+        return grid
+    down, across = (_bicubic(len(grid), size) for size in shape)
+    return jnp.einsum("ia,jb,abw->ijw", down, across, grid, precision="highest")
+
+
+def embed_patches(x: Array, width: int, patch: int, dtype: Any, name: str) -> Array:
+    """Projects each patch, with a layer `name` of the module that calls this."""
+    if min(x.shape[1:3]) < patch:
+        raise ValueError(f"Images must be at least one patch of {patch} pixels in size.")
+    return nn.Conv(width, (patch, patch), patch, padding="VALID", dtype=dtype, name=name)(x)
+
+
+class Block(nn.Module):
+    """Attention and then an MLP, each after a norm."""
+
     heads: int
+    mlp_width: int
     layer_scale: bool
     epsilon: float
     dtype: Any
+    tanh_gelu: bool = False
 
     @nn.compact
     def __call__(self, x: Array, queries: int) -> Array:
@@ -46,7 +65,8 @@ class _Block(nn.Module):
         y = jax.nn.dot_product_attention(query, key, value).reshape(len(x), queries, width)
         y = dense(width, name="attention.output.dense")(y)
         x = x[:, :queries] + scaled(y, "layer_scale1.lambda1")
-        y = nn.gelu(dense(4 * width, name="mlp.fc1")(norm(name="norm2")(x)), approximate=False)
+        y = dense(self.mlp_width, name="mlp.fc1")(norm(name="norm2")(x))
+        y = nn.gelu(y, approximate=self.tanh_gelu)
         return x + scaled(dense(width, name="mlp.fc2")(y), "layer_scale2.lambda1")
 
 
@@ -65,35 +85,28 @@ class ViT(nn.Module):
     layer_scale: bool = False
     epsilon: float = 1e-12
     dtype: Any = None
+    mlp_width: int | None = None
+    """Four times the width, if None."""
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "rows height width 3"], train: bool = False
     ) -> Float[Array, "rows features"]:
-        if min(x.shape[1:3]) < self.patch:
-            raise ValueError(f"Images must be at least one patch of {self.patch} pixels in size.")
-        patches = nn.Conv(
-            self.width,
-            (self.patch, self.patch),
-            self.patch,
-            padding="VALID",
-            dtype=self.dtype,
-            name="embeddings.patch_embeddings.projection",
-        )(x)
+        patches = embed_patches(
+            x, self.width, self.patch, self.dtype, "embeddings.patch_embeddings.projection"
+        )
         draw = nn.initializers.normal(0.02)
         token = self.param("embeddings.cls_token", draw, (1, 1, self.width))
         positions = self.param(
             "embeddings.position_embeddings", draw, (1, 1 + self.grid**2, self.width)
         )
-        grid = positions[0, 1:].reshape(self.grid, self.grid, -1)
-        if patches.shape[1:3] != grid.shape[:2]:
-            down, across = (_bicubic(self.grid, size) for size in patches.shape[1:3])
-            grid = jnp.einsum("ia,jb,abw->ijw", down, across, grid, precision="highest")
+        grid = resampled(positions[0, 1:].reshape(self.grid, self.grid, -1), patches.shape[1:3])
         token = jnp.broadcast_to(token + positions[:, :1], (len(x), 1, self.width))
         x = jnp.concatenate([token, jax.lax.collapse(patches + grid, 1, 3)], axis=1)
         for layer in range(self.depth):
-            block = _Block(
+            block = Block(
                 self.heads,
+                self.mlp_width or 4 * self.width,
                 self.layer_scale,
                 self.epsilon,
                 self.dtype,

@@ -1,8 +1,9 @@
 """PyTorch's safetensors files as Flax variables."""
 
+import contextlib
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,13 @@ _NOT_FEATURES = re.compile(
     r"(fc|classifier|(vit\.)?pooler\.dense)\.(weight|bias)"
     r"|.*\.num_batches_tracked|(vit\.)?embeddings\.mask_token"
 )
+_SIZES = " A transformer of another size needs its own config.json beside the weights."
 REVISIONS = {
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
 }
 
@@ -53,6 +57,37 @@ def find_weights(source: str | Path) -> Path:
         ) from error
 
 
+def hub_repository(weights: Path) -> str | None:
+    """The repository that a file in the Hugging Face cache came from. None for any other file."""
+    cached = re.search(r"/models--([^/]+)/snapshots/[0-9a-f]{40}/[^/]+$", weights.as_posix())
+    return cached[1].replace("--", "/") if cached else None
+
+
+def find_beside(weights: Path, filename: str) -> Path | None:
+    """A file in the weights' folder or, if they are from the hub, in the same commit there."""
+    if (path := weights.with_name(filename)).is_file():
+        return path
+    if not (repository := hub_repository(weights)):
+        return None
+    import huggingface_hub as hub
+
+    file: Any = {"repo_id": repository, "filename": filename, "revision": weights.parent.name}
+    try:
+        return Path(hub.hf_hub_download(**file, cache_dir=weights.parents[3]))
+    except Exception:  # It is absent or out of reach. Callers say so if they cannot do without.
+        return None
+
+
+@contextlib.contextmanager
+def open_weights(path: Path) -> Iterator[Any]:
+    """Opens a safetensors file, whose tensors then come as NumPy arrays."""
+    try:
+        with safe_open(path, "np") as file:
+            yield file
+    except SafetensorError as error:
+        raise WeightsError(f"{path} is not a whole safetensors file: {error}") from error
+
+
 def torch_name(path: Any, renames: Mapping[str, str]) -> str:
     """A variable's name in the file. `path` starts at the collection, which has no part in it."""
     *layers, leaf = (key.key for key in path[1:])
@@ -62,9 +97,20 @@ def torch_name(path: Any, renames: Mapping[str, str]) -> str:
     return name
 
 
-def read_weights(path: Path, network: nn.Module, renames: Mapping[str, str], strict: bool) -> Any:
-    """Every variable of `network`, as float32. The file may hold nothing more than a head."""
-    shapes = jax.eval_shape(network.init, jax.random.key(0), jnp.zeros((1, 224, 224, 3)))
+def read_weights(
+    path: Path,
+    network: nn.Module,
+    renames: Mapping[str, str],
+    strict: bool,
+    example: Any = None,
+    other_tower: tuple[str, ...] = (),
+) -> Any:
+    """Every variable of `network`, as float32. `example` is an input, if that is not an image.
+
+    The file may hold nothing more than a head, and names that start as in `other_tower`.
+    """
+    example = jnp.zeros((1, 224, 224, 3)) if example is None else example
+    shapes = jax.eval_shape(network.init, jax.random.key(0), example)
 
     def read(file: Any, variable: Any, wanted: jax.ShapeDtypeStruct) -> Any:
         name = torch_name(variable, renames)
@@ -74,21 +120,19 @@ def read_weights(path: Path, network: nn.Module, renames: Mapping[str, str], str
         if variable[-1].key == "kernel":  # [out, in, ...] → [..., in, out]
             tensor = np.moveaxis(tensor, (0, 1), (-1, -2))
         if tensor.shape != wanted.shape:
-            raise WeightsError(f"{path} is another network's weights: {name} has another shape.")
+            raise WeightsError(
+                f"{path} is another network's weights: {name} has another shape.{_SIZES}"
+            )
         return np.ascontiguousarray(tensor)
 
-    try:
-        with safe_open(path, "np") as file:
-            variables = jax.tree.map_with_path(lambda *leaf: read(file, *leaf), shapes)
-            others = set(file.keys()) - {
-                torch_name(at, renames) for at, _ in jax.tree.leaves_with_path(shapes)
-            }
-    except SafetensorError as error:
-        raise WeightsError(f"{path} is not a whole safetensors file: {error}") from error
+    with open_weights(path) as file:
+        variables = jax.tree.map_with_path(lambda *leaf: read(file, *leaf), shapes)
+        others = {name for name in file.keys() if not name.startswith(other_tower)}  # noqa: SIM118
+    others -= {torch_name(at, renames) for at, _ in jax.tree.leaves_with_path(shapes)}
     if unused := sorted(name for name in others if not _NOT_FEATURES.fullmatch(name)):
         problem = (
             f"{path} is another network's weights, perhaps a deeper one's: this network has no "
-            f"place for {len(unused)} of its tensors, such as {unused[0]}."
+            f"place for {len(unused)} of its tensors, such as {unused[0]}.{_SIZES}"
         )
         if strict:
             raise WeightsError(problem)

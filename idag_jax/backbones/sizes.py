@@ -1,0 +1,81 @@
+"""A transformer's size, from the config.json that transformers saves beside its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from idag_jax.backbones.weights import WeightsError, find_beside
+
+# transformers' defaults, which a config.json may leave out.
+_BASE = {
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "intermediate_size": 3072,
+    "mlp_ratio": 4,
+    "image_size": 224,
+    "patch_size": 16,
+    "vocab_size": 32000,
+    "max_position_embeddings": 64,
+}
+
+
+def _settings(weights: Path, family: str, tower: str) -> dict[str, Any] | None:
+    """None if there is no config.json, or it is something else's, such as a run's."""
+    path = find_beside(weights, "config.json")
+    if path is None:
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise WeightsError(f"{path} cannot be read as JSON: {error}") from error
+    kinds = (family, f"{family}_{tower}_model")
+    if not isinstance(config, dict) or config.get("model_type") not in kinds:
+        return None
+    settings = _BASE | (config.get(f"{tower}_config") or config)
+    if settings.get("use_swiglu_ffn"):
+        raise WeightsError(
+            f"{path} describes a network with SwiGLU layers, as DINOv2 giant has. "
+            "They are not supported; DINOv2 small, base and large are."
+        )
+    activation = "gelu_pytorch_tanh" if family == "siglip" else "gelu"
+    for key, supported in {"hidden_act": activation, "qkv_bias": True, "num_channels": 3}.items():
+        if settings.get(key, supported) != supported:
+            raise WeightsError(f"{path} sets {key} to {settings[key]}. Only {supported} works.")
+    for key in _BASE:
+        kind = (int, float) if key == "mlp_ratio" else int
+        if not isinstance(settings[key], kind) or settings[key] <= 0:
+            raise WeightsError(f"{path} sets {key} to {settings[key]!r}, which is not a size.")
+    if settings["hidden_size"] % settings["num_attention_heads"]:
+        raise WeightsError(f"In {path}, num_attention_heads does not divide hidden_size.")
+    if family == "dinov2":
+        settings["intermediate_size"] = int(settings["hidden_size"] * settings["mlp_ratio"])
+    return settings
+
+
+def _encoder(settings: dict[str, Any]) -> dict[str, int]:
+    return {
+        "width": settings["hidden_size"],
+        "depth": settings["num_hidden_layers"],
+        "heads": settings["num_attention_heads"],
+        "mlp_width": settings["intermediate_size"],
+    }
+
+
+def image_network_size(weights: Path, family: str) -> dict[str, int]:
+    """Fields of `ViT` or `ImageTower`. Empty without a config whose `model_type` is `family`."""
+    if not (settings := _settings(weights, family, "vision")):
+        return {}
+    patch = settings["patch_size"]
+    return _encoder(settings) | {"patch": patch, "grid": settings["image_size"] // patch}
+
+
+def text_network_size(weights: Path) -> dict[str, int]:
+    """Fields of `TextTower`. Empty without a config of SigLIP's."""
+    if not (settings := _settings(weights, "siglip", "text")):
+        return {}
+    return _encoder(settings) | {
+        "vocabulary": settings["vocab_size"],
+        "length": settings["max_position_embeddings"],
+        "features": settings.get("projection_size") or settings["hidden_size"],
+    }
