@@ -1,5 +1,7 @@
 """The published architectures at a tiny size, with made-up weights in PyTorch's layout."""
 
+import json
+import string
 import zlib
 
 import jax
@@ -7,6 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from idag_jax.backbones.pretrained import PUBLISHED
+from idag_jax.backbones.siglip import TextTower
 from idag_jax.backbones.weights import torch_name
 
 TINY = {
@@ -14,11 +17,19 @@ TINY = {
     "resnet50": PUBLISHED["resnet50"].network.clone(blocks=(2, 1), width=4),
     "dinov2-small": PUBLISHED["dinov2-small"].network.clone(width=12, depth=2, grid=5),
     "vit-base": PUBLISHED["vit-base"].network.clone(width=24, depth=2, grid=4),
+    "dinov2-base": PUBLISHED["dinov2-base"].network.clone(width=16, depth=2, heads=2, grid=5),
+    "siglip-base": PUBLISHED["siglip-base"].network.clone(
+        width=16, depth=2, heads=2, grid=4, mlp_width=24
+    ),
 }
+_LETTERS = "▁" + string.ascii_lowercase + string.digits
+# Letters and their pairs, so that any English text of up to 100 letters can be read.
+PIECES = ["<pad>", "</s>", "<unk>", *_LETTERS, *(a + b for a in _LETTERS for b in _LETTERS[1:])]
+TINY_TEXT = TextTower(width=16, depth=2, heads=4, mlp_width=20, vocabulary=len(PIECES), features=16)
 
 
-def write_tiny_weights(name, path):
-    shapes = jax.eval_shape(TINY[name].init, jax.random.key(0), np.zeros((1, 64, 64, 3), "f"))
+def _tensors(name, network, example):
+    shapes = jax.eval_shape(network.init, jax.random.key(0), example)
     tensors = {}
     for variable, leaf in jax.tree.leaves_with_path(shapes):
         key, kind = torch_name(variable, PUBLISHED[name].renames), variable[-1].key
@@ -29,6 +40,60 @@ def write_tiny_weights(name, path):
         else:
             values = values.reshape(leaf.shape) * 0.3 + (kind in ("scale", "var"))
         tensors[key] = values.astype(np.float32)
+    return tensors
+
+
+def _write_tokenizer(path):
+    text, end = {"Sequence": {"id": "A", "type_id": 0}}, {"id": "</s>", "type_id": 0}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [text, {"SpecialToken": end}],
+            "pair": [text, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"</s>": {"id": "</s>", "ids": [1], "tokens": ["</s>"]}},
+        },
+        "model": {
+            "type": "Unigram",
+            "unk_id": 2,
+            "vocab": [[piece, -1 - index / 4096] for index, piece in enumerate(PIECES)],
+        },
+    }
+    path.write_text(json.dumps(tokenizer))
+
+
+def _encoder_config(network):
+    return {
+        "hidden_size": network.width,
+        "num_hidden_layers": network.depth,
+        "num_attention_heads": network.heads,
+        "intermediate_size": network.mlp_width or 4 * network.width,
+    }
+
+
+def write_tiny_config(name, folder):
+    """Writes the config.json that transformers would save for a tiny transformer."""
+    network, family = TINY[name], PUBLISHED[name].family
+    config = _encoder_config(network)
+    config |= {"patch_size": network.patch, "image_size": network.grid * network.patch}
+    if family == "dinov2":
+        config["mlp_ratio"] = config.pop("intermediate_size") // network.width
+    if family == "siglip":
+        text = _encoder_config(TINY_TEXT) | {"vocab_size": TINY_TEXT.vocabulary}
+        config = {"vision_config": config, "text_config": text}
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": family}))
+
+
+def write_tiny_weights(name, path):
+    """SigLIP also gets its text tower, and a config.json and tokenizer.json beside `path`."""
+    tensors = _tensors(name, TINY[name], np.zeros((1, 64, 64, 3), "f"))
+    if PUBLISHED[name].text_tower:
+        tensors |= _tensors(name, TINY_TEXT, np.zeros((1, TINY_TEXT.length), int))
+        tensors |= {"logit_scale": np.log([10], dtype="f"), "logit_bias": np.float32([-10])}
+        write_tiny_config(name, path.parent)
+        _write_tokenizer(path.with_name("tokenizer.json"))
     save_file(tensors, path)
     return path
 

@@ -30,7 +30,7 @@ def error(values, expected):
     return np.linalg.norm(values - np.array(expected)) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PYTORCH["tiny"])
 def test_tiny_networks_give_pytorchs_features(tiny_backbones, name):
     expected = PYTORCH["tiny"][name]
     assert error(features(pretrained(name), pattern(64))[0], expected) < 1e-4
@@ -39,7 +39,7 @@ def test_tiny_networks_give_pytorchs_features(tiny_backbones, name):
     assert 1e-4 < error(halved, expected) < 0.1
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PYTORCH["published"])
 def test_published_weights_give_pytorchs_features(name):
     try:
         backbone = pretrained(name)
