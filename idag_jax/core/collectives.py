@@ -29,6 +29,17 @@ def own_rows(rows: Array, axis_name: str) -> Array:
     return lax.dynamic_slice_in_dim(rows, lax.axis_index(axis_name) * size, size)
 
 
+def on_global_rows(layer: Callable[[Array], Array], local: Array, axis_name: str) -> Array:
+    """Applies a row-wise layer with the rows at their global position, as dropout's mask needs."""
+    return own_rows(layer(_in_place(local, axis_name)), axis_name)
+
+
+class AxisAware:
+    """Marks a Linen module that, like `nn.BatchNorm`, spans the devices if given `axis_name`."""
+
+    axis_name: str | None
+
+
 def global_layers(axis_name: str) -> Any:
     """A context in which any module's batch statistics and dropout masks span the devices."""
 
@@ -36,10 +47,10 @@ def global_layers(axis_name: str) -> Any:
         layer = context.module
         if context.method_name != "__call__":
             return call(*args, **kwargs)
-        if isinstance(layer, nn.BatchNorm) and layer.axis_name is None:
+        if isinstance(layer, nn.BatchNorm | AxisAware) and layer.axis_name is None:
             object.__setattr__(layer, "axis_name", axis_name)  # A bound copy, not the user's own.
         if isinstance(layer, nn.Dropout) and layer.rate and args and 0 not in layer.broadcast_dims:
-            return own_rows(call(_in_place(args[0], axis_name), *args[1:], **kwargs), axis_name)
+            return on_global_rows(lambda rows: call(rows, *args[1:], **kwargs), args[0], axis_name)
         return call(*args, **kwargs)
 
     return nn.intercept_methods(intercept)

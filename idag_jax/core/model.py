@@ -1,12 +1,21 @@
 """The pieces between a user's backbone and an algorithm: features, bottleneck, linear head."""
 
 import inspect
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+    Backbone: TypeAlias = nn.Module | nnx.Module | Callable[..., nnx.Module]
+    """A Linen module, an NNX module, or an NNX class (or a `functools.partial` of one)."""
+else:  # NNX is slow to import.
+    Backbone = nn.Module | Callable[..., Any]
 
 MAX_FEATURES = 4096
 _WIDEST_WITHOUT_BOTTLENECK = 512
@@ -21,7 +30,7 @@ def check_width(features: Array) -> None:
         )
 
 
-def _mode(backbone: nn.Module, train: bool) -> dict[str, bool]:
+def _mode(backbone: Any, train: bool) -> dict[str, bool]:
     """The flag by which this module wants to be told that it is training, if any."""
     flags = {"train": train, "training": train, "is_training": train, "deterministic": not train}
     accepted = inspect.signature(backbone.__call__).parameters
@@ -29,18 +38,45 @@ def _mode(backbone: nn.Module, train: bool) -> dict[str, bool]:
 
 
 class Featurizer(nn.Module):
-    """The paper's φ: any Flax module, flattened, then an optional bottleneck.
+    """Turns inputs into features: a Flax network, flattened, then an optional bottleneck.
 
-    The features are at least float32, whatever the backbone computes in.
+    This is the paper's φ. The features are at least float32, whatever the backbone computes in.
+
+    Args:
+        backbone: Maps `[rows, ...]` to features. It is a Linen module; an NNX module, whose present
+            weights are the start; or an NNX class or a `functools.partial` of one, built from the
+            seed as `Net(input_shape, rngs=rngs)` with one example's shape. It is passed `train`,
+            `training`, `is_training` or `deterministic` if it takes one. An NNX module is also
+            switched by its `train()` and `eval()`, and is passed `rngs` if it takes that.
+        bottleneck: Its width. 0 is none; None is 512 behind a wider backbone, and otherwise none.
+
+    Raises:
+        TypeError: The backbone is none of these.
+
+    Example:
+        >>> import jax
+        >>> from flax import nnx
+        >>> network = Featurizer(nnx.Linear(3, 8, rngs=nnx.Rngs(0)))
+        >>> x = jnp.ones((2, 3))
+        >>> features, variables = network.init_with_output(jax.random.key(0), x, False)
+        >>> features.shape, sorted(variables["params"]["backbone"])
+        ((2, 8), ['bias', 'kernel'])
     """
 
-    backbone: nn.Module
+    backbone: Backbone
     bottleneck: int | None = 0
-    """Its width. 0 is none; None is 512 behind a wider backbone, and otherwise none."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.backbone, nn.Module):
+            from idag_jax.core.nnx_backbone import as_linen  # NNX is slow to import.
+
+            object.__setattr__(self, "backbone", as_linen(self.backbone, _mode))
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Float[Array, "rows features"]:
-        features = self.backbone(x, **_mode(self.backbone, train)).reshape(len(x), -1)
+        backbone: Any = self.backbone
+        features = backbone(x, **_mode(backbone, train)).reshape(len(x), -1)
         features = features.astype(jnp.promote_types(features.dtype, jnp.float32))
         width = self.bottleneck
         if width is None and features.shape[-1] > _WIDEST_WITHOUT_BOTTLENECK:
