@@ -32,7 +32,7 @@ def as_linen(backbone: Any, mode: Mode) -> nn.Module:
         _check_class(backbone)
 
         def build(shape: Shape, key: PRNGKeyArray) -> nnx.Module:
-            return backbone(shape, rngs=nnx.Rngs(key))
+            return _with_arrays_as_data(backbone(shape, rngs=nnx.Rngs(key)))
 
     @functools.cache
     def outline(shape: Shape) -> tuple[Any, Any]:
@@ -48,9 +48,10 @@ def _check_class(backbone: Any) -> None:
     if isinstance(kind, type) and issubclass(kind, nn.Module):
         raise TypeError(f"A Linen backbone must be an instance: pass {kind.__name__}(...).")
     if not (partial and isinstance(kind, type) and issubclass(kind, nnx.Module)):
+        given = getattr(kind, "__name__", type(backbone).__name__)
         raise TypeError(
             "The backbone must be a Flax module: a flax.linen.Module, a flax.nnx.Module, or a "
-            f"subclass of flax.nnx.Module. Got {getattr(kind, '__name__', type(backbone).__name__)}."
+            f"subclass of flax.nnx.Module. Got {given}."
         )
     try:
         inspect.signature(kind.__init__).bind(None, *partial.args, (), rngs=0, **partial.keywords)
@@ -59,6 +60,15 @@ def _check_class(backbone: Any) -> None:
             f"An NNX class is built as {kind.__name__}(input_shape, rngs=rngs), which fails: "
             f"{error}. Give its other arguments with functools.partial, or pass an instance."
         ) from None
+
+
+def _with_arrays_as_data(model: nnx.Module) -> nnx.Module:
+    """Under `jit`, NNX would take an attribute that is a bare array for a static one."""
+    for _, layer in list(nnx.iter_modules(model)):
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, jax.core.Tracer):
+                setattr(layer, name, nnx.data(value))
+    return model
 
 
 def _collection(variable: Any) -> str:
@@ -127,7 +137,9 @@ class _NnxBackbone(nn.Module, collectives.AxisAware):
                 value = jnp.zeros_like(_arrays(like))
             else:
                 value = jax.tree.map(jnp.asarray, self._stored(path, like))
-                if not isinstance(like, nnx.Param) and self.is_mutable_collection(_collection(like)):
+                if not isinstance(like, nnx.Param) and self.is_mutable_collection(
+                    _collection(like)
+                ):
                     changing.add((_collection(like), *map(str, path)))
             filled.append((path, jax.tree.structure(like).unflatten(jax.tree.leaves(value))))
 

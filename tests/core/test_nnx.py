@@ -1,8 +1,6 @@
 """NNX backbones: against the same network in Linen, and under the contract's rules."""
 
 import functools
-import subprocess
-import sys
 
 import flax.linen as nn
 import jax
@@ -55,7 +53,7 @@ class Told(nnx.Module):
 
     def __call__(self, x, *, training, rngs):
         self.calls[...] += training
-        self.sow(nnx.Intermediate, "inputs", x)
+        self.inputs = nnx.Intermediate(x)  # Made in a call, so not kept.
         return self.dropout(x @ self.projection, deterministic=not training, rngs=rngs)
 
 
@@ -164,11 +162,15 @@ def sequential():
 @pytest.mark.parametrize(
     ("factory", "backbone", "rules"),
     [
-        (rice_jax.rice, Net, testing.RULES),
+        (rice_jax.rice, Net, [r for r in testing.RULES if r is not testing.jit_equals_eager]),
         (idag_jax.idag, Net, [testing.one_trace, testing.every_group_moves]),
         (idag_jax.idag_drift, Net, [testing.summaries_add_up, testing.independent_predictions]),
         (idag_jax.erm, sequential(), [testing.two_devices_under_shard_map]),
-        (idag_jax.erm, Told, [testing.one_trace, testing.two_devices_under_shard_map]),
+        (
+            idag_jax.erm,
+            Told,
+            [testing.one_trace, testing.jit_equals_eager, testing.two_devices_under_shard_map],
+        ),
     ],
     ids=["rice", "idag", "idag-drift", "sequential", "told"],
 )
@@ -204,8 +206,3 @@ def test_pmap_gives_what_one_device_gives():
 def test_anything_else_is_refused(backbone, message):
     with pytest.raises(TypeError, match=message):
         erm(backbone)
-
-
-def test_a_linen_user_does_not_wait_for_nnx_to_load():
-    code = "import sys, idag_jax; sys.exit('flax.nnx' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

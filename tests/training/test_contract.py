@@ -4,25 +4,15 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import Mesh, PartitionSpec
 
 import idag_jax
 import rice_jax
-from idag_jax import Classification, IdagConfig, Regression
+from idag_jax import Classification, IdagConfig, Regression, testing
 from idag_jax.backbones import MLP
-from tests.support import (
-    CLASSES,
-    DOMAINS,
-    Awkward,
-    assert_trees_close,
-    assert_trees_equal,
-    make_batch,
-    stream,
-)
+from tests.support import CLASSES, DOMAINS, Awkward, assert_trees_close, stream
 
 IDAG = IdagConfig(warmup_steps=1, outer_every=2)
 OPTIONS = dataclasses.replace(
@@ -30,7 +20,6 @@ OPTIONS = dataclasses.replace(
 )
 ANNEALED = {"anneal_steps": 3.0, "penalty_weight": 2.0}
 ADVERSARY = {"discriminator_width": 8, "gradient_penalty": 0.1}
-STEPS = 5
 
 
 def jitter(key, x):
@@ -63,164 +52,66 @@ pytestmark = pytest.mark.parametrize("name", FACTORIES)
 
 
 @functools.cache
-def build(name, axis_name=None):
-    # Adam turns a gradient of rounding noise into a full step, which no comparison would survive.
-    optimizer = optax.inject_hyperparams(optax.sgd)(0.02, momentum=0.5)
-    return FACTORIES[name](
-        Awkward(),
-        task=Classification(CLASSES),
-        num_domains=DOMAINS,
-        optimizer=optimizer,
-        axis_name=axis_name,
-    )
+def battery_of(name):
+    """From step 0, so that its runs cross the end of the warm-up and of the annealing."""
+    task = Classification(CLASSES)
+    build = functools.partial(FACTORIES[name], Awkward(), task=task, num_domains=DOMAINS)
+    return testing.Battery(name, build, first_step=0, devices=jax.devices("cpu")[:2])
 
 
-def batch_at(step):
-    return make_batch(step, views=True)
+@pytest.fixture
+def battery(name):
+    return battery_of(name)
 
 
-def start(algorithm, seed=0):
-    return algorithm.init(jax.random.key(seed), batch_at(0))
+@pytest.mark.parametrize("rule", testing.RULES, ids=lambda rule: rule.__name__)
+def test_it_keeps_the_rule(battery, rule):
+    assert len(battery.devices) == 2
+    rule(battery)
 
 
-def run(algorithm, step, outer, state=None, batch_at=batch_at, steps=STEPS):
-    state = start(algorithm) if state is None else state
-    for index in range(steps):
-        state, metrics = step(state, batch_at(index))
-        if (index + 1) % algorithm.outer_every == 0:
-            state = outer(state)
-    return state, metrics
-
-
-@functools.cache
-def reference(name):
-    algorithm = build(name)
-    return run(algorithm, jax.jit(algorithm.step), jax.jit(algorithm.outer))
-
-
-def a_pass():
-    return map(batch_at, range(4))
-
-
-def two_devices():
-    return jax.devices("cpu")[:2]
-
-
-def test_one_trace_with_donated_state_and_changed_hyper(name):
-    algorithm, traces = build(name), []
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(state, batch):
-        traces.append(1)
-        return algorithm.step(state, batch)
-
-    state, metrics = run(algorithm, step, jax.jit(algorithm.outer, donate_argnums=0))
-    step(state.replace(hyper=jax.tree.map(lambda value: value / 2, state.hyper)), batch_at(0))
-    assert len(traces) == 1
-    assert all(value.shape == () and np.isfinite(value) for value in metrics.values())
-
-
-def test_jit_equals_eager(name):
-    algorithm = build(name)
-    assert_trees_close(run(algorithm, algorithm.step, algorithm.outer), reference(name))
-
-
-def test_two_devices_equal_one_under_jit(name):
-    stepping = dataclasses.replace(build(name), summarize=None)  # As `run` does, it never refits.
-    result = idag_jax.fit(stepping, stream(views=True), steps=STEPS, devices=two_devices())
-    assert len(result.state.step.devices()) == 2
-    assert_trees_close(result.state, reference(name)[0])
-
-
-def test_two_devices_equal_one_under_pmap(name):
+def test_two_devices_equal_one_under_pmap(name, battery):
     if name in ("irm", "vrex", "groupdro", "dann", "mtl", "coral"):
         pytest.skip("`shard_map` checks the same collectives, and ERM checks them under `pmap`")
-    algorithm = build(name, "devices")
-    results = run(
-        algorithm,
-        jax.pmap(algorithm.step, "devices", devices=two_devices()),
-        jax.pmap(algorithm.outer, devices=two_devices()),
-        jax.tree.map(lambda leaf: np.stack([leaf, leaf]), start(algorithm)),
-        lambda step: jax.tree.map(lambda a: a.reshape(2, -1, *a.shape[1:]), batch_at(step)),
+    algorithm = battery.build(axis_name="devices")
+    results = battery.run(
+        jax.pmap(algorithm.step, "devices", devices=battery.devices),
+        jax.pmap(algorithm.outer, devices=battery.devices),
+        jax.tree.map(lambda leaf: np.stack([leaf, leaf]), battery.start()),
+        lambda step: jax.tree.map(lambda a: a.reshape(2, -1, *a.shape[1:]), battery.batch(step)),
     )
     for device in range(2):
         copy = jax.tree.map(lambda leaf: np.asarray(leaf)[device], results)  # noqa: B023
-        assert_trees_close(copy, reference(name))
+        assert_trees_close(copy, battery.reference)
 
 
-def test_two_devices_equal_one_under_shard_map(name):
-    algorithm = build(name, "devices")
-    step = jax.shard_map(
-        algorithm.step,
-        mesh=Mesh(np.array(two_devices()), ("devices",)),
-        in_specs=(PartitionSpec(), PartitionSpec("devices")),
-        out_specs=PartitionSpec(),
-    )
-    assert_trees_close(run(algorithm, jax.jit(step), jax.jit(algorithm.outer)), reference(name))
-
-
-def test_resumed_equals_uninterrupted(name, tmp_path):
-    fit = functools.partial(
-        idag_jax.fit, build(name), stream(views=True), devices=two_devices(), full_pass=a_pass
-    )
-    fit(steps=3, checkpoint_dir=tmp_path)
-    resumed = fit(steps=7, checkpoint_dir=tmp_path, log_every=1)
-    assert resumed.history[0]["step"] == 4
-    assert_trees_equal(resumed.state, fit(steps=7).state)
-
-
-def test_summaries_add_up_across_batches_and_skip_masked_rows(name):
-    algorithm, batch = build(name), batch_at(0)
-    if not algorithm.summarize:
+def test_summaries_skip_masked_rows(battery):
+    if not battery.algorithm.summarize:
         pytest.skip("needs no pass over the data")
-    summarize = functools.partial(algorithm.summarize, reference(name)[0])
-    first = np.arange(8)[:, None] < [3, 5]
+    summarize = functools.partial(battery.algorithm.summarize, battery.reference[0])
+    batch, first = battery.batch(0), np.arange(8)[:, None] < [3, 5]
     parts = (summarize(batch | {"mask": mask}) for mask in (first, ~first))
     assert_trees_close(jax.tree.map(np.add, *parts), summarize(batch))
 
 
-def test_every_parameter_moves_after_an_outer_update(name):
-    algorithm = build(name)
-    before = algorithm.outer(reference(name)[0])
-    after, _ = jax.jit(algorithm.step)(before, batch_at(STEPS))
-    moved = jax.tree.map(lambda old, new: bool(np.any(old != new)), before.params, after.params)
-    assert all(jax.tree.leaves(moved)), moved
-
-
-def test_a_prediction_depends_on_its_row_alone(name):
-    predict, x = functools.partial(build(name).predict, reference(name)[0]), batch_at(9)["x"][:, 0]
-    assert predict(x).shape == (len(x), CLASSES)
-    assert_trees_close(np.concatenate([predict(row[None]) for row in x]), np.asarray(predict(x)))
-
-
-def test_vmap_trains_seeds_and_rates_apart(name):
-    algorithm = build(name)
-    states = jax.vmap(lambda seed: start(algorithm, seed))(jnp.arange(3))
-    rates = jnp.array([0.02, 0.0, 1e30])
-    trained, _ = run(
-        algorithm,
-        jax.jit(jax.vmap(algorithm.step, (0, None))),
-        jax.jit(jax.vmap(algorithm.outer)),
-        states.replace(hyper=states.hyper | {"learning_rate": rates}),
-    )
-    assert_trees_close(jax.tree.map(lambda leaf: leaf[0], trained), reference(name)[0])
-    still = jax.tree.map(lambda leaf: leaf[1], trained.params)
-    assert_trees_close(still, start(algorithm, 1).params)
+def test_every_parameter_moves_in_the_step_after_an_outer_update(battery):
+    moved = battery.moved(steps=1)
+    assert all(moved.values()), moved
 
 
 def test_masked_rows_count_for_nothing(name):
-    algorithm = FACTORIES[name](MLP((6,)), task=Classification(CLASSES), optimizer=optax.sgd(0.02))
+    build = functools.partial(FACTORIES[name], MLP((6,)), task=Classification(CLASSES))
+    battery = testing.Battery(name, build, first_step=0)
 
     def padded(step):
-        batch = batch_at(step) | {"mask": np.arange(8)[:, None] < [6, 6]}
+        batch = battery.batch(step) | {"mask": np.arange(8)[:, None] < [6, 6]}
         batch["x"][6:], batch["views"][6:], batch["y"][6:] = np.nan, np.nan, -1
         return batch
 
     def trimmed(step):
-        return jax.tree.map(lambda array: array[:6], batch_at(step))
+        return jax.tree.map(lambda array: array[:6], battery.batch(step))
 
-    step = jax.jit(algorithm.step)
-    results = [run(algorithm, step, algorithm.outer, batch_at=each) for each in (padded, trimmed)]
+    results = [battery.run(battery.step, battery.outer, batch=each) for each in (padded, trimmed)]
     assert_trees_close(*results)
 
 
@@ -246,6 +137,6 @@ def test_it_learns_a_regression_in_float64(name, x64):
         (lambda b: {"x": b["x"]}, "needs 'x' and 'y'"),
     ],
 )
-def test_a_misshapen_batch_is_explained(name, change, message):
+def test_a_misshapen_batch_is_explained(battery, change, message):
     with pytest.raises(ValueError, match=message):
-        build(name).step(reference(name)[0], change(batch_at(0)))
+        battery.algorithm.step(battery.reference[0], change(battery.batch(0)))
