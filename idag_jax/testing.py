@@ -101,9 +101,8 @@ def _require(condition: Any, fault: str) -> None:
 def _require_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
     left, right = _named(actual), _named(expected)
     odd = ", ".join(sorted(left.keys() ^ right.keys())) or "their containers"
-    _require(
-        jax.tree.structure(actual) == jax.tree.structure(expected), f"the results differ in {odd}"
-    )
+    structures = {jax.tree.structure(actual), jax.tree.structure(expected)}
+    _require(len(structures) == 1, f"the results differ in {odd}")
     for name in left:
         one, other = np.asarray(left[name], float), np.asarray(right[name], float)
         _require(one.shape == other.shape, f"{name} has shape {one.shape}, not {other.shape}")

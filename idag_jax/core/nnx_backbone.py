@@ -121,7 +121,7 @@ class _NnxBackbone(nn.Module, collectives.AxisAware):
 
     def _stored(self, path: tuple[Any, ...], variable: Any) -> Any:
         first, *rest = map(str, path)
-        value = self.get_variable(_collection(variable), first)
+        value: Any = self.get_variable(_collection(variable), first)
         return functools.reduce(lambda tree, name: tree[name], rest, value)
 
     def __call__(self, x: Array, train: bool) -> Array:
@@ -141,7 +141,9 @@ class _NnxBackbone(nn.Module, collectives.AxisAware):
                     _collection(like)
                 ):
                     changing.add((_collection(like), *map(str, path)))
-            filled.append((path, jax.tree.structure(like).unflatten(jax.tree.leaves(value))))
+            filled.append(
+                (path, jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(value)))
+            )
 
         model = nnx.merge(graph, nnx.from_flat_state(filled))
         (model.train if train else model.eval)()
