@@ -1,6 +1,6 @@
 """Domain generalization in JAX: iDAG, its DAG layer, the baselines and the training loop."""
 
-from idag_jax import backbones, dag
+from idag_jax import backbones, dag, testing
 from idag_jax.algorithms.coral import CoralConfig, coral
 from idag_jax.algorithms.dann import DannConfig, dann
 from idag_jax.algorithms.erm import erm
@@ -64,6 +64,7 @@ __all__ = [
     "masked_mean",
     "mtl",
     "penalized",
+    "testing",
     "total_effects",
     "vrex",
 ]

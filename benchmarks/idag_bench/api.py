@@ -149,6 +149,7 @@ def report(
     every_run: bool = False,
     format: str = "text",
     out: str | os.PathLike[str] | None = None,
+    **unknown: Any,
 ) -> "pd.DataFrame":
     """Gives the results of a run or a sweep as a data frame, as `idag report` does.
 
@@ -161,6 +162,7 @@ def report(
         every_run: For a sweep, a row for each trial, selected or not.
         format: With `out`: "text", "markdown", "latex", "csv" or "html".
         out: A file to write the report to as well.
+        **unknown: Refused, with a suggestion.
 
     Returns:
         For a sweep, a row for each method and a column for each held-out domain, with the means
@@ -177,7 +179,10 @@ def report(
     from idag_bench.output.files import write_text
     from idag_bench.reports.notebook import data_frame
     from idag_bench.reports.writing import rendered, table_of
+    from idag_data.errors import choose
 
+    for key in unknown:
+        choose(key, ("selection", "score", "every_run", "format", "out"), "keyword")
     table = table_of(Path(folder), selection, score, every_run)
     if out:
         write_text(Path(out), rendered(table, format))

@@ -16,10 +16,10 @@ def data_frame(table: Table) -> pd.DataFrame:
     def frame(part: str) -> pd.DataFrame:
         rows = [[getattr(cell, part, cell) for cell in row[1:]] for row in table.rows]
         index = pd.Index([row[0] for row in table.rows], name=table.header[0])
-        return pd.DataFrame(rows, index, table.header[1:])
+        return pd.DataFrame(rows, index, [name.removesuffix(" in %") for name in table.header[1:]])
 
     found = frame("value")
-    found.attrs = {"title": table.title, "notes": table.notes}
+    found.attrs = {"title": table.title.replace(" in %", ""), "notes": table.notes}
     if all(isinstance(cell, Number) for row in table.rows for cell in row[1:]):
         found.attrs["standard_errors"] = frame("error").to_dict()
     return found
