@@ -16,7 +16,10 @@ from tests.support import CLASSES, ROOT, make_batch
 BASE = {"backbone": "mlp", "model.widths": [4], "idag.warmup_steps": 0, "idag.outer_every": 1}
 BASE |= {"irm.anneal_steps": 2, "vrex.anneal_steps": 2, "idag.required_progress": 1e-3}
 BASE |= {"dann.gradient_penalty": 0.1, "dann.discriminator_width": 4, "weight_decay": 0.01}
-ONLY_WITH = {"rice.sharpness": {"rice.maximum": "batch"}}
+ONLY_WITH = {
+    "rice.sharpness": {"rice.maximum": "batch"},
+    "drift.noise_margin": {"drift.least_ratio": 0},
+}
 OTHER = {"idag.required_progress": 1e9, "idag.max_penalty": 2, "rice.all_views_up_to": 1}
 OTHER |= {"drift.noise_margin": 1e4, "drift.least_ratio": 0}
 
@@ -24,7 +27,7 @@ OTHER |= {"drift.noise_margin": 1e4, "drift.least_ratio": 0}
 def batch_at(step, regression):
     """Feature 4 is an effect of the label that differs between the domains."""
     batch = make_batch(step, size=64, views=True)
-    batch["x"][..., 4] += batch["y"] * np.array([2, -1])
+    batch["x"][..., 4] += 3 * (batch["y"] == np.array([1, 2]))
     return batch | {"y": batch["x"][..., 0]} if regression else batch
 
 
@@ -45,7 +48,7 @@ def traced(model, regression):
     batch = batch_at(0, regression)
     state = jax.eval_shape(algorithm.init, jax.random.key(0), batch)
     programs = [jax.make_jaxpr(f)(state, batch) for f in (algorithm.step, algorithm.summarize) if f]
-    return list(map(str, programs)), algorithm.outer_every, algorithm.refit_every
+    return list(map(str, programs)), model.hyper(), algorithm.outer_every, algorithm.refit_every
 
 
 def trainer(model):

@@ -86,7 +86,9 @@ def _component(plugin: Plugin, kind: str) -> Any:
         return Component(
             name=plugin.name,
             factory=functools.cache(factory),
-            config=_keywords(value if is_class or kind == "view" else lambda: None),
+            config=_keywords(
+                value.__init__ if is_class else value if kind == "view" else lambda: 0
+            ),
             section="model" if kind == "backbone" else "",
             search=getattr(value, "search", {}),
         )
