@@ -45,7 +45,7 @@ def workspace(tmp_path, monkeypatch, mnist_dir, tiny_backbones):
     ids=lambda p: p.name,
 )
 def test_examples_run(page, workspace, idag):
-    for block in blocks(page, "toml"):
+    for block in [*blocks(page, "toml"), *(b for b in blocks(page, "python") if b[0] == "#")]:
         (workspace / block.split()[1]).write_text(block)
     for command in commands(page):
         outcome = idag(*command, *SHORT.get(command[0], []))

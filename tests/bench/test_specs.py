@@ -16,12 +16,10 @@ from tests.support import CLASSES, ROOT, make_batch
 BASE = {"backbone": "mlp", "model.widths": [4], "idag.warmup_steps": 0, "idag.outer_every": 1}
 BASE |= {"irm.anneal_steps": 2, "vrex.anneal_steps": 2, "idag.required_progress": 1e-3}
 BASE |= {"dann.gradient_penalty": 0.1, "dann.discriminator_width": 4, "weight_decay": 0.01}
-ONLY_WITH = {
-    "rice.sharpness": {"rice.maximum": "batch"},
-    "drift.noise_margin": {"drift.least_ratio": 0},
-}
+ONLY_WITH = {"rice.sharpness": {"rice.maximum": "batch"}}
 OTHER = {"idag.required_progress": 1e9, "idag.max_penalty": 2, "rice.all_views_up_to": 1}
-OTHER |= {"drift.noise_margin": 1e4, "drift.least_ratio": 0}
+OTHER |= {"drift.noise_margin": 1e4, "drift.least_ratio": 1e9}
+BASE |= {"drift.least_ratio": 0}
 
 
 def batch_at(step, regression):
