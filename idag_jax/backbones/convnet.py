@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from idag_jax.backbones.convolution import convolution
+from idag_jax.backbones.convolution import WIDE, convolution
 
 
 class ConvNet(nn.Module):
@@ -23,6 +23,11 @@ class ConvNet(nn.Module):
     """After the first convolution. It takes out each image's colours and contrast."""
     dropout: float = 0.0
     dtype: Any = None
+
+    @property
+    def steps_per_dispatch(self) -> int:
+        """Narrow layers are matrix products on a CPU, so their steps can run in a loop."""
+        return 10 if max(self.widths[:-1], default=0) < WIDE else 1
 
     @nn.compact
     def __call__(

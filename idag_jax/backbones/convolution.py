@@ -19,7 +19,7 @@ from idag_jax.backbones.winograd import convolve_3x3
 Images = Float[Array, "rows height width channels"]
 Kernel = Float[Array, "down across channels outputs"]
 
-_WIDE, _LARGE = 64, 5  # In channels, and in a kernel's side.
+WIDE, _LARGE = 64, 5  # In channels, and in a kernel's side.
 _FEWEST_PIXELS = 256
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 
@@ -122,7 +122,7 @@ def _dispatch(
         or not x.size
     ):
         return lax.conv_general_dilated(x, kernel, strides, padding, **options)
-    small = len(kernel) == 1 or (x.shape[-1] < _WIDE and len(kernel) < _LARGE)
+    small = len(kernel) == 1 or (x.shape[-1] < WIDE and len(kernel) < _LARGE)
     return (_by_products if small else _convolve)(x, kernel, strides[0], margin)
 
 
