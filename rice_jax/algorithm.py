@@ -25,18 +25,30 @@ _SHARE_OF_VIEWS = {"inputs": 0.0, "both": 0.5, "views": 1.0}
 
 @dataclass(frozen=True, kw_only=True)
 class RiceConfig:
-    """RICE's settings."""
+    """Holds the settings of `rice` and `rice_loss`.
+
+    Attributes:
+        consistency_weight: λ₀, the weight of the consistency loss.
+        supervise: Where the task's loss is taken: on the "inputs" (Eq. 7), on the "views", or half
+            on each for "both" (appendix C.3).
+        maximum: "example" takes each example's worst view. "batch" takes a soft maximum over the
+            views' means in the batch.
+        squared: Whether to square the distance between outputs.
+        sharpness: The inverse temperature of the soft maximum.
+        all_views_up_to: With more views than this, "example" saves memory by sending only the
+            worst view through a backward pass.
+
+    Example:
+        >>> rice_jax.RiceConfig(consistency_weight=1.0, supervise="inputs").supervise
+        'inputs'
+    """
 
     consistency_weight: float = 0.5
-    """The paper's λ₀."""
     supervise: Literal["inputs", "views", "both"] = "both"
-    """Where the task's loss is taken: on x (Eq. 7), on T(x), or half on each (appendix C.3)."""
     maximum: Literal["example", "batch"] = "example"
     squared: bool = False
     sharpness: float = 0.2
-    """These three are the arguments of `consistency_loss`."""
     all_views_up_to: int = 4
-    """With more views than this, the hard maximum sends only the worst through a backward pass."""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -59,7 +71,7 @@ class _RiceLoss:
         return numbers | {"supervised_weight": 1 - share} if share else numbers
 
     def views(self, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Array]:
-        """The batch's own views, then the transformations', and which of them are real."""
+        """Stacks the batch's own views and the transformations', with a mask of the real ones."""
         x = batch["x"]
         groups = [(batch["views"], batch.get("view_mask", True))] if "views" in batch else []
         for index, transform in enumerate(self.transformations):
@@ -86,7 +98,7 @@ class _RiceLoss:
     def terms(
         self, outputs: Array, view_outputs: Array, present: Array, batch: Batch, hyper: Hyper
     ) -> tuple[Scalar, Scalar]:
-        """The consistency, and the task's loss on the views."""
+        """Computes the consistency loss, and the task's loss on the views."""
         consistency = consistency_loss(
             jax.lax.collapse(outputs, 0, 2),
             jax.lax.collapse(view_outputs, 0, 2),
@@ -110,7 +122,7 @@ class _RiceLoss:
         key: PRNGKeyArray,
         hyper: Hyper,
     ) -> tuple[Scalar, Scalar]:
-        """Looks at the views one at a time, with no gradient, and then repeats what needs one.
+        """Computes `terms` one view at a time, and repeats only the views that need a gradient.
 
         The maximum's gradient is the worst view's. The supervised term keeps its value, and takes
         its gradient from one random view of each example, which is right on average.
@@ -156,13 +168,24 @@ def rice_loss(
     config: RiceConfig | None = None,
     views: Transformation | Sequence[Transformation] = (),
 ) -> ExtraLoss:
-    """RICE as an entry of any algorithm's `extra_losses`.
+    """Builds RICE's loss as a term to add to any algorithm, through its `extra_losses`.
+
+    The term is `λ₀ · mean(max_T ‖h(x) − h(T(x))‖₂)`, for the model h and the views T. It also moves
+    the share of the task's loss that `config.supervise` sets onto the views.
 
     Args:
         task: That algorithm's task.
         config: The method's settings. Its floats become part of `state.hyper`.
         views: Pure functions ``(key, x) → view`` that leave the label's causes unchanged. A batch's
             own `views` and `view_mask` are used as well.
+
+    Returns:
+        A function `(forward, batch, key, hyper) → (loss, metrics)`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.ConvNet(), idag_jax.Classification(2)
+        >>> term = rice_jax.rice_loss(task=task, views=rice_jax.transforms.grey)
+        >>> algorithm = idag_jax.idag(backbone, task=task, extra_losses=[term])
     """
     return _RiceLoss(task, config or RiceConfig(), (views,) if callable(views) else tuple(views))
 
@@ -175,7 +198,27 @@ def rice(
     views: Transformation | Sequence[Transformation] = (),
     **shared: Unpack[Shared],
 ) -> Algorithm:
-    """ERM with `rice_loss`. The other arguments are those of `idag_jax.idag`."""
+    """Builds RICE, which trains a model to give the same outputs on an example and on its views.
+
+    It adds `λ₀ · mean(max_T ‖h(x) − h(T(x))‖₂)` to ERM's loss, for the model h and the views T.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: A `RiceConfig`, or None for the defaults.
+        views: Pure functions `(key, x) → view` on [batch, domain, ...] that leave the label's
+            causes unchanged. A batch's own `views` and `view_mask` are used as well.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `idag_jax.fit`.
+
+    Example:
+        >>> def jitter_last_column(key, x):
+        ...     return x.at[..., -1].add(jax.random.normal(key, x.shape[:2]))
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> algorithm = rice_jax.rice(backbone, task=task, views=jitter_last_column)
+    """
     own = rice_loss(task=task, config=config, views=views)
     shared["extra_losses"] = (own, *shared.get("extra_losses", ()))
     return erm(backbone, task=task, **shared)

@@ -19,18 +19,28 @@ def consistency_loss(
     maximum: Literal["example", "batch"] = "example",
     sharpness: Scalar | float = 0.2,
 ) -> Scalar:
-    """``mean_i max_T ‖h(xᵢ) − h(T(xᵢ))‖₂``, the second term of RICE's Eq. 7 without its weight.
+    """Measures how far a model's outputs on the views are from its outputs on the examples.
 
+    Computes `mean_i max_T ‖h(xᵢ) − h(T(xᵢ))‖₂`, the second term of RICE's Eq. 7 without its weight.
     Where the two outputs are equal the gradient is 0, not NaN.
 
     Args:
-        outputs: The model's outputs on the examples.
-        view_outputs: Its outputs on each example's views.
-        mask: False for examples that are padding.
-        view_mask: False for views that an example lacks. An example with none contributes 0.
+        outputs: The model's outputs on the examples, [batch, k].
+        view_outputs: Its outputs on each example's views, [batch, views, k].
+        mask: [batch], False for examples that are padding.
+        view_mask: [batch, views], False for a missing view. An example with none contributes 0.
         squared: Use the squared distance, as appendix C.1 does.
         maximum: "example" takes each example's worst view (Eq. 7). "batch" averages each view over
             the batch, and weighs the averages by their softmax at `sharpness` (appendix C.1).
+        sharpness: The inverse temperature of that softmax.
+
+    Returns:
+        A non-negative scalar.
+
+    Example:
+        >>> outputs, view_outputs = jnp.zeros((1, 2)), jnp.array([[[3.0, 4.0], [1.0, 0.0]]])
+        >>> round(float(rice_jax.consistency_loss(outputs, view_outputs)), 3)
+        5.0
     """
     own, views = jnp.asarray(outputs), jnp.asarray(view_outputs)
     if own.ndim != 2 or views.ndim != 3 or views.shape[::2] != own.shape:

@@ -26,4 +26,4 @@ AUGMENTATION = replace(
     unread=("consistency_weight", "maximum", "squared", "sharpness"),
     search={},
 )
-"""What any other algorithm does with views: RICE with no consistency term."""
+"""The loss through which other algorithms train on views: RICE with no consistency term."""

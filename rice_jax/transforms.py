@@ -45,24 +45,65 @@ def _luma(x: Images) -> Images:
 
 
 def _donors(key: PRNGKeyArray, x: Images) -> Images:
-    """For each image, one from another domain; with a single domain, another image of it."""
+    """Pairs each image with one from another domain, or from the same if there is only one."""
     axis = 1 if x.shape[1] > 1 else 0
     return jnp.roll(x, jax.random.randint(key, (), 1, max(x.shape[axis], 2)), axis)
 
 
 def grey(key: PRNGKeyArray, x: Images) -> Images:
-    """The brightness, in every channel."""
+    """Turns images grey, by writing the brightness to every channel.
+
+    Args:
+        key: Unused. Every view takes a key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.grey(jax.random.key(0), x).shape
+        (1, 2, 8, 8, 3)
+    """
     return jnp.broadcast_to(_luma(_images(x)), x.shape)
 
 
 def recolour(key: PRNGKeyArray, x: Images) -> Images:
-    """Turns or mirrors each image's colours about mid-grey at random, which keeps contrasts."""
+    """Changes each image's colours at random, and keeps its contrasts.
+
+    Computes `clip(0.5 + (x − 0.5) Q)`, with a random orthogonal matrix Q for each image.
+
+    Args:
+        key: A random key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.recolour(jax.random.key(0), x).shape
+        (1, 2, 8, 8, 3)
+    """
     turn = jax.random.orthogonal(key, _images(x).shape[-1], x.shape[:2]).astype(x.dtype)
     return jnp.clip(0.5 + jnp.einsum("bdhwc,bdck->bdhwk", x - 0.5, turn), 0, 1)
 
 
 def colour_statistics(key: PRNGKeyArray, x: Images) -> Images:
-    """Gives each channel the mean and the spread that it has in an image of another domain."""
+    """Gives each channel the mean and the spread that it has in an image of another domain.
+
+    Args:
+        key: A random key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.colour_statistics(jax.random.key(0), x).shape
+        (1, 2, 8, 8, 3)
+    """
     donor = _donors(key, _images(x))
     spread = jnp.maximum(x.std(_PIXELS, keepdims=True), 1e-3)
     standard = (x - x.mean(_PIXELS, keepdims=True)) / spread
@@ -71,9 +112,22 @@ def colour_statistics(key: PRNGKeyArray, x: Images) -> Images:
 
 
 def fourier(key: PRNGKeyArray, x: Images, band: float = 0.05) -> Images:
-    """Keeps the phases, and takes the low frequencies' amplitudes from another domain's image.
+    """Takes the amplitudes of the low frequencies from another domain's image.
 
-    `band` is the highest frequency taken, in cycles a pixel; 0.5 is all of them.
+    The phases, which carry the shapes, stay as they are.
+
+    Args:
+        key: A random key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+        band: The highest frequency taken, in cycles a pixel. 0.5 takes all of them.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.fourier(jax.random.key(0), x, band=0.2).shape
+        (1, 2, 8, 8, 3)
     """
     height, width = _images(x).shape[2:4]
     own, donor = (jnp.fft.rfft2(each, axes=_PIXELS) for each in (x, _donors(key, x)))
@@ -83,7 +137,20 @@ def fourier(key: PRNGKeyArray, x: Images, band: float = 0.05) -> Images:
 
 
 def edges(key: PRNGKeyArray, x: Images) -> Images:
-    """Outlines in black on white: shape without colour, shading or fine texture."""
+    """Draws each image's outlines in black on white, without colour, shading or fine texture.
+
+    Args:
+        key: Unused. Every view takes a key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.edges(jax.random.key(0), x).shape
+        (1, 2, 8, 8, 3)
+    """
     smooth = _luma(_images(x))
     for axis in _PIXELS * (min(x.shape[2:4]) // 64):
         padded = jnp.pad(smooth, [(int(each == axis),) * 2 for each in range(5)], "edge")
@@ -95,17 +162,56 @@ def edges(key: PRNGKeyArray, x: Images) -> Images:
 
 
 def flip(key: PRNGKeyArray, x: Images) -> Images:
-    """Left to right."""
+    """Mirrors each image left to right.
+
+    Args:
+        key: Unused. Every view takes a key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.array([[0.0, 1.0], [0.5, 0.5]]).reshape(1, 1, 2, 2, 1)
+        >>> rice_jax.transforms.flip(jax.random.key(0), x).squeeze().tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
+    """
     return _images(x)[:, :, :, ::-1]
 
 
 def flip_vertical(key: PRNGKeyArray, x: Images) -> Images:
-    """Top to bottom."""
+    """Mirrors each image top to bottom.
+
+    Args:
+        key: Unused. Every view takes a key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.array([[0.0, 1.0], [0.5, 0.5]]).reshape(1, 1, 2, 2, 1)
+        >>> rice_jax.transforms.flip_vertical(jax.random.key(0), x).squeeze().tolist()
+        [[0.5, 0.5], [0.0, 1.0]]
+    """
     return _images(x)[:, :, ::-1]
 
 
 def quarter_turn(key: PRNGKeyArray, x: Images) -> Images:
-    """Turns each image by one, two or three right angles."""
+    """Turns each image by one, two or three right angles. The images must be square.
+
+    Args:
+        key: A random key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.quarter_turn(jax.random.key(0), x).shape
+        (1, 2, 8, 8, 3)
+    """
     if _images(x).shape[2] != x.shape[3]:
         raise ValueError(f"A quarter turn needs square images, not {x.shape[2]}×{x.shape[3]}.")
     turns = jax.random.randint(key, (*x.shape[:2], 1, 1, 1), 0, 3)
@@ -113,7 +219,21 @@ def quarter_turn(key: PRNGKeyArray, x: Images) -> Images:
 
 
 def rotate(key: PRNGKeyArray, x: Images, degrees: float = 30.0) -> Images:
-    """Turns each image about its centre by up to `degrees` either way. Its border fills in."""
+    """Turns each image about its centre by a random angle. Border pixels fill the corners.
+
+    Args:
+        key: A random key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+        degrees: The largest angle, in either direction.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.rotate(jax.random.key(0), x, degrees=10.0).shape
+        (1, 2, 8, 8, 3)
+    """
     centre = (np.array(_images(x).shape[2:4])[:, None, None] - 1) / 2
     down, across = (np.indices(x.shape[2:4]) - centre).astype(x.dtype)
     angles = np.deg2rad(degrees) * jax.random.uniform(key, x.shape[:2], x.dtype, -1, 1)
@@ -129,9 +249,22 @@ def rotate(key: PRNGKeyArray, x: Images, degrees: float = 30.0) -> Images:
 def resample_columns(
     key: PRNGKeyArray, x: Float[Array, "batch domain features"], columns: Sequence[int]
 ) -> Float[Array, "batch domain features"]:
-    """Gives each row the `columns` of a random row of any domain. Bind them with `partial`.
+    """Replaces some columns of each row by those of a random row from any domain.
 
-    They move together, so a category's indicators stay one category.
+    The columns move together, so a category's indicators stay one category.
+
+    Args:
+        key: A random key.
+        x: Rows of a table, [batch, domain, features].
+        columns: The positions of the columns to replace. Bind them with `functools.partial`.
+
+    Returns:
+        An array of the shape of `x`.
+
+    Example:
+        >>> view = rice_jax.transforms.resample_columns(jax.random.key(0), batch["x"], columns=[4])
+        >>> np.array_equal(view[..., :4], batch["x"][..., :4])
+        True
     """
     if x.ndim != 3 or not all(-x.shape[-1] <= column < x.shape[-1] for column in columns):
         raise ValueError(f"x must be [batch, domain, features] with {columns=}, not {x.shape}.")

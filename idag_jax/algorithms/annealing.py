@@ -12,10 +12,10 @@ from idag_jax.core.step import Outcome
 
 @dataclass(frozen=True, kw_only=True)
 class Annealed(ErmConfig):
-    """As in DomainBed, the penalty's weight is 1 at first, and Adam restarts when it jumps."""
+    """Holds the schedule of a penalty whose weight starts at 1 and then jumps, as in DomainBed."""
 
     anneal_steps: float = 500.0
-    """When it jumps. A float, so that the trials of one program may differ in it."""
+    """The step of the jump, where Adam restarts. A float, so that batched trials may differ."""
 
 
 SEARCH = {"penalty_weight": "log10(-1, 5)", "anneal_steps": "log10(0, 4)"}

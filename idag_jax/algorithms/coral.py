@@ -18,13 +18,21 @@ from idag_jax.core.tasks import Task
 
 @dataclass(frozen=True, kw_only=True)
 class CoralConfig(ErmConfig):
-    """CORAL's settings."""
+    """Holds the settings of `coral`. It also has the fields of `ErmConfig`.
+
+    Attributes:
+        penalty_weight: λ, the weight of the mismatch between domains.
+
+    Example:
+        >>> idag_jax.CoralConfig(penalty_weight=0.1).penalty_weight
+        0.1
+    """
 
     penalty_weight: float = 1.0
 
 
 def _mismatch(features: Features, mask: Array) -> Scalar:
-    """The mean over pairs of ``‖μᵢ − μⱼ‖²/d + ‖Cᵢ − Cⱼ‖²/d²``.
+    """Computes the mean over pairs of domains of ``‖μᵢ − μⱼ‖²/d + ‖Cᵢ − Cⱼ‖²/d²``.
 
     The covariances' inner products come from the rows', so no d×d matrix is formed.
     """
@@ -50,7 +58,25 @@ class _Coral(Method):
 def coral(
     backbone: Backbone, *, task: Task, config: CoralConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """Aligns the features' means and covariances. The arguments are those of `idag_jax.idag`."""
+    """Builds Deep CORAL, which aligns the means and covariances of the domains' features.
+
+    It adds `λ · mean(‖μᵢ − μⱼ‖²/d + ‖Cᵢ − Cⱼ‖²/d²)` to ERM's loss, over all pairs of domains i, j,
+    for d features. A batch needs at least 2 rows.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: A `CoralConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.CoralConfig(penalty_weight=0.1)
+        >>> algorithm = idag_jax.coral(backbone, task=task, config=config)
+    """
     return _Coral.build(backbone, task=task, config=config or CoralConfig(), **shared)
 
 

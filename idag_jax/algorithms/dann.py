@@ -20,12 +20,21 @@ from idag_jax.core.tasks import Task
 
 @dataclass(frozen=True, kw_only=True)
 class DannConfig(ErmConfig):
-    """DANN's settings."""
+    """Holds the settings of `dann`. It also has the fields of `ErmConfig`.
+
+    Attributes:
+        penalty_weight: λ, the weight of the reversed gradient.
+        gradient_penalty: The weight of the squared gradient of the discriminator's loss with
+            respect to the features.
+        discriminator_width: The width of the discriminator's two hidden layers.
+
+    Example:
+        >>> idag_jax.DannConfig(discriminator_width=64).discriminator_width
+        64
+    """
 
     penalty_weight: float = 1.0
-    """The λ of the reversed gradient."""
     gradient_penalty: float = 0.0
-    """On the squared gradient of the discriminator's loss with respect to the features."""
     discriminator_width: int = 256
 
 
@@ -46,7 +55,7 @@ class _Dann(Method):
         return super().init(key, features)[0] | {"discriminator": discriminator}, {}
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
-        """The discriminator descends its loss, and the features ascend it, but only up to chance.
+        """Trains the discriminator, and trains the features to bring it down to chance.
 
         Past that they would be fooling this discriminator and not hiding their domain, and since
         the loss has no ceiling they would grow without end.
@@ -67,7 +76,25 @@ class _Dann(Method):
 def dann(
     backbone: Backbone, *, task: Task, config: DannConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """Hides the domain from a discriminator. The arguments are those of `idag_jax.idag`."""
+    """Builds DANN, which trains the features to hide their domain from a discriminator.
+
+    The discriminator minimises its cross-entropy D on the domain. The backbone minimises
+    `loss − λ · min(D, log(domains))`, so it gains nothing once the discriminator is at chance.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: A `DannConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.DannConfig(penalty_weight=0.1)
+        >>> algorithm = idag_jax.dann(backbone, task=task, config=config)
+    """
     return _Dann.build(backbone, task=task, config=config or DannConfig(), **shared)
 
 

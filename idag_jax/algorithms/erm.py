@@ -14,7 +14,24 @@ from idag_jax.core.tasks import Task
 def erm(
     backbone: Backbone, *, task: Task, config: ErmConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """The baseline: trains `backbone` and a linear head on all domains pooled."""
+    """Builds empirical risk minimisation, the baseline that pools all domains.
+
+    It trains the backbone φ and a linear head w on `mean(loss(w(φ(x)), y))`.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: An `ErmConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.ErmConfig(bottleneck=16)
+        >>> algorithm = idag_jax.erm(backbone, task=task, config=config)
+    """
     return Method.build(backbone, task=task, config=config, **shared)
 
 

@@ -19,10 +19,17 @@ from idag_jax.core.tasks import Task
 
 @dataclass(frozen=True, kw_only=True)
 class GroupDroConfig(ErmConfig):
-    """GroupDRO's settings."""
+    """Holds the settings of `groupdro`. It also has the fields of `ErmConfig`.
+
+    Attributes:
+        step_size: η, the rate at which the domains' weights change.
+
+    Example:
+        >>> idag_jax.GroupDroConfig(step_size=0.1).step_size
+        0.1
+    """
 
     step_size: float = 0.01
-    """The η of the domains' weights."""
 
 
 class _GroupDro(Method):
@@ -31,7 +38,7 @@ class _GroupDro(Method):
         return super().init(key, features)[0], {"log_weights": log_weights}
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
-        """``q ← q·exp(ηR)``, normalised; and then ``q·R`` in place of the pooled risk."""
+        """Updates the weights, ``q ← q·exp(ηR)``, and replaces the pooled risk by ``q·R``."""
         losses = self.task.loss(self.head(state)(features), batch["y"])
         risks = masked_mean(losses, batch["mask"], axis=0)
         log_weights = jax.nn.log_softmax(
@@ -49,7 +56,25 @@ def groupdro(
     config: GroupDroConfig | None = None,
     **shared: Unpack[Shared],
 ) -> Algorithm:
-    """Leans towards the domains that do worst. The arguments are those of `idag_jax.idag`."""
+    """Builds GroupDRO, which gives more weight to the domains with the highest loss.
+
+    With R the domains' mean losses, each step sets `q ← q · exp(ηR)`, normalises q, and
+    minimises `q · R`.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: A `GroupDroConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.GroupDroConfig(step_size=0.1)
+        >>> algorithm = idag_jax.groupdro(backbone, task=task, config=config)
+    """
     return _GroupDro.build(backbone, task=task, config=config or GroupDroConfig(), **shared)
 
 

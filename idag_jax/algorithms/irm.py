@@ -17,14 +17,23 @@ from idag_jax.core.tasks import Task
 
 @dataclass(frozen=True, kw_only=True)
 class IrmConfig(Annealed):
-    """IRM's settings."""
+    """Holds the settings of `irm`. It also has the fields of `ErmConfig`.
+
+    Attributes:
+        penalty_weight: λ, the weight of the invariance penalty.
+        anneal_steps: The step at which the weight jumps from 1 to λ and Adam restarts.
+
+    Example:
+        >>> idag_jax.IrmConfig(penalty_weight=1000.0).penalty_weight
+        1000.0
+    """
 
     penalty_weight: float = 100.0
 
 
 class _Irm(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
-        """The mean over domains of ``(∂Rᵉ(w·Φ)/∂w)²`` at w = 1.
+        """Penalises the mean over domains of ``(∂Rᵉ(w·Φ)/∂w)²`` at w = 1.
 
         One factor comes from each half of the batch, which makes the product unbiased.
         """
@@ -41,7 +50,25 @@ class _Irm(Method):
 def irm(
     backbone: Backbone, *, task: Task, config: IrmConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """Asks one classifier to suit every domain. The arguments are those of `idag_jax.idag`."""
+    """Builds IRMv1, which seeks features on which one classifier is best in every domain.
+
+    It adds `λ · meanₑ (∂Rᵉ(w · outputs)/∂w)²` at w = 1 to ERM's loss, where Rᵉ is the mean loss
+    in domain e. A batch needs at least 2 rows.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: An `IrmConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.IrmConfig(anneal_steps=100)
+        >>> algorithm = idag_jax.irm(backbone, task=task, config=config)
+    """
     return _Irm.build(backbone, task=task, config=config or IrmConfig(), **shared)
 
 

@@ -18,10 +18,17 @@ from idag_jax.core.tasks import Task
 
 @dataclass(frozen=True, kw_only=True)
 class MtlConfig(ErmConfig):
-    """MTL's settings."""
+    """Holds the settings of `mtl`. It also has the fields of `ErmConfig`.
+
+    Attributes:
+        embedding_rate: The share of the latest batch in a domain's moving mean, from 0 to 1.
+
+    Example:
+        >>> idag_jax.MtlConfig(embedding_rate=0.5).embedding_rate
+        0.5
+    """
 
     embedding_rate: float = 0.99
-    """The share of the latest batch in a domain's moving mean."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -30,7 +37,7 @@ class MtlConfig(ErmConfig):
 
 
 def _given(state: State, embeddings: Array) -> Head:
-    """The classifier sees each example's features beside its domain's embedding."""
+    """Returns a head that sees each example's features beside its domain's embedding."""
     return lambda features: state.params["classifier"](
         jnp.concatenate([features, jnp.broadcast_to(embeddings, features.shape)], axis=-1)
     )
@@ -42,7 +49,7 @@ class _Mtl(Method):
         return params, {"embeddings": jnp.zeros_like(features[0])}
 
     def head(self, state: State) -> Head:
-        """A row alone says nothing of its domain, so it gets the training domains' mean."""
+        """Predicts with the training domains' mean embedding, as a row's domain is unknown."""
         return _given(state, state.extra["embeddings"].mean(0))
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
@@ -55,7 +62,25 @@ class _Mtl(Method):
 def mtl(
     backbone: Backbone, *, task: Task, config: MtlConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """Also sees each domain's mean feature. The arguments are those of `idag_jax.idag`."""
+    """Builds marginal transfer learning, whose head also sees the domain's mean feature.
+
+    It trains `w([φ(x), μₑ])`, where μₑ is a moving mean of the features in domain e. To predict,
+    it uses the mean of μₑ over the training domains.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: An `MtlConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.MtlConfig(embedding_rate=0.5)
+        >>> algorithm = idag_jax.mtl(backbone, task=task, config=config)
+    """
     return _Mtl.build(backbone, task=task, config=config or MtlConfig(), **shared)
 
 

@@ -17,7 +17,16 @@ from idag_jax.core.tasks import Task
 
 @dataclass(frozen=True, kw_only=True)
 class VrexConfig(Annealed):
-    """V-REx's settings."""
+    """Holds the settings of `vrex`. It also has the fields of `ErmConfig`.
+
+    Attributes:
+        penalty_weight: λ, the weight of the variance.
+        anneal_steps: The step at which the weight jumps from 1 to λ and Adam restarts.
+
+    Example:
+        >>> idag_jax.VrexConfig(penalty_weight=100.0).penalty_weight
+        100.0
+    """
 
     penalty_weight: float = 10.0
 
@@ -33,7 +42,24 @@ class _Vrex(Method):
 def vrex(
     backbone: Backbone, *, task: Task, config: VrexConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """Penalises the variance of the domains' risks. The arguments are those of `idag_jax.idag`."""
+    """Builds V-REx, which penalises the variance of the domains' losses.
+
+    It adds `λ · Varₑ(Rᵉ)` to ERM's loss, where Rᵉ is the mean loss in domain e.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: A `VrexConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.VrexConfig(anneal_steps=100)
+        >>> algorithm = idag_jax.vrex(backbone, task=task, config=config)
+    """
     return _Vrex.build(backbone, task=task, config=config or VrexConfig(), **shared)
 
 

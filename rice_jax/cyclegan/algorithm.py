@@ -19,7 +19,25 @@ _DOMAINS = (0, 1)
 
 @dataclass(frozen=True, kw_only=True)
 class CycleGanConfig:
-    """The defaults are the paper's, for 256×256 images. `small` is for a CPU."""
+    """Holds the settings of `cyclegan`. The defaults are the paper's, for 256×256 images.
+
+    Attributes:
+        width: The number of channels in a generator's first layer.
+        blocks: The number of residual blocks in a generator.
+        halvings: How many times a generator halves the image.
+        outer_kernel: The size of a generator's first and last kernels. It must be odd.
+        discriminator_width: The number of channels in a discriminator's first layer.
+        discriminator_halvings: How many times a discriminator halves the image.
+        pool_size: How many past fakes are kept to show to each discriminator.
+        learning_rate: Adam's rate at the start.
+        cycle_weight: The weight of the ℓ1 error after translating there and back.
+        identity_weight: The weight of the ℓ1 change to an image already in the target domain.
+        decay_steps: The rate is constant for half of these steps, then falls linearly to 0.
+
+    Example:
+        >>> rice_jax.cyclegan.CycleGanConfig.small(decay_steps=500).width
+        8
+    """
 
     width: int = 64
     blocks: int = 9
@@ -33,7 +51,6 @@ class CycleGanConfig:
     cycle_weight: float = 10.0
     identity_weight: float = 5.0
     decay_steps: int = 200_000
-    """The rate is constant for the first half of these, and then falls in a line to 0."""
 
     def __post_init__(self) -> None:
         check_fields(self, ("width", "discriminator_width", "decay_steps"))
@@ -42,7 +59,7 @@ class CycleGanConfig:
 
     @classmethod
     def small(cls, **changes: Any) -> "CycleGanConfig":
-        """For images of up to about 64×64."""
+        """Returns settings for a CPU and images of up to about 64×64, with any `changes`."""
         generator: Any = {"width": 8, "blocks": 2, "halvings": 1, "outer_kernel": 3}
         discriminator = {"discriminator_width": 16, "discriminator_halvings": 2}
         training = {"learning_rate": 2e-3, "decay_steps": 2000}
@@ -58,10 +75,21 @@ def _absolute(left: Array, right: Array) -> Scalar:
 
 
 def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
-    """Learns to translate between the two domains of `batch["x"]`, [batch, 2, height, width, c].
+    """Builds a CycleGAN, which learns to translate images between two domains without labels.
 
-    Values are from 0 to 1, and no labels are needed. `predict(state, x)` gives [rows, 2, ...]:
-    each image in the look of domain 0 and of domain 1. Under `jit`, the one not used costs nothing.
+    The generators G and F minimise a least-squares adversarial loss, plus
+    `cycle_weight · ‖F(G(x)) − x‖₁ + identity_weight · ‖F(x) − x‖₁`, in both directions.
+
+    Args:
+        config: A `CycleGanConfig`, or None for the defaults.
+
+    Returns:
+        An `Algorithm`. Its batches hold `x`, [batch, 2, height, width, channels], from 0 to 1.
+        `predict(state, x)` gives [rows, 2, height, width, channels]: each image in the style of
+        domain 0 and of domain 1. Under `jit`, a style that is not used costs nothing.
+
+    Example:
+        >>> algorithm = rice_jax.cyclegan.cyclegan(rice_jax.cyclegan.CycleGanConfig.small())
     """
     config = config or CycleGanConfig()
     generator: Any = Generator(config.width, config.blocks, config.halvings, config.outer_kernel)
@@ -92,7 +120,7 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
         )
 
     def loss(params: Any, state: State, real: list[Array]) -> tuple[Scalar, tuple[Any, Metrics]]:
-        """Both players' losses as one sum, in which neither reaches the other's parameters."""
+        """Sums both players' losses, so that neither reaches the other's parameters."""
         keys = jax.random.split(jax.random.fold_in(state.key, state.step))
         terms = dict.fromkeys(("adversarial", "cycle", "identity", "discriminator"), jnp.zeros(()))
         pools = []

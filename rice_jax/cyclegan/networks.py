@@ -12,7 +12,7 @@ _convolution = functools.partial(convolution, kernel_init=nn.initializers.normal
 
 
 def _mirrored(x: Images, width: int, size: int, stride: int = 1, use_bias: bool = False) -> Images:
-    """A convolution behind a mirrored border, since a black one would show in the picture."""
+    """Convolves with a mirrored border, since a black one would show in the picture."""
     x = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)], "reflect")
     return _convolution(width, size, stride, use_bias=use_bias)(x)
 

@@ -8,14 +8,18 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 
 class Pool(NamedTuple):
-    """Only the first so many `images` are `filled`."""
+    """Holds past fakes. Only the first `filled` of `images` are in use."""
 
     images: Float[Array, "size *image"]
     filled: Int[Array, ""]
 
 
 def exchange(pool: Pool, fakes: Array, key: PRNGKeyArray) -> tuple[Pool, Array]:
-    """Each fake fills a free place and is shown. In a full pool, half swap with an older one."""
+    """Adds fakes to the pool, and returns it with the images to show to the discriminator.
+
+    While there is room, each fake is stored and shown. Once the pool is full, half of the fakes
+    swap places with an older one, which is shown instead.
+    """
     size = len(pool.images)
     if not size:
         return pool, fakes

@@ -18,7 +18,7 @@ def contrastive_loss(
     members: Members,
     temperature: ScalarLike,
 ) -> Scalar:
-    """The ν loss given a bank for each domain, and the μ loss given one that all share."""
+    """Computes the ν loss from a bank for each domain, or the μ loss from one shared bank."""
     bank = jnp.broadcast_to(bank, (features.shape[1], *bank.shape[1:]))
     present = jax.lax.collapse(members.any(-1), 0, 2)
     rows = jax.lax.collapse(features, 0, 2)

@@ -1,4 +1,4 @@
-"""`idag-drift`: what marks an effect of the label is that its prototypes move between domains.
+"""`idag-drift`, which finds the label's effects by how their prototypes move between domains.
 
 The network trains as under ERM. Drifting directions are removed from vector inputs before training,
 since strong effects would keep it from ever learning the causes, and from its features afterwards,
@@ -36,12 +36,21 @@ _MOST_NAMED = 10
 
 @dataclass(frozen=True, kw_only=True)
 class DriftConfig(ErmConfig):
-    """`idag-drift`'s settings."""
+    """Holds the settings of `idag_drift`. It also has the fields of `ErmConfig`.
+
+    Attributes:
+        noise_margin: How many standard deviations beyond sampling noise a direction must drift.
+        least_ratio: Drift that does not merely rescale the contrast between classes is removed
+            only if that contrast has this many times the drift's energy.
+        regression_bins: How many quantile bins of a regression target stand in for classes.
+
+    Example:
+        >>> idag_jax.DriftConfig(noise_margin=3.0).noise_margin
+        3.0
+    """
 
     noise_margin: float = 2.0
-    """How far, in the noise's own units, a direction must stand out beyond sampling noise."""
     least_ratio: float = 8.0
-    """Drift that is no rescaling is removed only if the classes' contrast has this × its energy."""
     regression_bins: int = 4
 
 
@@ -67,7 +76,7 @@ def _moments(values: Array, members: Array) -> ClassMoments:
 
 
 def _discriminant(moments: ClassMoments, stable: Floats, weights: Any) -> tuple[Floats, Floats]:
-    """Linear discriminant analysis. It has no way to trade hidden drift for training accuracy."""
+    """Fits a head by linear discriminant analysis, which cannot exploit hidden drift."""
     counts = moments.counts
     means = moments.totals.sum(0) / np.maximum(counts.sum(0), 1)[:, None] @ stable
     slopes = np.linalg.pinv(stable.T @ moments.within @ stable, 1e-8, hermitian=True) @ means.T
@@ -135,7 +144,7 @@ class _Drift(Method):
         return jax.tree.map(lambda new, old: np.asarray(new, old.dtype), (extra, variables), before)
 
     def refit(self, state: State, sums: Any) -> State:
-        """At step 0 the inputs' cleaning, and later the head. The algebra runs on the host.
+        """Fits the inputs' cleaning at step 0, and the head later. It runs on the host.
 
         To `jit` it over several devices, give `out_shardings`: a callback fills only the first.
         """
@@ -156,22 +165,43 @@ class _Drift(Method):
 def idag_drift(
     backbone: Backbone, *, task: Task, config: DriftConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """Predicts without the label's effects. The arguments are those of `idag_jax.idag`.
+    """Builds a model that ignores the directions in which class means move between domains.
 
-    It needs `summarize` and `refit` before the first step and before predicting, as `fit` does.
-    Where it finds nothing to remove, it is exactly ERM.
+    Such drift marks an effect of the label rather than a cause. The network trains as under ERM;
+    drifting directions are removed from vector inputs before training, and from the features
+    afterwards. Where it finds nothing to remove, it is exactly ERM.
+
+    It needs `summarize` and `refit` before the first step and before predicting. `fit` calls them.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: A `DriftConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.DriftConfig(noise_margin=3.0)
+        >>> algorithm = idag_jax.idag_drift(backbone, task=task, config=config)
     """
     return _Drift.build(backbone, task=task, config=config or DriftConfig(), **shared)
 
 
 def uncorrected(state: State) -> State:
-    """The state with its trained head. Select by this: the shortcut would win any validation."""
+    """Returns the state with its trained head in place of the refitted one.
+
+    Select checkpoints with this state. Validation data holds the shortcut too, so it would favour
+    the checkpoints at which the correction failed.
+    """
     count = jnp.zeros_like(state.extra["feature_directions"])
     return state.replace(extra=state.extra | {"feature_directions": count})
 
 
 def _report(state: State, columns: list[str]) -> dict[str, Any]:
-    """How many directions were removed and, for a table, the columns that are most in them."""
+    """Counts the removed directions and, for a table, names the columns most involved."""
     inputs, features = (int(state.extra[f"{part}_directions"]) for part in ("input", "feature"))
     named = []
     if columns and inputs:

@@ -18,7 +18,7 @@ _LARGEST_NOISE_SHARE = 0.8
 
 
 class ClassMoments(NamedTuple):
-    """Sums over examples, which add up across batches and hosts."""
+    """Holds sums over examples, which add up across batches and hosts."""
 
     counts: Floats
     """[domain, class]"""
@@ -39,7 +39,7 @@ class ClassMoments(NamedTuple):
 
 
 class Cleaning(NamedTuple):
-    """``(x − centre) @ matrix`` is x without the drifting directions, and whitened.
+    """Removes the drifting directions from x and whitens it, as ``(x − centre) @ matrix``.
 
     Unwhitened, the causes that remain can be too faint for a network to learn from.
     """
@@ -55,7 +55,7 @@ def no_cleaning(width: int) -> Cleaning:
 
 
 class Drift(NamedTuple):
-    """What to do about it."""
+    """Holds the number of drifting directions, and the maps that remove them."""
 
     directions: int
     cleaning: Cleaning
@@ -65,7 +65,7 @@ class Drift(NamedTuple):
 
 
 def _trust(moves: Floats, freedom: int, variances: Floats) -> Floats:
-    """The share of each coordinate's movement that is real, by empirical Bayes.
+    """Estimates the share of each coordinate's movement that is real, by empirical Bayes.
 
     The prior lets real movement grow as a power of the coordinate's variance. In a network's
     features it lies in the few large ones, and the hundreds of small ones would only add noise.
@@ -81,14 +81,17 @@ def _trust(moves: Floats, freedom: int, variances: Floats) -> Floats:
 def _above_noise(
     moves: Floats, freedom: int, trust: Floats, margin: float
 ) -> tuple[Floats, Floats]:
-    """The singular values, and right vectors, beyond the largest that noise alone would give."""
+    """Returns the singular values and right vectors that are too large to be noise."""
     _, sizes, directions = np.linalg.svd(moves, full_matrices=False)
     real = sizes > np.sqrt(trust.sum()) + (np.sqrt(freedom) + margin) * np.sqrt(trust.max())
     return sizes[real], directions[real].T
 
 
 def _two_way(means: Floats, counts: Floats) -> tuple[Floats, Floats, int]:
-    """Fits mean = domain's shift + class's contrast. Gives the contrasts, the rest, its freedom."""
+    """Fits mean = domain's shift + class's contrast.
+
+    Returns the contrasts, the residuals, and the residuals' degrees of freedom.
+    """
     domains, classes = counts.shape
     design = np.hstack([np.eye(domains).repeat(classes, 0), np.tile(np.eye(classes), (domains, 1))])
     weights = np.sqrt(counts).reshape(-1, 1)
@@ -100,7 +103,7 @@ def _two_way(means: Floats, counts: Floats) -> tuple[Floats, Floats, int]:
 
 
 def _is_an_effect(moves: Floats, contrasts: Floats, counts: Floats, least_ratio: float) -> bool:
-    """Within the drifting directions: does the drift look like a shortcut whose strength varies?
+    """Tests whether the drift looks like a shortcut whose strength varies between domains.
 
     It does if each domain just rescales the classes' contrast there, or if that contrast dwarfs the
     drift, so that a model would lean on it. A change of style is seldom either.
@@ -112,6 +115,7 @@ def _is_an_effect(moves: Floats, contrasts: Floats, counts: Floats, least_ratio:
 
 
 def find_drift(moments: ClassMoments, margin: float, least_ratio: float) -> Drift:
+    """Finds the directions in which the class means move by more than sampling noise."""
     counts, width = moments.counts, len(moments.products)
     nothing = Drift(0, no_cleaning(width), np.zeros((width, counts.shape[1])))
     if not np.isfinite(moments.products).all():

@@ -34,7 +34,40 @@ Mask = Float[Array, " features"]
 
 @dataclass(frozen=True, kw_only=True)
 class IdagConfig(Config):
-    """iDAG's settings. The defaults are the paper's, and its authors' code's where it is silent."""
+    """Holds the settings of `idag` and `idag_features`.
+
+    The defaults are the paper's or, where it is silent, those of its authors' code. Line numbers
+    refer to the paper's Algorithm 1.
+
+    Attributes:
+        supervised_weight: The weight of the task's loss.
+        reconstruction_weight: The weight of the loss that rebuilds prototypes through the graph.
+        sparsity_weight: The weight of the graph's ℓ1 norm.
+        in_domain_weight: The weight of the contrastive loss within each domain.
+        cross_domain_weight: The weight of the contrastive loss across domains.
+        prototype_momentum: The share of a prototype that each example leaves in place, below 1.
+        temperature: Divides the similarities in both contrastive losses.
+        penalty_growth: Multiplies the acyclicity penalty when h has not fallen enough.
+        required_progress: The share of its last value to which h must fall.
+        max_penalty: The ceiling of the acyclicity penalty.
+        outer_every: The number of steps between updates of the multiplier and the penalty.
+        warmup_steps: Until this step, the loss has only the supervised and in-domain terms.
+        bottleneck: The width of the layers after the backbone. 0 is none. None is 512 behind a
+            wider backbone, and otherwise none.
+        reconstruction: "norm" is line 14's sum of ℓ2 norms over the prototypes. "cosine" is the
+            authors' mean cosine distance.
+        prototype_mask: What masks the second classifier's input. "parents" is the label's row of
+            A (line 14). "ancestors" is its row of exp(A∘A), as in the authors' code.
+        label_code: How the label enters the graph. "class-mean" is each feature's standardised
+            class mean. The authors' "index" makes results depend on the order of the classes.
+        constrained: False leaves out the acyclicity terms, for an ablation.
+        detach_mask: If True, the batch's losses send no gradient to the graph.
+        regression_bins: How many quantile bins of a regression target stand in for classes.
+
+    Example:
+        >>> idag_jax.IdagConfig(sparsity_weight=0.01, warmup_steps=0).sparsity_weight
+        0.01
+    """
 
     reconstruction_weight: float = 1.0
     sparsity_weight: float = 1e-3
@@ -48,22 +81,14 @@ class IdagConfig(Config):
     max_penalty: float = 1e6
     outer_every: int = 100
     warmup_steps: int = 200
-    """Until then the loss is the supervised and the in-domain term alone."""
 
     bottleneck: int | None = None
-    """Its width. 0 is none; None is 512 behind a wider backbone, and otherwise none."""
     reconstruction: Literal["norm", "cosine"] = "norm"
-    """Line 14's sum of ℓ2 norms over the prototypes, or the authors' mean cosine distance."""
     prototype_mask: Literal["parents", "ancestors"] = "parents"
-    """The second classifier sees the label's row of A (line 14) or of exp(A∘A) (the authors)."""
     label_code: Literal["class-mean", "index"] = "class-mean"
-    """The authors' "index" makes results depend on the order of the classes."""
     constrained: bool = True
-    """False leaves out the acyclicity terms, for an ablation."""
     detach_mask: bool = True
-    """Whether the batch's losses leave the graph alone."""
     regression_bins: int = 4
-    """How many quantile bins of a regression target stand in for classes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,7 +100,7 @@ class IdagConfig(Config):
 
 
 class IdagMethod(Method):
-    """What follows the features in Algorithm 1."""
+    """Implements the part of Algorithm 1 that comes after the features."""
 
     config: IdagConfig
 
@@ -104,7 +129,7 @@ class IdagMethod(Method):
     def contrast(
         self, state: State, features: Features, mask: Mask, batch: Batch
     ) -> tuple[Metrics, Prototypes]:
-        """Lines 5-12 and 17-18: both contrastive losses, against the updated prototypes."""
+        """Updates the prototypes and computes both contrastive losses (lines 5-12, 17-18)."""
         raw, masked = normalize(features), normalize(features * mask)
         members = class_members(self.task, batch, self.classes, features.dtype)
         momentum, temperature = state.hyper["prototype_momentum"], state.hyper["temperature"]
@@ -120,7 +145,7 @@ class IdagMethod(Method):
         return jnp.where(state.step >= self.config.warmup_steps, loss, 0)
 
     def reconstruction(self, params: Any, bank: Array, ancestors: Mask) -> Scalar:
-        """Lines 13-14: each prototype from its other elements and its label, and the reverse."""
+        """Scores how well the graph rebuilds each prototype and its label (lines 13-14)."""
         A, seen = params["graph"].matrix, is_seen(bank)
         classes = jnp.arange(self.classes)
         label = classes[:, None] if self.config.label_code == "index" else class_mean_code(bank)
@@ -165,7 +190,7 @@ class IdagMethod(Method):
         return params | {"graph": dag.project(params["graph"])}
 
     def outer(self, state: State) -> State:
-        """Lines 22-27. It waits for the warm-up, during which the graph is not trained."""
+        """Updates the Lagrangian (lines 22-27), once the warm-up is over."""
         hyper, before = state.hyper, state.extra["lagrangian"]
         schedule = dag.Schedule(
             hyper["penalty_growth"], hyper["required_progress"], hyper["max_penalty"]
@@ -192,7 +217,11 @@ def idag(
     axis_name: str | None = None,
     extra_losses: Sequence[ExtraLoss] = (),
 ) -> Algorithm:
-    """iDAG on the features of any Flax module.
+    """Builds iDAG, which learns a DAG on the features and predicts from the label's ancestors.
+
+    The head sees `φ(x) ∘ m`, where m is the label's row of `exp(A∘A)`: it is zero for a feature
+    that is no ancestor of the label. The loss is a weighted sum of the task's loss, the prototypes'
+    reconstruction through A, `‖A‖₁` and two contrastive losses, subject to `h(A) = 0`.
 
     Args:
         backbone: Maps [rows, ...] to features. It is passed `train`, `training`, `is_training` or
@@ -204,6 +233,16 @@ def idag(
             `optax.inject_hyperparams` join `state.hyper`.
         axis_name: The mapped axis, when `step` runs under `pmap` or `shard_map`.
         extra_losses: Terms to add, such as `rice_jax.rice_loss(...)`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`. Its batches hold `x`, [batch, domain, ...], and `y`,
+        [batch, domain].
+
+    Example:
+        >>> algorithm = idag_jax.idag(idag_jax.backbones.MLP((8,)), task=idag_jax.Classification(2))
+        >>> state = algorithm.init(jax.random.key(0), batch)
+        >>> state.params["graph"].matrix.shape  # Eight features and the label.
+        (9, 9)
     """
     return IdagMethod.build(
         backbone,

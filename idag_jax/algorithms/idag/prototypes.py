@@ -16,7 +16,7 @@ Members = Float[Array, "batch domain classes"]
 
 
 class Prototypes(NamedTuple):
-    """Unit vectors, or zero for a class not yet seen."""
+    """Holds a unit vector for each class, or zero for a class not yet seen."""
 
     in_domain: Float[Array, "domain classes features"]
     """The paper's ν, of the raw features."""
@@ -48,7 +48,9 @@ def update_prototypes(
     members: Members,
     momentum: ScalarLike,
 ) -> Prototypes:
-    """``p ← normalize(γⁿ p + (1 − γⁿ) m)``, where m is the mean of the class's n unit features.
+    """Moves each prototype toward the mean m of its class's n unit features in the batch.
+
+    Computes ``p ← normalize(γⁿ p + (1 − γⁿ) m)``.
 
     A prototype moves as far as n of the paper's per-example updates would move it, but the order of
     the examples does not matter. An absent class is untouched, and no gradient flows through.
@@ -65,7 +67,7 @@ def update_prototypes(
 def class_mean_code(
     in_domain: Float[Array, "domain classes features"],
 ) -> Float[Array, "classes features"]:
-    """The label's value as each feature sees it: that feature's class mean, standardised.
+    """Encodes the label, for each feature, as that feature's standardised class mean.
 
     One edge weight can then say "this feature is a function of the label" for any number of
     classes, in any order. With two classes the code is ±1.
@@ -81,7 +83,7 @@ def class_mean_code(
 def _rank_bins(
     y: Float[Array, "batch domain"], mask: Bool[Array, "batch domain"], bins: int
 ) -> Int[Array, "batch domain"]:
-    """Stand-in classes for a regression target: its quantile bin within the batch."""
+    """Assigns each regression target to its quantile bin within the batch."""
     ordered = jnp.sort(jnp.where(mask, y, jnp.inf).ravel())
     return jnp.searchsorted(ordered, y) * bins // jnp.maximum(mask.sum(), 1)
 

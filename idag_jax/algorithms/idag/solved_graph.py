@@ -26,13 +26,13 @@ _FIRST_PENALTY = 1e4  # Any lower, and a solve forgets which way the last one's 
 
 
 def _polar(with_label: Any) -> tuple[Any, Any]:
-    """Each feature's covariance with the label, as a length and a direction."""
+    """Splits each feature's covariance with the label into a length and a direction."""
     strength = (with_label**2).sum(1) ** 0.5
     return strength, with_label / strength.clip(min=1e-12)[:, None]
 
 
 def _least_squares(A: Matrix, covariance: Matrix, with_label: Float[Array, "features k"]) -> Scalar:
-    """Eq. 30 for standardised features and a whitened label, which may be a vector.
+    """Computes Eq. 30 for standardised features and a whitened label, which may be a vector.
 
     Each feature meets the label along the direction in which the two covary. For two classes or a
     number that is the usual score, and for more classes it does not depend on their order.
@@ -46,7 +46,7 @@ def _least_squares(A: Matrix, covariance: Matrix, with_label: Float[Array, "feat
 
 
 def _label_as_sink(covariance: Any, with_label: Any) -> Any:
-    """As in Algorithm 1, every feature starts as a parent: with its ridge regression weight."""
+    """Builds the first graph: each feature is a parent of the label, with its ridge weight."""
     strength, direction = _polar(with_label)
     A = np.zeros((len(strength) + 1,) * 2)
     A[-1, :-1] = np.linalg.solve(
@@ -56,7 +56,11 @@ def _label_as_sink(covariance: Any, with_label: Any) -> Any:
 
 
 def _standardised(products: Any, width: int) -> tuple[Any, Any, Any]:
-    """From the summed products of (features, label, 1): the score's data, and who varies at all."""
+    """Turns the summed products of (features, label, 1) into the inputs of the score.
+
+    Returns the features' correlations, their covariance with the whitened label, and a mask of the
+    features that vary.
+    """
     moments = np.asarray(products, np.float64) / products[-1, -1]
     covariance = moments[:-1, :-1] - np.outer(moments[-1, :-1], moments[-1, :-1])
     variances = np.diag(covariance)[:width]
@@ -108,7 +112,7 @@ class _SolvedGraph(IdagMethod):
         return jnp.einsum("bdf,bdg->fg", rows, rows, precision="highest")
 
     def refit(self, state: State, sums: Any) -> State:
-        """Runs SciPy's solver, from the last graph, so it cannot be traced."""
+        """Solves for the graph, starting from the last one. It uses SciPy and cannot be traced."""
         old, step = state.extra, int(state.step)
         covariance, with_label, alive = _standardised(sums, len(old["mask"]))
         if not step or step < self.config.warmup_steps or not alive.any():
@@ -144,9 +148,26 @@ class _SolvedGraph(IdagMethod):
 def idag_features(
     backbone: Backbone, *, task: Task, config: IdagConfig | None = None, **shared: Unpack[Shared]
 ) -> Algorithm:
-    """iDAG whose graph is solved every `config.outer_every` steps: in the paper, an epoch.
+    """Builds the variant of iDAG that solves for its graph on all training features.
 
-    The arguments are those of `idag_jax.idag`. It needs `summarize` and `refit`, as in `fit`.
+    Every `config.outer_every` steps (in the paper, an epoch) it minimises `‖V − V Aᵀ‖² + λ‖A‖₁`
+    subject to `h(A) = 0`, where each row of V holds an example's features and label.
+
+    It needs `summarize` and `refit`. `fit` calls them.
+
+    Args:
+        backbone: A Flax module from [rows, ...] to [rows, features].
+        task: `Classification(n)` or `Regression()`.
+        config: An `IdagConfig`, or None for the defaults.
+        **shared: The other keywords of `idag_jax.idag`, such as `optimizer`.
+
+    Returns:
+        An `Algorithm`, to pass to `fit`.
+
+    Example:
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> config = idag_jax.IdagConfig(outer_every=500)
+        >>> algorithm = idag_jax.idag_features(backbone, task=task, config=config)
     """
     config = config or IdagConfig()
     if idle := [name for name in SPEC.unread if getattr(config, name) != getattr(IdagConfig, name)]:
