@@ -21,7 +21,23 @@ LABEL_SETTINGS = {
 
 
 def cause_label_effect(setting: str, rows: int, rng: np.random.Generator) -> Sample:
-    """iDAG's Eq. 17-19, with columns z_y, z_s and y, and `rows` from each domain."""
+    """Simulates a label with one cause and one effect, in three domains (iDAG Eq. 17-19).
+
+    Draws `z_y = σ_x·ε₁`, `y = ξ_y·z_y + ε₂` and `z_s = ξ_s·y + σ_s·ε₃`, with standard normal ε.
+
+    Args:
+        setting: "equal noise", "quiet child" or "weak link", which set the ξ and σ of each domain.
+        rows: The number of rows from each domain.
+        rng: The source of randomness.
+
+    Returns:
+        A [3·rows, 3] array with columns z_y, z_s and y, and each row's domain, [3·rows].
+
+    Example:
+        >>> X, domains = cause_label_effect("weak link", 100, np.random.default_rng(0))
+        >>> X.shape, domains.shape
+        ((300, 3), (300,))
+    """
     link, *by_domain = LABEL_SETTINGS[setting]
     spread, slope, noise = (np.repeat(values, rows) for values in by_domain)
     cause = spread * rng.standard_normal(len(spread))
@@ -33,7 +49,20 @@ def cause_label_effect(setting: str, rows: int, rng: np.random.Generator) -> Sam
 def random_dag(
     kind: Literal["random", "scale-free"], nodes: int, rng: np.random.Generator
 ) -> Floats:
-    """About two edges to a node, with weights of ±0.5 to ±2, in a shuffled order."""
+    """Draws a DAG with about two edges for each node, and weights of ±0.5 to ±2.
+
+    Args:
+        kind: "random" draws edges uniformly. "scale-free" favours well connected causes.
+        nodes: The number of nodes. Their order is shuffled.
+        rng: The source of randomness.
+
+    Returns:
+        A [nodes, nodes] matrix whose entry [i, j] is the effect of node j on node i.
+
+    Example:
+        >>> idag_jax.dag.is_acyclic(random_dag("random", 10, np.random.default_rng(0)))
+        True
+    """
     edges = np.zeros((nodes, nodes), bool)
     if kind == "random":
         pairs = np.column_stack(np.tril_indices(nodes, -1))
@@ -55,7 +84,26 @@ def sample(A: Floats, noise: Floats) -> Floats:
 
 
 def shifted_domains(A: Floats, target: int, rows: int, rng: np.random.Generator) -> Sample:
-    """Three domains. In the later two, half of the other nodes get another mean and noise level."""
+    """Samples a linear DAG in three domains, between which the target's mechanism stays the same.
+
+    Each row solves `v = Av + noise`. In the second and third domains, about half of the other
+    nodes get another mean and noise level.
+
+    Args:
+        A: [n, n], where `A[i, j]` is the effect of node j on node i.
+        target: The node that is never shifted.
+        rows: The number of rows from each domain.
+        rng: The source of randomness.
+
+    Returns:
+        A [3·rows, n] array, and each row's domain, [3·rows].
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> X, domains = shifted_domains(random_dag("random", 10, rng), 0, 100, rng)
+        >>> X.shape
+        (300, 10)
+    """
     parts = [sample(A, rng.standard_normal((rows, len(A))))]
     for _ in range(2):
         moved = (rng.random(len(A)) < 0.5) & (np.arange(len(A)) != target)
@@ -76,10 +124,25 @@ def flipping_effects(
     effects: int = 5,
     jitter: float = 0.0,
 ) -> tuple[Floats, NDArray[np.integer], float]:
-    """Vectors that mix a label's causes with its effects, which each domain scales by its strength.
+    """Simulates vectors that mix a label's causes with effects whose strength varies by domain.
 
-    Gives x as [rows, domain, features], y as [rows, domain], and the best accuracy that the causes
-    allow. `jitter` also moves each class's effect at random from domain to domain.
+    Args:
+        strengths: For each domain, the factor on the effects. A negative one reverses them.
+        rows: The number of rows from each domain.
+        rng: The source of randomness.
+        classes: The number of classes.
+        causes: The number of dimensions that cause the label.
+        effects: The number of dimensions that the label causes.
+        jitter: How far each class's effect also moves at random from domain to domain.
+
+    Returns:
+        x, [rows, domain, causes + effects]; y, [rows, domain]; and the best accuracy that the
+        causes allow.
+
+    Example:
+        >>> x, y, best = flipping_effects([2.0, 1.0, -1.0], 100, np.random.default_rng(0))
+        >>> x.shape, y.shape
+        ((100, 3, 10), (100, 3))
     """
     shape = (rows, len(strengths))
     cause = rng.standard_normal((*shape, causes))

@@ -20,22 +20,35 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Examples:
-    """One domain's examples, or some of them."""
+    """Holds the inputs and labels of one domain, or of a part of it.
+
+    Attributes:
+        x: The inputs, [rows, ...]: an array, image files or a table's rows. Pixels may be uint8,
+            and then reach the model divided by 255.
+        y: The labels, [rows]: positions in the list of classes, or numbers to regress on.
+        views: Inputs paired with `x` row by row, each under the name of the domain whose style it
+            has.
+        twins: Domains with the same value show the same objects row by row, and are split alike.
+        view_masks: For a view that only some examples have, [rows] booleans that say which. The
+            view's other rows are never trained on.
+
+    Example:
+        >>> examples = idag_data.Examples(np.zeros((8, 5)), np.arange(8) % 2)
+        >>> len(examples), examples.take(slice(3)).y.tolist()
+        (8, [0, 1, 0])
+    """
 
     x: Rows
-    """Pixels may be uint8, and then reach the model divided by 255."""
     y: NDArray[Any]
     views: Mapping[str, Rows] = field(default_factory=dict)
-    """Inputs paired with `x` row by row, each under the name of the domain whose look it has."""
     twins: str | None = None
-    """Domains with the same value show the same objects row by row, and are split alike."""
     view_masks: Mapping[str, NDArray[np.bool_]] = field(default_factory=dict)
-    """For a view that only some examples have, which do. The other rows are never trained on."""
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, rows: NDArray[np.integer] | slice) -> "Examples":
+        """Returns the examples at the given positions, with their views."""
         views = {name: view[rows] for name, view in self.views.items()}
         masks = {name: mask[rows] for name, mask in self.view_masks.items()}
         return Examples(self.x[rows], self.y[rows], views, self.twins, masks)
@@ -43,19 +56,28 @@ class Examples:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Named domains, whose labels index one shared list of classes."""
+    """Holds the examples of several named domains, which share one list of classes.
+
+    Attributes:
+        domains: Each domain's `Examples`, by name.
+        classes: The classes' names, which the labels index. Empty for regression.
+        notices: Sentences about anything that was left out or looked odd when loading.
+
+    Example:
+        >>> dataset = idag_data.load(patients, label="ill", domain="site")
+        >>> sorted(dataset.domains), dataset.classes
+        (['a', 'b', 'c'], ('0', '1'))
+    """
 
     domains: dict[str, Examples]
     classes: tuple[str, ...]
-    """Empty if the labels are numbers to regress on."""
     notices: tuple[str, ...] = ()
-    """What the source left out or found odd."""
 
 
 def by_domain(
     examples: Examples, domain: NDArray[np.integer], names: tuple[str, ...]
 ) -> dict[str, Examples]:
-    """Deals the rows out to `names`. A row whose domain is −1 goes nowhere."""
+    """Groups the examples by domain. A row whose domain is −1 is left out."""
     rows = {name: np.flatnonzero(domain == index) for index, name in enumerate(names)}
     domains = {name: examples.take(own) for name, own in rows.items() if len(own)}
     if not domains:
@@ -64,7 +86,7 @@ def by_domain(
 
 
 def without_views(domains: Mapping[str, Examples], look: str | None = None) -> dict[str, Examples]:
-    """Drops the views that have this look, or all of them."""
+    """Drops the views in the style of the domain `look`, or all views if it is None."""
 
     def kept(by_look: Mapping[str, Any]) -> dict[str, Any]:
         return {name: each for name, each in by_look.items() if look not in (name, None)}

@@ -153,7 +153,23 @@ class Encoding:
 
 
 def fit_encoding(inputs: Iterable[Any]) -> Encoding:
-    """`inputs` are the training split's, and no others."""
+    """Learns from the training inputs how to turn any inputs into arrays for a model.
+
+    A table's numbers and dates are standardised, and its categories become centred indicators.
+    Arrays are scaled to at most 1 in absolute value.
+
+    Args:
+        inputs: The `x` of each training domain. Leave out validation and test data.
+
+    Returns:
+        An `Encoding`. Call it on any `x`. Its `shape` is that of one encoded row.
+
+    Example:
+        >>> parts = idag_data.split(idag_data.load(patients, label="ill", domain="site"))
+        >>> encoding = idag_data.fit_encoding(each.x for each in parts.train.values())
+        >>> encoding.features, encoding(parts.validation["a"].x).shape[1:]
+        (['age', 'dose'], (2,))
+    """
     parts = list(inputs)
     if isinstance(parts[0], ImageFiles):
         return Encoding("images", (parts[0].size, parts[0].size, 3))

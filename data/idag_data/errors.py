@@ -8,7 +8,15 @@ _MOST_NAMES_SHOWN = 20
 
 
 class InputError(ValueError):
-    """Something wrong with what the user gave. The message says what, and needs no traceback."""
+    """Raised for a mistake in the user's data or options. The message says what to change.
+
+    Example:
+        >>> try:
+        ...     idag_data.load("absent.csv")
+        ... except idag_data.InputError as error:
+        ...     print(error)
+        There is no file or folder absent.csv.
+    """
 
 
 def listed(names: Iterable[object]) -> str:
@@ -18,12 +26,12 @@ def listed(names: Iterable[object]) -> str:
 
 
 def fold(name: str) -> str:
-    """One spelling for names that differ only in letter case, spaces or underscores."""
+    """Normalises a name, so that letter case, spaces and underscores do not matter."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
 
 def choose(name: str, options: Iterable[str], kind: str) -> str:
-    """The option that `name` means, however it is typed, or an error with the nearest ones."""
+    """Returns the option that `name` means, or raises an error that suggests the nearest."""
     options = list(options)
     if name in options:
         return name

@@ -34,7 +34,7 @@ def _fitting_rows(x: Rows) -> int:
 
 
 def input_batches(x: Rows, batch_size: int | None = None) -> Iterator[NDArray[np.float32]]:
-    """Every input once, in order and unaugmented. By default, large inputs come a few at a time."""
+    """Yields every input once, in order and unaugmented. Large inputs come a few at a time."""
     if not len(x):
         return
     batch_size = batch_size or _fitting_rows(x)
@@ -44,7 +44,20 @@ def input_batches(x: Rows, batch_size: int | None = None) -> Iterator[NDArray[np
 
 
 def evaluation_batches(examples: Examples, batch_size: int | None = None) -> Iterator[Batch]:
-    """`input_batches` with their labels, as [rows, ...] arrays. The last batch may be short."""
+    """Yields one domain's examples once, in order and unaugmented, for `idag_jax.evaluate`.
+
+    Args:
+        examples: The examples. A table's must be encoded first, with `fit_encoding`.
+        batch_size: The number of rows in a batch. By default up to 256, and fewer of large inputs.
+
+    Yields:
+        Batches with `x`, [rows, ...] in float32, and `y`, [rows]. The last may be short.
+
+    Example:
+        >>> examples = idag_data.Examples(np.zeros((8, 5)), np.arange(8) % 2)
+        >>> [each["x"].shape for each in idag_data.evaluation_batches(examples, 6)]
+        [(6, 5), (2, 5)]
+    """
     start = 0
     for x in input_batches(examples.x, batch_size):
         yield {"x": x, "y": examples.y[start : start + len(x)]}
@@ -52,7 +65,22 @@ def evaluation_batches(examples: Examples, batch_size: int | None = None) -> Ite
 
 
 def full_pass(domains: Mapping[str, Examples], multiple_of: int = 1) -> Iterator[Batch]:
-    """Every example once and unaugmented, as [batch, domain, ...] batches with a `mask`."""
+    """Yields the examples of all domains once, unaugmented, for `idag_jax.fit(full_pass=...)`.
+
+    Args:
+        domains: Each domain's `Examples`, such as `Split.train`.
+        multiple_of: The batch size is a multiple of this, such as the number of devices.
+
+    Yields:
+        Batches of one size, with `x`, [batch, domain, ...], and `y` and `mask`, [batch, domain].
+        The mask is False for padding.
+
+    Example:
+        >>> examples = idag_data.Examples(np.zeros((8, 5)), np.arange(8) % 2)
+        >>> (only,) = idag_data.full_pass({"a": examples, "b": examples.take(slice(3))})
+        >>> only["mask"].sum(0).tolist()
+        [8, 3]
+    """
     parts = list(domains.values())
     size = max(_fitting_rows(max(parts, key=len).x) // multiple_of, 1) * multiple_of
     for own in itertools.zip_longest(*(evaluation_batches(part, size) for part in parts)):

@@ -201,14 +201,29 @@ def training_batches(
     augmented: bool = True,
     share: tuple[int, int] = (0, 1),
 ) -> Stream:
-    """A function from a first step to an endless stream of [batch_size, domain, ...] batches.
+    """Builds an endless, seeded stream of training batches that can start at any step.
 
-    Every domain gives `batch_size` examples to every batch, and each of its examples once an epoch.
-    A batch depends on the seed and the step alone, so the stream starts anywhere at once. With
-    `views`, batches also carry the examples' `views` and `view_mask`. Image files are streamed from
-    disk and `augmented`, each example and its views alike; arrays are used as they are.
+    Each domain gives each of its examples once an epoch. A batch depends on the seed and the step
+    alone, so resuming skips no data and costs no time.
 
-    With ``share=(i, n)``, only the i-th of n equal parts of each batch is read: one process's.
+    Args:
+        domains: Each domain's `Examples`, such as `Split.train`. A table's must be encoded first.
+        batch_size: The number of examples from each domain in a batch.
+        seed: The seed of the order and the augmentation.
+        views: Whether batches also carry the examples' `views` and `view_mask`.
+        augmented: Whether to augment image files, each example and its views alike. Arrays are
+            never augmented.
+        share: `(i, n)` reads only the i-th of n equal parts of each batch, for one of n processes.
+
+    Returns:
+        A function from the first step to an iterator, to pass to `idag_jax.fit`. Its batches hold
+        `x`, [batch_size, domain, ...], and `y`, [batch_size, domain].
+
+    Example:
+        >>> examples = idag_data.Examples(np.zeros((8, 5), np.float32), np.arange(8) % 2)
+        >>> batches = idag_data.training_batches({"a": examples, "b": examples}, 4)
+        >>> next(iter(batches(0)))["x"].shape
+        (4, 2, 5)
     """
     parts, (index, count) = list(domains.values()), share
     if batch_size % count or not 0 <= index < count:

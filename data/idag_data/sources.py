@@ -1,4 +1,4 @@
-"""From what a user calls the data to a `Dataset`."""
+"""Loads a `Dataset` from a name, a path, a data frame or arrays."""
 
 import os
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any]
 
 
 def set_name(data: str, options: Options) -> str | None:
-    """The named set that `data` means, or None for a path or `tfds:NAME`.
+    """Returns the named set that `data` means, or None for a path or `tfds:NAME`.
 
     A folder that is called like a set is taken as a folder, unless there is a `data_dir`.
     """
@@ -85,7 +85,7 @@ def _in_memory(data: Any, options: Options, kinds: Mapping[str, Kind] | None) ->
 
 
 def read_source(data: Source, options: Options, kinds: Mapping[str, Kind] | None = None) -> Dataset:
-    """`kinds` is given when the data is for a trained model: its columns, or none for images."""
+    """Reads any source. For a trained model, `kinds` gives its columns (none for images)."""
     if not isinstance(data, str | os.PathLike):
         return _in_memory(data, options, kinds)
     data = os.fspath(data)
@@ -107,10 +107,23 @@ def read_source(data: Source, options: Options, kinds: Mapping[str, Kind] | None
 
 
 def load(data: Source, **options: Any) -> Dataset:
-    """Loads a named set, `tfds:NAME`, a folder of images, a table or an `.npz`.
+    """Loads labelled data and groups it by domain.
 
-    `data` may also be a pandas data frame, or a mapping of arrays `x`, `y` and `domain`.
-    The keywords are the fields of `idag_data.options.Options`.
+    Args:
+        data: The name of a built-in set, `tfds:NAME`, a folder of images, a table's file, an
+            `.npz`, a pandas data frame, or a mapping of arrays `x`, `y` and `domain`.
+        **options: The fields of `idag_data.options.Options`, such as `label` and `domain`.
+
+    Returns:
+        A `Dataset`.
+
+    Raises:
+        InputError: If the data cannot be read with these options.
+
+    Example:
+        >>> dataset = idag_data.load(patients, label="ill", domain="site")
+        >>> sum(len(examples) for examples in dataset.domains.values())
+        300
     """
     for key in ("positive", "ignore", "categorical", "missing"):
         if isinstance(options.get(key), str):

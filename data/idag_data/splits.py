@@ -13,13 +13,25 @@ from idag_data.errors import InputError, choose
 
 @dataclass(frozen=True)
 class Split:
-    """Each part maps a domain's name to its examples."""
+    """Holds the training, validation and test examples, each by the name of its domain.
+
+    Attributes:
+        train: The examples to train on.
+        validation: The examples held out of the training domains, to select a model.
+        test: The whole test domain, if there is one.
+
+    Example:
+        >>> parts = idag_data.split(idag_data.load(patients, label="ill", domain="site"))
+        >>> len(parts.map(lambda examples: examples.take(slice(10))).train["a"])
+        10
+    """
 
     train: dict[str, Examples]
     validation: dict[str, Examples]
     test: dict[str, Examples]
 
     def map(self, function: Callable[[Examples], Examples]) -> "Split":
+        """Returns a split with `function` applied to every domain of every part."""
         parts = (self.train, self.validation, self.test)
         return Split(*({name: function(each) for name, each in part.items()} for part in parts))
 
@@ -37,7 +49,7 @@ def held_out(name: str, examples: Examples, share: float, seed: int) -> NDArray[
 def roles(
     dataset: Dataset, test_domain: str | None, train_domains: Sequence[str]
 ) -> tuple[list[str], str | None]:
-    """The domains that train and the one that tests, spelled as in the data."""
+    """Returns the names of the training domains and the test domain, as the data spells them."""
     tested = None if test_domain is None else choose(test_domain, dataset.domains, "domain")
     asked = {choose(name, dataset.domains, "domain") for name in train_domains}
     if tested in asked:
@@ -58,9 +70,25 @@ def split(
 ) -> Split:
     """Holds out part of each training domain for validation, and all of the test domain.
 
-    Without `train_domains`, every domain but the test domain trains. A domain's split depends on
-    the seed and on that domain alone. Views that have the test domain's look are dropped.
-    A domain of one example has no validation part, nor has any with a `validation_share` of 0.
+    Every class gives its share to validation. A domain's split depends on the seed and on that
+    domain alone. Views in the test domain's style are dropped.
+
+    Args:
+        dataset: The result of `load`.
+        test_domain: The domain to test on, or None for no test.
+        train_domains: The domains to train on. By default, all but the test domain.
+        validation_share: The share of each training domain to hold out, from 0 to below 1. A
+            domain of one example has no validation part.
+        seed: The seed of the shuffle.
+
+    Returns:
+        A `Split`.
+
+    Example:
+        >>> dataset = idag_data.load(patients, label="ill", domain="site")
+        >>> parts = idag_data.split(dataset, test_domain="c")
+        >>> sorted(parts.train), sorted(parts.test)
+        (['a', 'b'], ['c'])
     """
     if not 0 <= validation_share < 1:
         raise InputError(f"validation_share must be between 0 and 1, not {validation_share}.")

@@ -11,16 +11,28 @@ from idag_jax.backbones.convolution import convolution
 
 
 class ConvNet(nn.Module):
-    """3×3 convolutions with a pooling after the first and third, then a global average.
+    """Maps small images, [rows, height, width, channels], to features, [rows, widths[-1]].
 
-    With widths (200, 400, 600, 800) and no normalisation it is RICE's network. As there, nothing is
-    padded, except that below 28 pixels the later layers must be. The first never is: a black frame
-    would undo the instance norm.
+    It applies 3×3 convolutions, with a pooling after the first and third, and then a global
+    average. With widths (200, 400, 600, 800) and no normalisation it is RICE's network. Only
+    images under 28 pixels are padded, and never in the first layer, where a black frame would undo
+    the instance norm.
+
+    Attributes:
+        widths: The number of channels of each convolution.
+        instance_norm: Whether to normalise each image after the first convolution, which removes
+            its colours and contrast.
+        dropout: The dropout rate on the features.
+        dtype: The type to compute in, such as `jnp.bfloat16`.
+
+    Example:
+        >>> network, images = idag_jax.backbones.ConvNet(), jnp.ones((8, 28, 28, 3))
+        >>> jax.eval_shape(network.init_with_output, jax.random.key(0), images)[0].shape
+        (8, 64)
     """
 
     widths: Sequence[int] = (16, 32, 48, 64)
     instance_norm: bool = True
-    """After the first convolution. It takes out each image's colours and contrast."""
     dropout: float = 0.0
     dtype: Any = None
 
@@ -43,7 +55,7 @@ class ConvNet(nn.Module):
 
 
 def _max_pool(x: Array) -> Array:
-    """2×2 pooling by selection, whose gradient is far cheaper on CPUs than a window's.
+    """Pools 2×2 windows by selection, whose gradient is far cheaper on CPUs than a window's.
 
     Not `max`: its gradient counts the entries equal to the maximum, and when XLA recomputes them
     with other rounding it divides by zero.

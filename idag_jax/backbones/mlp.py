@@ -8,9 +8,18 @@ from jaxtyping import Array, Float
 
 
 class MLP(nn.Module):
-    """Flattens, then a ReLU layer for each width. The default is iDAG's Table E.1.
+    """Flattens each input and applies dense ReLU layers: [rows, ...] to [rows, widths[-1]].
 
-    With no widths the features are the inputs themselves, and the model is linear.
+    Attributes:
+        widths: The width of each layer. The default is iDAG's Table E.1. With no widths, the
+            features are the inputs themselves and the model is linear.
+        dropout: The dropout rate after each layer.
+        dtype: The type to compute in, such as `jnp.bfloat16`.
+
+    Example:
+        >>> network = idag_jax.backbones.MLP((16, 4))
+        >>> network.init_with_output(jax.random.key(0), jnp.ones((8, 5)))[0].shape
+        (8, 4)
     """
 
     widths: Sequence[int] = (390, 390)

@@ -146,18 +146,26 @@ def pretrained(
     strict: bool = True,
     size: Mapping[str, int] | None = None,
 ) -> nn.Module:
-    """A backbone for images with values in [0, 1], of shape [rows, height, width, 1 or 3].
+    """Builds a ResNet or a vision transformer whose `init` gives its published weights.
 
     Args:
         name: The network. A transformer takes the size in the config.json beside its weights.
         weights: A safetensors file, a repository of the Hugging Face hub, "default" for the
             network's usual one at a fixed revision, or None for random weights.
         image_size: If given, images of another size are resized to this.
-        dropout: On the features.
+        dropout: The dropout rate on the features.
         freeze_statistics: Whether a ResNet keeps its batch statistics while it trains.
         dtype: What to compute in, such as `jnp.bfloat16`. Weights and features stay float32.
         strict: Whether to refuse a file with layers that the network lacks, or only warn of it.
         size: What `network_size` gave. If given, even empty, no config.json is read.
+
+    Returns:
+        A Flax module from images, [rows, height, width, 1 or 3] with values from 0 to 1, to
+        [rows, features].
+
+    Example:
+        >>> backbone = idag_jax.backbones.pretrained("resnet18", weights=None)  # No download.
+        >>> algorithm = idag_jax.erm(backbone, task=idag_jax.Classification(7))
     """
     published = _published(name)
     source = published.repository if weights == "default" else weights

@@ -24,7 +24,7 @@ def check_fields(config: Any, counts: Collection[str] = ()) -> None:
 
 
 def hyper_fields(config: Any) -> dict[str, float]:
-    """The fields declared `float` are traced; the others shape the program."""
+    """Returns the fields declared `float`, which are traced. The others shape the program."""
     kinds = _kinds(type(config))
     return {
         field.name: getattr(config, field.name)
@@ -46,7 +46,16 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class ErmConfig(Config):
-    """ERM's settings, and the base of the other baselines'."""
+    """Holds the settings of `erm`. The other baselines' configs inherit them.
+
+    Attributes:
+        supervised_weight: The weight of the task's loss on `batch["x"]`.
+        bottleneck: The width of iDAG's bottleneck after the backbone, so that the two can be
+            compared on one network. 0 is none.
+
+    Example:
+        >>> idag_jax.ErmConfig(bottleneck=128).bottleneck
+        128
+    """
 
     bottleneck: int = 0
-    """The width of iDAG's bottleneck, to compare the two on one network. 0 is none."""

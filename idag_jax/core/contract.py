@@ -23,21 +23,34 @@ ExtraLoss = Callable[[Forward, Batch, PRNGKeyArray, Hyper], tuple[Scalar, Metric
 
 
 class State(flax.struct.PyTreeNode):
-    """All that changes in training, as arrays: a checkpoint of it is the whole truth."""
+    """Holds everything that changes in training, as one pytree of arrays.
+
+    Attributes:
+        params: The trained parameters, by group, such as "network" and "classifier".
+        model_state: The backbone's other variables, such as batch statistics.
+        opt_state: The optimiser's state.
+        hyper: The scalars that a sweep varies, by name. Replacing one does not retrace the step.
+        step: The number of steps taken.
+        key: Raw random key data. It never changes: each step folds its own number in.
+        extra: The algorithm's own state, such as prototypes and the Lagrangian.
+        valley: SWAD's running means. The loop keeps them, and `Algorithm.step` never sees them.
+
+    Example:
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> state = algorithm.init(jax.random.key(0), batch)
+        >>> slower = state.replace(hyper=state.hyper | {"learning_rate": jnp.float32(1e-4)})
+        >>> int(slower.step), sorted(slower.params)
+        (0, ['classifier', 'network'])
+    """
 
     params: Any
     model_state: Any
-    """Flax collections other than parameters, such as batch statistics."""
     opt_state: Any
     hyper: Hyper
-    """The numbers that a sweep varies. Replacing one does not retrace the step."""
     step: Array
     key: Array
-    """Raw key data. It never changes: each step folds its own number in."""
     extra: Any
-    """The algorithm's own, such as prototypes and the Lagrangian."""
     valley: Any = None
-    """SWAD's running means. The loop keeps them, and `step` never sees them."""
 
 
 def _unchanged(state: State, *_: Any) -> State:
@@ -46,35 +59,51 @@ def _unchanged(state: State, *_: Any) -> State:
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
-    """Pure functions that may be wrapped in `jit`, `vmap`, `pmap` or `shard_map`."""
+    """Holds the pure functions that train a model and predict with it.
+
+    Every factory returns one. Pass it to `fit`, or wrap its functions in `jit`, `vmap`, `pmap` or
+    `shard_map` in a loop of your own. A batch holds `x`, [batch, domain, ...], `y`,
+    [batch, domain], and optionally a `mask` that is False for padding.
+
+    Attributes:
+        task: `Classification(n)` or `Regression()`.
+        init: `init(key, batch)` returns the first `State`.
+        step: `step(state, batch)` takes one optimiser step. It returns the next state and a
+            dictionary of scalars that includes `loss`.
+        predict: `predict(state, x)` maps [rows, ...] to [rows, outputs], each row on its own.
+        outer: `outer(state)` makes a slower update, such as that of iDAG's Lagrangian.
+        outer_every: The number of steps between calls of `outer`.
+        warmup_steps: Up to this step the method is not fully on, so no checkpoint is selected.
+        for_validation: Maps a state to the one to score when choosing a checkpoint.
+        summarize: For a method that needs a pass over the training split, `summarize(state, batch)`
+            returns sums that add up across batches.
+        refit: `refit(state, total)` updates the state from the total of `summarize`.
+        refit_every: `refit` is due before the first step, and then after this many steps each time.
+            If None, it is due instead whenever the state is about to be used, and leaves training
+            alone.
+        steps_per_dispatch: How many steps `fit` may run in one compiled loop, which saves time on
+            small ones. The factories read the backbone's attribute of this name. Leave it at 1 for
+            a convolution, whose gradient is some 50 times slower inside a loop on a CPU.
+
+    Example:
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> state = algorithm.init(jax.random.key(0), batch)
+        >>> state, metrics = jax.jit(algorithm.step)(state, batch)
+        >>> algorithm.predict(state, batch["x"][:, 0]).shape
+        (8, 2)
+    """
 
     task: Task
     init: Callable[[PRNGKeyArray, Batch], State]
     step: Callable[[State, Batch], tuple[State, Metrics]]
-    """One optimiser step. The metrics are scalars, and include `loss`."""
     predict: Callable[[State, Array], Array]
-    """From [rows, ...] to [rows, outputs]. Each row depends on that row alone."""
     outer: Callable[[State], State] = _unchanged
-    """To be called after every `outer_every` steps."""
     outer_every: int = 100
     warmup_steps: int = 0
-    """Up to this step the method is not yet at work, so validation selects no checkpoint."""
     for_validation: Callable[[State], State] = _unchanged
-    """The state to score when choosing a checkpoint, if `predict`'s own would mislead."""
     summarize: Callable[[State, Batch], Any] | None = None
-    """For a method that needs a pass over the training split: sums that add up across batches."""
     refit: Callable[[State, Any], State] = _unchanged
-    """Takes the total of `summarize`."""
     refit_every: int | None = None
-    """`refit` is due before the first step, and then before every so many.
-
-    If None, it is due instead whenever the state is about to be used, and leaves training alone.
-    """
     steps_per_dispatch: int = 1
-    """How many small steps `fit` may run in one compiled loop, which saves time on each.
-
-    The factories take it from the backbone's attribute of this name. Leave it at 1 for a
-    convolution, whose gradient is some 50 times slower inside a loop on a CPU.
-    """
     _compiled: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     """The loop's programs for this algorithm, kept so that a second `fit` compiles nothing."""

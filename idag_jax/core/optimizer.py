@@ -12,7 +12,7 @@ from idag_jax.core.contract import Hyper
 
 
 def _is_weight(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
-    """A head's kernel or a matrix of the network: no bias, scale of a norm, or graph."""
+    """Tests whether a leaf is a kernel, as opposed to a bias, a norm's scale or the graph."""
     names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
     in_network = names[0] == "network" and leaf.ndim > 1 and "bias" not in names[-2:]
     return in_network or names[-1] == "kernel" or not path
@@ -21,7 +21,7 @@ def _is_weight(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
 def coupled_adam(
     learning_rate: float = 1e-3, weight_decay: float = 0.0, schedule: optax.Schedule | None = None
 ) -> optax.GradientTransformation:
-    """Adam with PyTorch's weight decay, which is added to the weights' gradients.
+    """Builds Adam with PyTorch's weight decay, which is added to the weights' gradients.
 
     `schedule` multiplies the learning rate.
     """
@@ -62,7 +62,7 @@ def _map_injected(change: Callable[[str, Scalar], Scalar], opt_state: Any) -> An
 
 
 def injected(opt_state: Any) -> Hyper:
-    """The numbers that were given to `optax.inject_hyperparams`, by name."""
+    """Returns the numbers that were given to `optax.inject_hyperparams`, by name."""
     numbers: Hyper = {}
     _map_injected(numbers.setdefault, opt_state)
     return numbers

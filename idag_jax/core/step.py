@@ -25,18 +25,30 @@ Head = Callable[[Array], Array]
 
 
 class Outcome(NamedTuple):
-    """What a method makes of a batch's features."""
+    """Holds what `Method.objective` returns for one batch.
+
+    Attributes:
+        head: Maps features, [batch, domain, features], to outputs. It serves the batch's views too.
+        penalty: A scalar that is added to the supervised loss.
+        extra: The next value of `state.extra`.
+        metrics: Scalars to log, by name.
+        restart: True at a step where the loss's scale jumps, so that Adam must forget its moments.
+        resting: For each group of parameters, True while the loss leaves it out. Weight decay then
+            does not move it.
+
+    Example:
+        >>> class SmallFeatures(idag_jax.Method):
+        ...     def objective(self, state, features, batch):
+        ...         size = jnp.square(features).mean()
+        ...         return idag_jax.Outcome(self.head(state), size, state.extra, {"size": size})
+    """
 
     head: Head
-    """From features to outputs, so that views share whatever the head had to compute."""
     penalty: Scalar | float
-    """Added to the supervised loss."""
     extra: Any
     metrics: Metrics
     restart: Array | None = None
-    """True at a step where the loss's scale jumps, so that Adam must forget its moments."""
     resting: Mapping[str, Array] = {}
-    """By parameter group: true while the loss leaves it out, so that no decay may move it."""
 
 
 class Shared(TypedDict, total=False):
@@ -82,14 +94,14 @@ def _evaluated(network: nn.Module, state: State, x: Array) -> Any:
 
 
 def features_in_use(network: nn.Module, state: State, batch: Batch) -> tuple[Features, Batch]:
-    """For `summarize`: the features as `predict` sees them, and the batch with a `mask`."""
+    """Returns the features as `predict` sees them, and the batch with a `mask`."""
     batch = _without_padding(batch)
     flat = _evaluated(network, state, jax.lax.collapse(batch["x"], 0, 2))
     return flat.reshape(*batch["x"].shape[:2], -1), batch
 
 
 def first_hyper(config: Config, extra_losses: Sequence[ExtraLoss]) -> dict[str, float]:
-    """The config's floats and the extra losses' numbers.
+    """Collects the first `state.hyper` from the config's floats and the extra losses' numbers.
 
     An extra loss that takes over part of the supervised loss gives its `…supervised_weight`
     numbers as shares of the config's `supervised_weight`.
@@ -178,7 +190,7 @@ def assemble(
             return jax.lax.pmean(tree, axis_name) if axis_name else tree
 
         def value_at(params: Any) -> Scalar:
-            """For a line search. Averaging equal parameters averages the devices' gradients."""
+            """Returns the loss for a line search, with gradients averaged over the devices."""
             return loss(averaged(params), state, batch)[0]
 
         gradients, (model_state, outcome) = jax.grad(loss, has_aux=True)(state.params, state, batch)

@@ -11,11 +11,22 @@ from jaxtyping import Array, Float
 
 @dataclass(frozen=True)
 class Classification:
-    """Labels are integers from 0, outputs are logits, and the loss is the cross-entropy."""
+    """Describes a task whose labels are integers from 0 and whose outputs are logits.
+
+    The loss is the cross-entropy, `−log softmax(outputs)[y]`.
+
+    Attributes:
+        num_classes: The number of classes, at least 2.
+        class_weights: If given, each example's loss is multiplied by its class's weight.
+
+    Example:
+        >>> task = idag_jax.Classification(2)
+        >>> round(float(task.loss(jnp.zeros(2), jnp.array(1))), 3)
+        0.693
+    """
 
     num_classes: int
     class_weights: Sequence[float] | None = None
-    """If given, each example's loss is multiplied by its class's weight."""
 
     def __post_init__(self) -> None:
         if self.num_classes < 2:
@@ -41,7 +52,14 @@ class Classification:
 
 @dataclass(frozen=True)
 class Regression:
-    """Each example has one number as its target and one output; the loss is the squared error."""
+    """Describes a task with one number as each example's target, and one output.
+
+    The loss is the squared error, `(output − y)²`.
+
+    Example:
+        >>> idag_jax.Regression().loss(jnp.array([[3.0]]), jnp.array([1.0])).tolist()
+        [4.0]
+    """
 
     @property
     def num_outputs(self) -> int:

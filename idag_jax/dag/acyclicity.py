@@ -23,7 +23,7 @@ def _trace(F: Matrix) -> Scalar:
 
 
 def _trace_tangent(A: Matrix, F: Matrix, dA: Matrix) -> Scalar:
-    """``∇h = 2A ∘ exp(A∘A)ᵀ``, which costs no further product."""
+    """Computes h's derivative along dA from ``∇h = 2A ∘ exp(A∘A)ᵀ``, with no further product."""
     return jnp.sum(2 * A * (F.T + jnp.eye(len(A), dtype=A.dtype)) * dA)
 
 
@@ -58,27 +58,63 @@ def _(
 
 @jax.jit
 def acyclicity(A: Float[ArrayLike, "n n"]) -> Scalar:
-    """``h(A) = tr(exp(A∘A)) − n`` (iDAG Eq. 69): zero on a DAG, positive on a cycle.
+    """Measures how far a weighted graph is from having no cycle.
 
-    Nothing cancels, so a DAG gives exactly 0 and h = 1e-8 keeps its digits in float32. Past the
-    type's range it is +inf, never NaN. Float64 stays float64; any other type becomes float32.
+    Computes `h(A) = tr(exp(A∘A)) − n` (iDAG Eq. 69), which is zero exactly for a DAG. Nothing
+    cancels in the computation, so h = 1e-8 keeps its digits in float32.
+
+    Args:
+        A: [n, n], where `A[i, j]` is the effect of node j on node i. Float64 stays float64, and
+            any other type becomes float32.
+
+    Returns:
+        A non-negative scalar. On overflow it is +inf, never NaN.
+
+    Example:
+        >>> float(idag_jax.acyclicity(jnp.array([[0.0, 2.0], [0.0, 0.0]])))
+        0.0
     """
     return _acyclicity(_as_matrix(A))
 
 
 @jax.jit
 def total_effects(A: Float[ArrayLike, "n n"]) -> Matrix:
-    """``exp(A∘A)`` (Algorithm 1, line 4): at [i, j], the unsigned strength of all paths j → i."""
+    """Measures how strongly each node affects each other node, through all paths.
+
+    Computes `exp(A∘A)` (Algorithm 1, line 4).
+
+    Args:
+        A: [n, n], where `A[i, j]` is the effect of node j on node i.
+
+    Returns:
+        An [n, n] matrix whose entry [i, j] is the unsigned strength of the paths from j to i.
+
+    Example:
+        >>> chain = jnp.array([[0.0, 0.0, 0.0], [1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])  # 0 → 1 → 2
+        >>> round(float(idag_jax.total_effects(chain)[2, 0]), 3)
+        0.5
+    """
     A = _as_matrix(A)
     return unsaturate(expm1(saturate(A * A))) + jnp.eye(len(A), dtype=A.dtype)
 
 
 @jax.jit
 def acyclicity_and_mask(A: Float[ArrayLike, "n n"]) -> tuple[Scalar, Float[Array, " n-1"]]:
-    """``acyclicity(A)`` and ``total_effects(A)[-1, :-1]``, from one exponential.
+    """Computes the acyclicity and each feature's total effect on the label, with one exponential.
 
-    The last node is the label, so the mask is each feature's total effect on it (line 6). Both
-    results are differentiable; the mask's derivative takes matrix-vector products.
+    Both results are differentiable. The mask's derivative takes only matrix-vector products.
+
+    Args:
+        A: [n, n], where `A[i, j]` is the effect of node j on node i. The last node is the label.
+
+    Returns:
+        The scalar `acyclicity(A)`, and the [n − 1] mask `total_effects(A)[-1, :-1]`.
+
+    Example:
+        >>> A = jnp.array([[0.0, 0.0, 0.0], [0.0, 0.0, 1.0], [1.0, 0.0, 0.0]])  # 0 → label → 1
+        >>> h, mask = idag_jax.dag.acyclicity_and_mask(A)
+        >>> float(h), (mask > 0).tolist()
+        (0.0, [True, False])
     """
     h, row = _acyclicity_and_row(_as_matrix(A))
     return h, row[:-1]

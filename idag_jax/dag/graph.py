@@ -11,15 +11,36 @@ def _on_a_cycle(edges: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 
 def is_acyclic(A: ArrayLike) -> bool:
-    """Whether the non-zero entries form a DAG. Unlike h, it misses no cycle, however weak."""
+    """Tests whether a graph has no cycle. Unlike `acyclicity`, it misses none, however weak.
+
+    Args:
+        A: [n, n]. Its non-zero entries are the edges.
+
+    Returns:
+        True for a DAG.
+
+    Example:
+        >>> idag_jax.dag.is_acyclic([[0, 1e-30], [1, 0]])
+        False
+    """
     return not _on_a_cycle(np.asarray(A) != 0).any()
 
 
 def prune(A: ArrayLike, threshold: float = 0.0) -> NDArray[np.floating]:
-    """A copy that is acyclic at any threshold.
+    """Turns a weighted graph into a DAG, by dropping weak edges and breaking cycles.
 
-    Edges no stronger than `threshold` go. The others are admitted from the strongest down, and
-    one that would close a cycle is left out.
+    Edges are admitted from the strongest down, and one that would close a cycle is left out.
+
+    Args:
+        A: [n, n], where `A[i, j]` is the effect of node j on node i.
+        threshold: Edges whose absolute weight is no larger than this are dropped first.
+
+    Returns:
+        A NumPy copy of `A` with the dropped edges set to zero.
+
+    Example:
+        >>> idag_jax.dag.prune([[0.0, 0.5], [2.0, 0.0]]).tolist()
+        [[0.0, 0.0], [2.0, 0.0]]
     """
     weights = np.asarray(A) * 1.0
     kept = np.abs(weights) > threshold

@@ -8,7 +8,18 @@ from jaxtyping import Scalar, ScalarLike
 
 
 class Lagrangian(NamedTuple):
-    """The paper's λ and c, and h at the last outer update."""
+    """Holds the state of the augmented Lagrangian `λh + c/2 · h²`, which drives h to zero.
+
+    Attributes:
+        multiplier: The scalar λ.
+        penalty: The scalar c.
+        last_violation: The value of h at the last update.
+
+    Example:
+        >>> state = idag_jax.dag.init_lagrangian()
+        >>> float(state.multiplier), float(state.penalty)
+        (0.0, 1.0)
+    """
 
     multiplier: Scalar
     penalty: Scalar
@@ -16,7 +27,17 @@ class Lagrangian(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The paper's η and α, and the cap on c."""
+    """Holds the rule by which the Lagrangian's penalty grows.
+
+    Attributes:
+        growth: η, which multiplies the penalty when h has not fallen enough.
+        required_progress: α, the share of its last value to which h must fall.
+        max_penalty: The ceiling of the penalty.
+
+    Example:
+        >>> idag_jax.dag.Schedule(growth=2.0)
+        Schedule(growth=2.0, required_progress=0.25, max_penalty=1000000.0)
+    """
 
     growth: Scalar | float = 10.0
     required_progress: Scalar | float = 0.25
@@ -24,7 +45,19 @@ class Schedule(NamedTuple):
 
 
 def init_lagrangian(penalty: ScalarLike = 1.0, dtype: DTypeLike = jnp.float32) -> Lagrangian:
-    """λ = 0 and c = `penalty`. The first update has nothing to compare with and keeps c."""
+    """Builds the Lagrangian's first state, with a multiplier of zero.
+
+    Args:
+        penalty: The first value of c. The first update keeps it, having no earlier h to compare.
+        dtype: The type of the scalars.
+
+    Returns:
+        A `Lagrangian`.
+
+    Example:
+        >>> float(idag_jax.dag.init_lagrangian(penalty=4.0).penalty)
+        4.0
+    """
     return Lagrangian(
         multiplier=jnp.zeros((), dtype),
         penalty=jnp.array(penalty, dtype),
@@ -33,14 +66,41 @@ def init_lagrangian(penalty: ScalarLike = 1.0, dtype: DTypeLike = jnp.float32) -
 
 
 def constraint_loss(state: Lagrangian, violation: Scalar) -> Scalar:
-    """``λh + c/2 h²`` (Eq. 70)."""
+    """Computes the loss that pushes a graph toward having no cycle, `λh + c/2 · h²` (Eq. 70).
+
+    Args:
+        state: The current λ and c.
+        violation: The scalar h, from `acyclicity`.
+
+    Returns:
+        A scalar to add to the loss.
+
+    Example:
+        >>> float(idag_jax.dag.constraint_loss(idag_jax.dag.init_lagrangian(), 2.0))
+        2.0
+    """
     return (state.multiplier + state.penalty / 2 * violation) * violation
 
 
 def update_lagrangian(state: Lagrangian, violation: Scalar, schedule: Schedule) -> Lagrangian:
-    """Takes one dual step (Eq. 72-73).
+    """Raises the multiplier, and also the penalty if h has not fallen enough (Eq. 72-73).
 
-    The multiplier moves by the old penalty, which grows only when the violation fell too little.
+    Sets `λ ← λ + c·h`. Then, if `h > α · last h`, sets `c ← min(η·c, max_penalty)`.
+
+    Args:
+        state: The current λ and c.
+        violation: The scalar h, from `acyclicity`.
+        schedule: η, α and the ceiling of c.
+
+    Returns:
+        The next `Lagrangian`.
+
+    Example:
+        >>> state, schedule = idag_jax.dag.init_lagrangian(), idag_jax.dag.Schedule()
+        >>> for h in (2.0, 1.0):
+        ...     state = idag_jax.dag.update_lagrangian(state, h, schedule)
+        >>> float(state.multiplier), float(state.penalty)
+        (3.0, 10.0)
     """
     stalled = violation > schedule.required_progress * state.last_violation
     grown = jnp.minimum(state.penalty * schedule.growth, schedule.max_penalty)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 
 class Comparison(NamedTuple):
-    """Precision and recall count an edge only in its right direction. With no edges they are 1."""
+    """Holds the scores that `compare` returns."""
 
     hamming_distance: int
     """Edges to add, delete or reverse."""
@@ -16,7 +16,20 @@ class Comparison(NamedTuple):
 
 
 def compare(learned: ArrayLike, true: ArrayLike) -> Comparison:
-    """Of two adjacency matrices, whose non-zero entries are the edges."""
+    """Scores a learned graph against the true one.
+
+    Args:
+        learned: [n, n]. Its non-zero entries are the edges.
+        true: [n, n], likewise.
+
+    Returns:
+        A named tuple. `hamming_distance` counts the edges to add, delete or reverse. `precision`
+        and `recall` count an edge only in its right direction, and are 1 if there are no edges.
+
+    Example:
+        >>> idag_jax.dag.compare([[0, 1], [0, 0]], [[0, 0], [1, 0]])
+        Comparison(hamming_distance=1, precision=0.0, recall=0.0)
+    """
     found, wanted = np.asarray(learned) != 0, np.asarray(true) != 0
     if found.shape != wanted.shape or found.shape != found.shape[:1] * 2:
         raise ValueError(

@@ -20,7 +20,7 @@ def predict_all(
     devices: Sequence[Any] | None = None,
     least_rows: int = 1,
 ) -> NDArray[np.floating]:
-    """``predict(state, x)`` for a stream of [rows, ...] arrays of any lengths.
+    """Applies ``predict(state, x)`` to a stream of [rows, ...] arrays, and joins the outputs.
 
     Short arrays are padded to the longest so far, so that a last, smaller one compiles nothing.
     Under `jax.distributed` each process gives its own inputs, and gets everyone's outputs.
@@ -45,13 +45,28 @@ def evaluate(
     *,
     devices: Sequence[Any] | None = None,
 ) -> dict[str, float]:
-    """`examples`, `loss`, and the scores of the task.
+    """Scores a model on held-out data, and counts every example once.
 
-    Classification: `accuracy`, `majority_rate`, `balanced_accuracy`, `auc`, `calibration_error`.
-    Regression: `rmse`, `mae`, `r2`.
-
-    Here a batch has no domain axis: `x` is [rows, ...], and `y` and an optional `mask` are [rows].
     Under `jax.distributed` each process gives its own batches, and gets the scores of all.
+
+    Args:
+        algorithm: The algorithm that trained the state.
+        state: The state to predict with, such as `FitResult.selected`.
+        batches: Batches with no domain axis: `x` is [rows, ...], and `y` and an optional `mask`
+            are [rows].
+        devices: The devices to use, if not all.
+
+    Returns:
+        A dictionary with `examples`, `loss` and the task's scores. For classification those are
+        `accuracy`, `majority_rate`, `balanced_accuracy`, `auc` and `calibration_error`. For
+        regression they are `rmse`, `mae` and `r2`.
+
+    Example:
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> state = algorithm.init(jax.random.key(0), batch)
+        >>> first_domain = {"x": batch["x"][:, 0], "y": batch["y"][:, 0]}
+        >>> idag_jax.evaluate(algorithm, state, [first_domain])["examples"]
+        8
     """
     labels = []
 

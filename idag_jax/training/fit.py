@@ -29,34 +29,47 @@ def fit(
     devices: Sequence[Any] | None = None,
     swad: SwadConfig | None = None,
 ) -> FitResult:
-    """Trains on all devices, and resumes if `checkpoint_dir` holds a checkpoint.
+    """Trains a model on all devices, and resumes if `checkpoint_dir` holds a checkpoint.
 
     Under `jax.distributed` every process calls it, with its own part of each batch and of the pass.
 
     Args:
         algorithm: Anything that keeps the `Algorithm` contract.
         batches: A function from the first step to an iterable of batches, or just an iterable. On
-            resuming, an iterable is wound forward past the batches already used.
+            resuming, an iterable is wound forward past the batches already used. A batch holds `x`,
+            [batch, domain, ...], and `y`, [batch, domain].
         steps: The step to stop at. Training also stops when the batches end.
         seed: For `algorithm.init`.
         state: A state to go on from, in place of a new one. It is copied, not consumed.
-        validate: Scores a state; higher is better. Called every `validate_every` steps and last.
+        validate: Scores a state; higher is better. It is also called after the last step.
             A state from the algorithm's warm-up is scored, but never selected.
+        validate_every: The number of steps between validations.
         full_pass: Gives every training example once, for an algorithm that has `summarize`. By
             default `batches` serves if it is a list, and otherwise its first 200 batches do;
             examples that these repeat make chance patterns look real.
         checkpoint_dir: Written every `checkpoint_every` steps, last, and before Ctrl-C or SIGTERM
             takes effect. The last two checkpoints and those that they select are kept. A damaged
             one is set aside with a warning.
+        checkpoint_every: The number of steps between checkpoints.
         log: Receives `step` and the metrics' means since the last record (maxima, for those named
             `peak_…`): every `log_every` steps, and before each validation and checkpoint. A record
             arrives once the next one's steps are under way, so the device never waits for it.
+        log_every: The number of steps between records.
         devices: The devices to use, if not all.
         swad: Selects the parameters' mean over the validation loss's valley. `validate` must then
             give minus that loss.
 
+    Returns:
+        A `FitResult`, with the last state, the selected state and the records.
+
     Raises:
-        NonFiniteError: It names the step and the term.
+        NonFiniteError: If training meets a NaN or an infinity. It names the step and the term.
+
+    Example:
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> result = idag_jax.fit(algorithm, [batch] * 20)
+        >>> [record["step"] for record in result.history]
+        [10, 20]
     """
     trial = Trial(state=state, validate=validate, checkpoint_dir=checkpoint_dir, log=log)
     plan = Plan(

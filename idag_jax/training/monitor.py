@@ -20,37 +20,56 @@ Record = dict[str, float]
 
 
 class NonFiniteError(FloatingPointError):
-    """Training met a NaN or an infinity. No checkpoint holds it."""
+    """Raised when training meets a NaN or an infinity. No checkpoint holds the bad values.
+
+    Example:
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> try:
+        ...     idag_jax.fit(algorithm, [batch | {"x": batch["x"] * np.nan}])
+        ... except idag_jax.NonFiniteError:
+        ...     print("Check the inputs, or lower the learning rate.")
+        Check the inputs, or lower the learning rate.
+    """
 
 
 @dataclass(frozen=True)
 class FitResult:
-    """What `fit` returns."""
+    """Holds the states and the records that `fit` returns.
+
+    Attributes:
+        state: The state after the last step.
+        selected: The state to use. It is SWAD's average if there is one, or else the latest with
+            the best validation score, or else the last.
+        history: The logged records of the steps that this call took.
+        averaged_steps: With SWAD, the steps whose parameters were averaged into `selected`.
+
+    Example:
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> result = idag_jax.fit(algorithm, [batch])
+        >>> algorithm.predict(result.selected, batch["x"][:, 0]).shape
+        (8, 2)
+    """
 
     state: State
-    """After the last step."""
     selected: State
-    """SWAD's average; else the latest with the best validation score; else the last."""
     history: list[Record]
-    """The records of the steps that this call took."""
     averaged_steps: range | None = None
-    """With SWAD, the steps whose parameters `selected` is the mean of."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """What is a model's own when several train together. `fit` describes the first four."""
+    """Holds one model's options when several train together. `fit` describes the first four."""
 
     state: State | None = None
     validate: Callable[[State], float] | None = None
     checkpoint_dir: str | Path | Checkpoints | None = None
     log: Callable[[Record], None] | None = None
     hyper: dict[str, float] | None = None
-    """Replaces these of a new state's numbers."""
+    """Values that replace those in a new state's `hyper`."""
 
 
 class Monitor:
-    """Each method raises `NonFiniteError` rather than pass such a state on."""
+    """Logs, validates and saves one model. Its methods raise `NonFiniteError` on a bad state."""
 
     def __init__(self, trial: Trial, layout: Layout, config: swad.SwadConfig | None) -> None:
         self.trial, self.layout, self.swad_config = trial, layout, config

@@ -23,20 +23,31 @@ from idag_jax.training.sharding import Layout
 
 @dataclass(frozen=True, kw_only=True)
 class SwadConfig:
-    """Where the valley is. The defaults are the paper's."""
+    """Holds the settings of SWAD, which averages the parameters while the validation loss is low.
+
+    Pass it as `fit(swad=...)`. The defaults are the paper's.
+
+    Attributes:
+        start_patience: Averaging starts at the first validation that has the lowest loss of this
+            many in a row. The mean of those losses is the reference.
+        end_patience: Averaging ends before this many losses in a row that are too high.
+        tolerance: A loss is too high above `(1 + tolerance) · reference`.
+
+    Example:
+        >>> idag_jax.SwadConfig(tolerance=0.2).tolerance
+        0.2
+    """
 
     start_patience: int = 3
-    """It starts at the first of so many validations in a row, if that has the lowest loss."""
     end_patience: int = 6
     tolerance: float = 0.3
-    """It ends before `end_patience` losses in a row above (1 + this) × the mean of those."""
 
     def __post_init__(self) -> None:
         check_fields(self, ("start_patience", "end_patience"))
 
 
 class Mean(NamedTuple):
-    """Of the parameters after so many steps in a row."""
+    """Holds the mean of the parameters over consecutive steps, and the number of steps."""
 
     params: Any
     steps: Scalar

@@ -35,16 +35,30 @@ from idag_jax.training.evaluate import predict_all
 
 @dataclass(frozen=True, repr=False)
 class TrainedModel:
-    """What `load_run` returns. Call it on raw inputs, or `jit` and differentiate its `apply`."""
+    """Predicts with a finished run. `load_run` returns one.
+
+    Call it on raw inputs, or `jit` and differentiate its `apply`.
+
+    Attributes:
+        config: The run's settings.
+        preparation: The encoding of the inputs and the labels that training used.
+        state: The selected state.
+        apply: A pure function from `encode`'s array to logits, [rows, classes], or targets,
+            [rows, 1]. It computes in float32; calling the model keeps more digits of a target
+            that is far from zero.
+
+    Example:
+        >>> model = idag_bench.train(
+        ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="run"
+        ... ).model
+        >>> model.classes, jax.jit(model.apply)(model.encode(patients)).shape
+        (('0', '1'), (300, 2))
+    """
 
     config: RunConfig
     preparation: Preprocessing
     state: State
     apply: Any
-    """A pure function from `encode`'s array to [rows, classes] logits or [rows, 1] targets.
-
-    It computes in float32. Calling the model keeps more digits of a target far from zero.
-    """
     _standardised: Any = None
     """`apply`, before a target gets its units back."""
 
@@ -56,6 +70,7 @@ class TrainedModel:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The classes' names, in the order of the outputs. It is empty for regression."""
         return self.preparation.classes
 
     @property
@@ -99,11 +114,41 @@ class TrainedModel:
         return encoding.match_channels(np.stack([resized(each, height, width) for each in opened]))
 
     def encode(self, inputs: Any) -> NDArray[np.float32]:
-        """Takes image paths, Pillow images, a data frame, a list of dicts, or an array."""
+        """Turns raw inputs into the array that `apply` takes, as training did.
+
+        Args:
+            inputs: Image paths, Pillow images, a data frame, a dict, a list of dicts, or an array.
+
+        Returns:
+            A float32 array, [rows, ...].
+
+        Example:
+            >>> model = idag_bench.train(
+            ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="run"
+            ... ).model
+            >>> model.encode({"age": 61, "dose": 2.0}).shape
+            (1, 2)
+        """
         return np.concatenate(list(input_batches(self._encoded(self._rows(inputs)))))
 
     def outputs(self, rows: Rows, class_shares: Mapping[str, float] | None = None) -> NDArray[Any]:
-        """`apply` on a source's rows, a batch at a time, with logits moved to `class_shares`."""
+        """Computes the logits or targets for a loaded data set's inputs, a batch at a time.
+
+        Args:
+            rows: The `x` of a domain from `idag_data.load`.
+            class_shares: If given, `prior_shift(class_shares)` is added to the logits.
+
+        Returns:
+            Logits, [rows, classes], or targets, [rows, 1], in float64.
+
+        Example:
+            >>> model = idag_bench.train(
+            ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="run"
+            ... ).model
+            >>> dataset = idag_data.load(patients, label="ill", domain="site")
+            >>> model.outputs(dataset.domains["a"].x).shape[1:]
+            (2,)
+        """
         return self._outputs(self._encoded(rows), class_shares)
 
     def _outputs(self, encoded: Rows, class_shares: Mapping[str, float] | None) -> NDArray[Any]:
@@ -113,7 +158,23 @@ class TrainedModel:
         return (self.preparation.in_units(outputs) if self._standardised else outputs) + shift
 
     def prior_shift(self, class_shares: Mapping[str, float]) -> NDArray[np.float64]:
-        """Bayes' rule for a site with other class shares: log(new share / training share)."""
+        """Computes what to add to the logits where the classes have other shares than in training.
+
+        By Bayes' rule, that is `log(new share / training share)`.
+
+        Args:
+            class_shares: Each class's share, by name. One class may be left out, and gets the rest.
+
+        Returns:
+            An array, [classes].
+
+        Example:
+            >>> model = idag_bench.train(
+            ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="run"
+            ... ).model
+            >>> (model.prior_shift({"1": 0.99}) > 0).tolist()
+            [False, True]
+        """
         if not self.classes:
             raise InputError("Class shares do not apply to regression.")
         given = {choose(str(name), self.classes, "class"): s for name, s in class_shares.items()}
@@ -131,7 +192,22 @@ class TrainedModel:
     def __call__(
         self, inputs: Any, class_shares: Mapping[str, float] | None = None
     ) -> NDArray[Any]:
-        """[rows, classes] probabilities, or [rows] targets. The inputs are those of `encode`."""
+        """Predicts from raw inputs.
+
+        Args:
+            inputs: Image paths, Pillow images, a data frame, a dict, a list of dicts, or an array.
+            class_shares: Each class's share where the model is used, if it differs from training.
+
+        Returns:
+            Probabilities, [rows, classes], or for regression the targets, [rows].
+
+        Example:
+            >>> model = idag_bench.train(
+            ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="run"
+            ... ).model
+            >>> model([{"age": 61, "dose": 2.0}, {"age": 35, "dose": 0.5}]).shape
+            (2, 2)
+        """
         outputs = self._outputs(self._encoded(self._rows(inputs)), class_shares)
         return softmax(outputs, axis=1) if self.classes else outputs[:, 0]
 

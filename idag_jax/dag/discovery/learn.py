@@ -24,26 +24,43 @@ _SOLVER_DUST = 0.05  # Weights that the penalty has all but removed, in the prob
 
 @dataclass(frozen=True)
 class LearnedDag:
-    """What `learn_dag` returns. In every matrix, [i, j] is about the edge from j to i."""
+    """Holds the graph that `learn_dag` found, and how far to trust it.
+
+    Every matrix is [variables, variables], and its entry [i, j] is about the edge from j to i.
+
+    Attributes:
+        names: The variables' names, in the order of the matrices.
+        score: The score that was minimised.
+        adjacency: Regression weights in the columns' own units. It is always acyclic.
+        settled: True for an edge whose direction the data determine.
+        confidence: The share of bootstrap resamples that have the edge, in either direction if it
+            is unsettled. None without a bootstrap.
+        private: True for an edge that was dropped because some domain lacks it.
+        invariance: The test of whether the target's mechanism is the same in all domains. None
+            without a target and domains.
+        converged: Whether the continuous solver brought h to 1e-8, or to the 0.01 that the search
+            needs.
+        history: The solver's `score`, `h`, `multiplier`, `penalty` and `iterations` at each outer
+            update.
+
+    Example:
+        >>> graph = idag_jax.learn_dag(patients[["age", "dose"]], required=[("age", "dose")])
+        >>> graph.names, graph.parents("dose")
+        (('age', 'dose'), ('age',))
+    """
 
     names: tuple[str, ...]
     score: Score
     adjacency: Floats
-    """Regression weights in the columns' own units. Always acyclic."""
     settled: Edges
-    """True for an edge whose direction the data determine."""
     confidence: Floats | None
-    """The share of bootstrap resamples that have the edge, either way round if it is unsettled."""
     private: Edges
-    """Edges that were dropped because some domain lacks them."""
     invariance: InvarianceTest | None
-    """Given a target and domains."""
     converged: bool
-    """Whether the continuous solver brought h to 1e-8, or to the 0.01 that the search needs."""
     history: list[dict[str, float]]
-    """Its `score`, `h`, `multiplier`, `penalty` and `iterations` at each outer update."""
 
     def parents(self, variable: Variable) -> tuple[str, ...]:
+        """Returns the names of the direct causes of a variable, given by name or position."""
         row = self.names.index(variable) if isinstance(variable, str) else variable
         return tuple(self.names[cause] for cause in np.flatnonzero(self.adjacency[row]))
 
@@ -71,7 +88,7 @@ def _pruned(problem: Problem, weights: Floats) -> Edges:
 
 
 def _quietest_first(covariance: Floats) -> tuple[list[int], float]:
-    """With equal noise, the next node is the one that those so far leave least unexplained."""
+    """Orders the nodes for equal noise: next is the one with the least unexplained variance."""
     left, order, noise = covariance.copy(), list[int](), []
     for _ in range(len(left)):
         node = min(set(range(len(left))) - set(order), key=lambda node: left[node, node])
@@ -84,7 +101,7 @@ def _quietest_first(covariance: Floats) -> tuple[list[int], float]:
 def _structure(
     problem: Problem, start: Edges, search: bool, restarts: int, rng: np.random.Generator
 ) -> tuple[Edges, Edges, Edges]:
-    """The edges, those that are settled, and those that were private to some domains."""
+    """Returns the edges, the settled edges, and the edges that only some domains have."""
     families, edges, size = Families(problem), start, len(start)
     if search:
         starts = [topological_order(start, range(size))]
@@ -103,7 +120,7 @@ def _structure(
 
 
 def _weights(problem: Problem, edges: Edges) -> Floats:
-    """For the invariance score, the mean over the domains; the target's are pooled."""
+    """Fits the edges' weights. For the invariance score, all but the target's are domain means."""
     weights, moments = np.zeros(edges.shape), problem.moments
     for node, row in enumerate(edges):
         parents = np.flatnonzero(row).tolist()
@@ -132,24 +149,36 @@ def learn_dag(
     seed: int = 0,
     progress: Callable[[int], None] | None = None,
 ) -> LearnedDag:
-    """Learns a linear DAG over the columns of `X`.
+    """Learns which columns of a table cause which, as a linear DAG.
+
+    It minimises `score(A) + sparsity · ‖A‖₁` subject to `h(A) = 0`, and then improves the result by
+    a search over orderings of the variables.
 
     Args:
         X: [rows, variables]: an array of any numeric type, or a data frame. It is not changed.
-        domains: Each row's domain.
+        domains: [rows], each row's domain.
         target: The variable whose mechanism is the same in all domains, by name or by position.
             If it takes two values, its mechanism is logistic.
         names: By default a data frame's columns, or x0, x1, ….
         score: By default "invariance" given domains and otherwise "likelihood" (Eq. 37), neither of
             which depends on units. "least-squares" (Eq. 30) assumes equal noise variances.
         forbidden: (cause, effect) pairs that must not be edges.
-        required: Pairs that must be.
+        required: (cause, effect) pairs that must be edges.
         threshold: Other edges whose weight is no larger than this are dropped.
         bootstrap: How many resamples `confidence` is estimated from.
         search: Whether a search over orderings polishes the continuous solver's result.
         sparsity: The weight of the ℓ1 norm in the continuous solver.
         seed: For the search and the bootstrap.
         progress: Called with the number of resamples done.
+
+    Returns:
+        A `LearnedDag`.
+
+    Example:
+        >>> a, b, noise = np.random.default_rng(0).normal(size=(3, 500))
+        >>> X = np.column_stack([a, b, a + b + noise])
+        >>> idag_jax.learn_dag(X, names=["a", "b", "total"]).parents("total")
+        ('a', 'b')
     """
     if not min(threshold, bootstrap, sparsity) >= 0:
         raise ValueError("threshold, bootstrap and sparsity must not be negative.")
