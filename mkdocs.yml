@@ -22,6 +22,8 @@ hooks:
   - docs/reference/hooks.py
 
 markdown_extensions:
+  - pymdownx.highlight:
+      noclasses: true # The theme has no style sheet for Pygments.
   - pymdownx.superfences
 
 plugins:
@@ -36,6 +38,7 @@ plugins:
               returns_named_value: false
               warn_missing_types: false
             docstring_section_style: list
+            extensions: [docs/reference/hooks.py:Examples]
             filters: ["!^_", "^__call__$"]
             separate_signature: true
             show_bases: false

@@ -71,7 +71,7 @@ def _array(values: Any, name: str, source: object) -> NDArray[Any]:
 def load_arrays(
     given: Mapping[str, Any], source: object, options: Options, training: bool
 ) -> Dataset:
-    """`x` may be a data frame, whose columns then keep their names and kinds."""
+    """Builds a data set from arrays. If `x` is a data frame, its columns keep their kinds."""
     arrays = {fold(str(name)): values for name, values in given.items() if values is not None}
     if absent := [name for name in ("x", "y") if name not in arrays]:
         raise InputError(f"There is no {absent[0]} in {source}, only: {listed(given)}.")

@@ -17,7 +17,7 @@ _CORNERS = np.array([0, 2, -2], np.int16)[:, None, None]  # Of red, green and bl
 def crop_box(
     width: int, height: int, draws: NDArray[np.floating]
 ) -> tuple[float, float, float, float]:
-    """70% to 100% of the picture, with its proportions changed by at most 4:3."""
+    """Picks a crop of 70% to 100% of the picture, with proportions changed by at most 4:3."""
     area, stretch, across, down = map(float, draws)
     area = 0.7 + 0.3 * area
     ratio = min(4 / 3, 1 / area) ** (2 * stretch - 1)
@@ -37,7 +37,7 @@ def _jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
 
 
 def turn_hue(pixels: NDArray[np.uint8], turn: float) -> NDArray[np.uint8]:
-    """HSV's rotation by a third of a turn at most, in 16-bit integers and with no division.
+    """Rotates the hue by at most a third of a turn, in 16-bit integers and with no division.
 
     A hue is a distance from red around a hexagon whose side is the chroma. A channel is full within
     one side of its own corner, and falls to the floor over the next.

@@ -42,7 +42,7 @@ class Store:
 
 @contextlib.contextmanager
 def open_store(name: str) -> Iterator[Store]:
-    """`name` must change whenever the values would."""
+    """Opens a store in the cache. `name` must change whenever the stored values would."""
     path = cache_folder() / f"{name}.sqlite"
     try:
         with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:

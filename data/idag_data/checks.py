@@ -17,7 +17,7 @@ _WIDEST_GAP_IN_SHARES = 0.3
 
 
 def class_counts(dataset: Dataset) -> NDArray[np.integer]:
-    """[domain, class]"""
+    """Counts the examples of each class in each domain, as [domain, class]."""
     size = len(dataset.classes)
     return np.array([np.bincount(each.y, minlength=size) for each in dataset.domains.values()])
 
@@ -40,7 +40,7 @@ def _class_warnings(dataset: Dataset) -> Iterator[str]:
 
 
 def warnings_about(dataset: Dataset) -> list[str]:
-    """The source's notices, then what is odd about the classes, the columns and the files."""
+    """Lists the source's notices, and anything odd about the classes, columns and files."""
     found = [*dataset.notices, *(_class_warnings(dataset) if dataset.classes else ())]
     inputs = {name: examples.x for name, examples in dataset.domains.items()}
     if frames := {name: x.frame for name, x in inputs.items() if isinstance(x, TableRows)}:
@@ -62,7 +62,7 @@ def content(x: Rows) -> bytes | NDArray[np.generic]:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """A digest of the examples and their labels, wherever they are stored."""
+    """Computes a digest of the examples and their labels, wherever they are stored."""
     digest = hashlib.sha256(repr((list(dataset.domains), dataset.classes)).encode())
     for examples in dataset.domains.values():
         digest.update(content(examples.x))  # type: ignore[arg-type]
@@ -71,7 +71,7 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def views_fingerprint(dataset: Dataset) -> str:
-    """A digest of the views, in the order in which each domain has them."""
+    """Computes a digest of the views, in the order in which each domain has them."""
     digest = hashlib.sha256()
     for examples in dataset.domains.values():
         for view in examples.views.values():

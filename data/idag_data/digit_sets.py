@@ -21,7 +21,7 @@ def _deal(parts: tuple[Digits, Digits], hands: int, rng: np.random.Generator) ->
 
 
 def colored(parts: tuple[Digits, Digits], rng: np.random.Generator) -> Dataset:
-    """iDAG's CMNIST: the label is "5 or more", flipped 25% of the time, and colour follows it.
+    """Builds iDAG's CMNIST. The label is "5 or more", flipped 25% of the time; colour follows.
 
     The view is the same digit in the other colour.
     """
@@ -42,7 +42,7 @@ def _draw_colours(rng: np.random.Generator, *shape: int) -> NDArray[np.float32]:
 
 
 def _paint(images: Pixels, colours: NDArray[np.float32], rng: np.random.Generator) -> Pixels:
-    """`colours` is [foreground or background, rows, RGB]."""
+    """Colours grey digits. `colours` is [foreground or background, rows, RGB]."""
     foreground, background = colours[:, :, None, None]
     painted = np.where(images[..., None] >= 150, foreground, background)
     painted += 10 * rng.standard_normal(painted.shape, np.float32)
@@ -50,7 +50,7 @@ def _paint(images: Pixels, colours: NDArray[np.float32], rng: np.random.Generato
 
 
 def palette(parts: tuple[Digits, Digits], rng: np.random.Generator) -> Dataset:
-    """RICE's C-MNIST, after Arpit et al.
+    """Builds RICE's C-MNIST, after Arpit et al.
 
     In `colored` each class has two foreground and two background colours of its own. `test` draws
     from ten fresh ones of each, whatever the class. `original` holds the digits of `colored`
@@ -72,7 +72,7 @@ def palette(parts: tuple[Digits, Digits], rng: np.random.Generator) -> Dataset:
 
 
 def _rotate(images: Pixels, angle: int) -> Pixels:
-    """Rotation is linear, so it is worked out once on the unit images and applied as a matrix."""
+    """Rotates images by one matrix, which it gets from rotating each unit image once."""
     from scipy.ndimage import rotate
 
     _, height, width = images.shape
@@ -83,7 +83,10 @@ def _rotate(images: Pixels, angle: int) -> Pixels:
 
 
 def rotated(parts: tuple[Digits, Digits], rng: np.random.Generator) -> Dataset:
-    """Six disjoint sets of digits, turned anticlockwise. The views are the neighbouring angles."""
+    """Builds six disjoint sets of digits, turned anticlockwise.
+
+    The views are the neighbouring angles.
+    """
     domains = {}
     for angle, digits in zip(_ANGLES, _deal(parts, len(_ANGLES), rng), strict=True):
         near = [other for other in _ANGLES if abs(other - angle) == _ANGLES.step]

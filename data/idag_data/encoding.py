@@ -17,13 +17,15 @@ from idag_data.tables.cells import Kind
 from idag_data.tables.source import TableRows
 
 MAX_FEATURES = 100_000
-_FARTHEST = 10_000  # In spreads. A column that a new value leaves by more was as good as constant.
+_FARTHEST = 10_000  # In standard deviations. A value farther out is treated as blank.
 
 
 @dataclass(frozen=True)
 class Column:
-    """A number is standardised; a category becomes centred indicators; a date becomes a
-    standardised number of days, and centred waves for the year, the week and the day.
+    """Encodes one column of a table as features.
+
+    A number is standardised. A category becomes centred indicators. A date becomes a standardised
+    number of days, and centred waves for the year, the week and the day.
 
     A blank or an unseen category is encoded as zeros: the training average.
     """
@@ -68,7 +70,7 @@ class Column:
         return np.where(codes < 0, 0, centred)
 
     def notice(self, values: pd.Series) -> str | None:
-        """About the values that `encode` takes as blank, though they are not."""
+        """Returns a warning about values that `encode` treats as blank though they are not."""
         if self.shares and (new := sorted(set(values) - {"", *self.shares})):
             return f"{self.name} has values unseen in training, taken as blank: {listed(new)}."
         if self.spread and (far := np.abs(self._scaled(values)) > _FARTHEST).any():
@@ -97,11 +99,11 @@ def _fit_column(name: str, values: pd.Series, spelling: str | None) -> Column:
 
 @dataclass(frozen=True)
 class Encoding:
-    """From a source's inputs to what the pipeline takes."""
+    """Turns a source's inputs into the arrays or files that the pipeline takes."""
 
     kind: Literal["images", "array", "table"]
     shape: tuple[int, ...]
-    """Of one encoded example."""
+    """The shape of one encoded example."""
     scale: float = 1.0
     """Divides an array that is not uint8."""
     columns: tuple[Column, ...] = ()
@@ -121,7 +123,7 @@ class Encoding:
         return [name for column in self.columns for name in column.features]
 
     def notices(self, x: Rows) -> Iterator[str]:
-        """About a table's values that are taken as blank, as training saw nothing like them."""
+        """Yields warnings about a table's values that are unlike training's, and count as blank."""
         given = dict(x.frame.items()) if isinstance(x, TableRows) else {}
         for column in self.columns:
             if column.name in given and (notice := column.notice(given[column.name])):

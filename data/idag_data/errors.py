@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend, worded so that they can."""
+"""The error for a user's mistakes, and helpers that word its messages."""
 
 import difflib
 import unicodedata

@@ -16,7 +16,7 @@ _MOST_FILES_NAMED = 50
 
 
 class Entry(NamedTuple):
-    """An image file and what it is filed under."""
+    """Holds an image file's path and the names that it is filed under."""
 
     path: Path
     label: str
@@ -57,7 +57,7 @@ def image_dataset(
 
 
 def load_folder(root: Path, options: Options, training: bool) -> Dataset:
-    """`domain/class/image`, or `class/image` as a single domain."""
+    """Loads images laid out as `domain/class/image`, or as `class/image` for one domain."""
     domains = {folder: _entries(folder, folder.name) for folder in _subfolders(root)}
     if sum(map(len, domains.values())) < sum(len(_loose_images(folder)) for folder in domains):
         domains = {root: _entries(root, root.resolve().name)}
@@ -76,7 +76,7 @@ def load_folder(root: Path, options: Options, training: bool) -> Dataset:
 
 
 class Benchmark(NamedTuple):
-    """What to fetch, and each domain's name followed by the other names that its folder has."""
+    """Describes a benchmark: what to fetch, and each domain's name and other folder names."""
 
     source: str
     domains: tuple[tuple[str, ...], ...]
@@ -110,7 +110,10 @@ def _places(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _benchmark_entries(folder: Path, domain: str) -> list[Entry]:
-    """VLCS's first release has `full`, which `train` and `crossval` repeat, and `test`."""
+    """Lists a domain's images. Of VLCS's first release it reads only `full` and `test`.
+
+    Its `train` and `crossval` folders repeat `full`.
+    """
     parts = [folder / "full", folder / "test"] if (folder / "full").is_dir() else [folder]
     return [entry for part in parts if part.is_dir() for entry in _entries(part, domain)]
 

@@ -38,7 +38,7 @@ def is_image(path: Path) -> bool:
 
 
 def images_under(folder: Path) -> list[Path]:
-    """Sorted, at any depth, without stray and hidden files."""
+    """Lists the images at any depth of a folder, sorted, without stray and hidden files."""
     found = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not is_hidden(name)]
@@ -47,7 +47,7 @@ def images_under(folder: Path) -> list[Path]:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright RGB, with 16 bits scaled down and transparency on white."""
+    """Converts an image to upright RGB, with 16 bits scaled down and transparency on white."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) / 257).clip(0, 255).round().astype(np.uint8))
@@ -60,7 +60,7 @@ def as_shown(image: Image.Image) -> Image.Image:
 
 
 def open_image(path: str | os.PathLike[str], size: int) -> Image.Image:
-    """The whole file is decoded, though a JPEG far larger than `size` at a lower scale."""
+    """Decodes a whole image file. A JPEG far larger than `size` is decoded at a lower scale."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -84,7 +84,7 @@ def resized(
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """Images that stay on disk until a batch needs them."""
+    """Holds images that stay on disk until a batch needs them."""
 
     paths: NDArray[np.object_]
     digests: NDArray[np.object_]
@@ -97,7 +97,7 @@ class ImageFiles:
         return ImageFiles(self.paths[rows], self.digests[rows], self.size)
 
     def pixels(self, height: int | None = None, width: int | None = None) -> NDArray[np.uint8]:
-        """[rows, height, width, 3]: each whole picture, stretched to the size."""
+        """Reads each whole picture, stretched to the size, as [rows, height, width, 3]."""
         shape = height or self.size, width or self.size
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             read = pool.map(lambda path: resized(open_image(path, max(shape)), *shape), self.paths)
@@ -120,7 +120,7 @@ def _decoding_error(path: Path) -> InputError | None:
 
 
 def check_images(paths: Sequence[Path], size: int) -> tuple[ImageFiles, dict[int, str]]:
-    """All the files, and by position what is wrong with those that cannot be read.
+    """Checks image files. Returns them all, and each unreadable one's fault by position.
 
     Only a full decode finds a truncated file, so the contents that passed are remembered.
     """

@@ -23,7 +23,7 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": ope
 
 
 class Coded(NamedTuple):
-    """For each row an index into `names`, or −1 if it is blank."""
+    """Holds each row's index into `names`, or −1 if the row is blank."""
 
     codes: NDArray[np.int32]
     names: tuple[str, ...]
@@ -34,7 +34,10 @@ def _whole(text: str) -> str:
 
 
 def name_key(text: str) -> str:
-    """Case, spacing, a full stop and a whole number's ".0" make no other name. "01" is not "1"."""
+    """Normalises a name, ignoring case, spacing, a full stop and a whole number's ".0".
+
+    "01" and "1" stay different.
+    """
     return re.sub(r"(?<=\w)\.$", "", _whole(fold(unicodedata.normalize("NFKC", text))))
 
 
@@ -43,7 +46,7 @@ def _natural(key: str) -> tuple[int, float, str]:
 
 
 def code_names(texts: Iterable[str]) -> Coded:
-    """Sorted names, each in its commonest spelling."""
+    """Numbers the texts by their sorted names, each name in its commonest spelling."""
     texts = list(texts)
     keys = {}
     spelling: dict[str, str] = {}

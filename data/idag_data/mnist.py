@@ -25,7 +25,7 @@ _ADVICE = (
 
 
 class Digits(NamedTuple):
-    """Grey images, light on black, and the digits that they show."""
+    """Holds grey images, light on black, and the digits that they show."""
 
     images: NDArray[np.uint8]
     labels: NDArray[np.int32]
@@ -61,7 +61,7 @@ def _from_tfds(data_dir: Path | None) -> tuple[Digits, Digits]:
 
 
 def load_mnist(data_dir: Path | None) -> tuple[Digits, Digits]:
-    """The training and the test digits, from a folder of idx files or from TensorFlow Datasets."""
+    """Loads the training and test digits, from a folder of idx files or TensorFlow Datasets."""
     if data_dir is None:
         return _from_tfds(None)
     if not data_dir.is_dir():
@@ -82,7 +82,7 @@ def load_mnist(data_dir: Path | None) -> tuple[Digits, Digits]:
 
 
 def load_bundled_digits() -> tuple[Digits, Digits]:
-    """The 1,797 UCI digits (Alpaydin and Kaynak) that scikit-learn ships, framed as MNIST's are."""
+    """Loads the 1,797 UCI digits (Alpaydin and Kaynak) in scikit-learn, framed as MNIST's are."""
     from scipy.ndimage import zoom
     from sklearn.datasets import load_digits
 

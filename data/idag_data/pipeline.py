@@ -28,7 +28,7 @@ _MOST_CALLS = 32
 
 @functools.cache
 def tensorflow() -> Any:
-    """TensorFlow, imported at first use because that takes seconds, and kept off the GPUs."""
+    """Imports TensorFlow at first use, because that takes seconds, and keeps it off the GPUs."""
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # Importing JAX sets it to 1.
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Of no use here, and it announces itself.
@@ -50,7 +50,7 @@ class _Order:
     """The part of each batch that this process reads."""
 
     def rows(self, first_step: Any, steps: int) -> Any:
-        """[steps, batch, domain]"""
+        """Returns the rows to read, as [steps, batch, domain]."""
         tf = tensorflow()
         offsets = np.arange(steps * self.batch_size, dtype=np.int64).reshape(steps, -1)[:, self.own]
         positions = first_step * self.batch_size + offsets.ravel()
@@ -67,7 +67,7 @@ class _Order:
 
 
 def _with_views(examples: Examples, count: int) -> tuple[list[Any], NDArray[np.bool_]]:
-    """The inputs and `count` views, of which those lacking are the inputs again; and the mask."""
+    """Returns the inputs with `count` views, and their mask. Inputs stand in for missing views."""
     looks = list(examples.views)[:count]
     present = np.zeros((len(examples), count), bool)
     for index, look in enumerate(looks):
@@ -77,7 +77,7 @@ def _with_views(examples: Examples, count: int) -> tuple[list[Any], NDArray[np.b
 
 
 def _map(dataset: Any, function: Callable[..., Any]) -> Any:
-    """A call to a core and one spare, each on one thread: faster here than autotuning."""
+    """Maps with one single-threaded call for each core and one spare, which beats autotuning."""
     tf, options = tensorflow(), tensorflow().data.Options()
     options.threading.max_intra_op_parallelism = 1
     options.threading.private_threadpool_size = calls = min((os.cpu_count() or 1) + 1, _MOST_CALLS)
@@ -86,7 +86,7 @@ def _map(dataset: Any, function: Callable[..., Any]) -> Any:
 
 
 def _closed_at_exit(batches: Generator[Batch, None, None]) -> Iterator[Batch]:
-    """Freed any later, a stream waits for ever on threads that may no longer run Python."""
+    """Closes a stream at exit. Freed any later, it would wait for ever on TensorFlow's threads."""
 
     def close(reference: "weakref.ref[Generator[Batch, None, None]]") -> None:
         if (alive := reference()) is not None:
@@ -113,7 +113,7 @@ def _array_reader(examples: Examples, num_views: int) -> Callable[[Any], Batch]:
 
 
 def _array_stream(domains: list[Examples], order: _Order, num_views: int) -> Stream:
-    """Small batches leave TensorFlow many at a time, since each exit costs more than a batch."""
+    """Streams arrays, fetching many small batches at once, since each fetch is costly."""
     tf = tensorflow()
     readers = [_array_reader(examples, num_views) for examples in domains]
     values = as_array(domains[0].x[:1]).size * (1 + num_views) * order.batch_size * len(domains)
@@ -134,19 +134,22 @@ def _array_stream(domains: list[Examples], order: _Order, num_views: int) -> Str
 
 
 def _pictures(paths: list[str], size: int, draws: NDArray[np.floating] | None) -> Any:
-    """An example and its views, or else what is wrong with them."""
+    """Reads an example and its views. On failure it returns the error's message."""
     try:
         if draws is None:
             return np.stack([resized(open_image(path, size), size, size) for path in paths])
         return np.stack([augment.read_augmented(path, size, draws) for path in paths])
-    except InputError as error:  # Raised, it would come out buried in TensorFlow's own.
+    except InputError as error:  # If raised, it would be buried in TensorFlow's own error.
         return str(error)
 
 
 def _image_stream(
     domains: list[Examples], order: _Order, num_views: int, size: int, augmented: bool
 ) -> Stream:
-    """Pillow decodes, because TensorFlow's decoder misreads rotation, palettes and transparency."""
+    """Streams image files through Pillow.
+
+    TensorFlow's decoder misreads rotation, palettes and transparency.
+    """
     tf = tensorflow()
     files, masks = zip(*(_with_views(examples, num_views) for examples in domains), strict=True)
     paths = np.concatenate([np.column_stack([each.paths for each in own]) for own in files])

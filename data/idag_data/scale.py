@@ -9,7 +9,7 @@ _ROUNDING = 2e-14  # Spreadsheets keep 15 digits, and a sum loses about one more
 
 
 def varies(values: Any) -> bool:
-    """Whether numbers differ by more than rounding. NaN is passed over."""
+    """Tests whether numbers differ by more than rounding. It ignores NaN."""
     values = np.asarray(values, float)
     values = values[~np.isnan(values)]
     if not len(values):
@@ -20,6 +20,6 @@ def varies(values: Any) -> bool:
 
 
 def digits_needed(size: float, spread: float, digits: int) -> int:
-    """The significant digits that show `digits` of the spread, in a number of this size."""
+    """Counts the significant digits that show `digits` of the spread in a number of this size."""
     ratio = abs(size) / spread if spread else 1
     return min(digits + int(math.log10(max(ratio, 1))), 17)

@@ -16,7 +16,7 @@ def library() -> Any:
 
 
 def declared_configs(name: str) -> set[str]:
-    """The configs that the set's code lists. A set that exists only as files lists none."""
+    """Returns the configs that a set's code lists. A set that exists only as files has none."""
     try:
         return set(library().core.registered.imported_builder_cls(name).builder_configs)
     except Exception:  # If there is code and it is broken, `prepared` says so.
@@ -24,7 +24,7 @@ def declared_configs(name: str) -> set[str]:
 
 
 def prepared(name: str, data_dir: Path | None, advice: str) -> Any:
-    """The set's builder. It downloads from the set's own source if need be, never from a bucket."""
+    """Returns a set's builder. Any download is from the set's own source, never from a bucket."""
     tfds = library()
     try:
         builder = tfds.builder(name, data_dir=data_dir, try_gcs=False)

@@ -27,7 +27,7 @@ _BY_CONFIG = "config"
 
 
 def _leaves(features: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested features, or a batch of them, under names such as `attributes/smiling`."""
+    """Flattens nested features, or a batch of them, to names such as `attributes/smiling`."""
     if not isinstance(features, Mapping | library().features.FeaturesDict):
         return {prefix.rstrip("/"): features}
     return {
@@ -36,7 +36,7 @@ def _leaves(features: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def _configs(name: str, folder: Path | None) -> list[str]:
-    """The names of all the set's configs, including those whose download has not finished."""
+    """Lists all the set's configs, including those whose download has not finished."""
     root = (folder or Path(library().core.constants.DATA_DIR)) / name
     started = {path.name for path in root.glob("[!.]*") if path.is_dir()}
     started = {each for each in started if not re.search(r"^\d+\.\d+\.\d+$|incomplete", each)}
@@ -46,7 +46,7 @@ def _configs(name: str, folder: Path | None) -> list[str]:
 
 
 def _builders(name: str, options: Options) -> list[Any]:
-    """One for the set or, when its configs are the domains, one for each of those."""
+    """Returns the set's builder or, when its configs are the domains, one for each config."""
     if not (match := re.fullmatch(r"(\w+)(/[\w.=,-]+)?(:[\d.*]+)?", name)):
         raise InputError(f"{name!r} is not NAME, NAME/CONFIG or NAME:VERSION.")
     base, config, version = match.groups("")
@@ -74,7 +74,7 @@ def _batches(builder: Any, names: list[str], undecoded: str | None = None) -> An
 
 
 def _frame(builder: Any, names: list[str]) -> pd.DataFrame:
-    """The named features as columns; a vector makes several."""
+    """Reads the named features as columns. A vector makes several."""
     features, parts = _leaves(builder.info.features), []
     for batch in _batches(builder, names):
         columns = {}
@@ -88,7 +88,7 @@ def _frame(builder: Any, names: list[str]) -> pd.DataFrame:
 
 
 def _exported(builder: Any, image: str) -> list[Path]:
-    """TFRecords cannot be read at random, so the encoded images are copied to the cache, once."""
+    """Copies the encoded images to the cache once, since TFRecords cannot be read at random."""
     files = sorted(Path(builder.data_dir).iterdir())
     stamp = json.dumps([image, *([str(f), f.stat().st_size, f.stat().st_mtime_ns] for f in files)])
     folder = cache_folder() / f"tfds-{hashlib.sha256(stamp.encode()).hexdigest()[:16]}"
@@ -104,7 +104,7 @@ def _exported(builder: Any, image: str) -> list[Path]:
 
 
 def load_tfds(name: str, options: Options, kinds: Mapping[str, Kind] | None) -> Dataset:
-    """The domains are the feature that `options.domain` names, or else the set's configs."""
+    """Loads a set whose domains are the feature that `options.domain` names, or its configs."""
     builders, types = _builders(name, options), library().features
     info = builders[0].info
     features = _leaves(info.features)

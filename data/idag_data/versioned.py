@@ -8,7 +8,7 @@ from idag_data.errors import InputError
 
 
 def read_versioned(path: Path, newest: int, key: str, kind: str) -> dict[str, Any]:
-    """One of our JSON files, which is known by its `key`."""
+    """Reads one of our JSON files, recognised by its `key`, and checks its format version."""
     try:
         contents = json.loads(path.read_text(encoding="utf-8"))
         newer, _ = contents["format_version"] > newest, contents[key]

@@ -58,7 +58,7 @@ def _end_idle() -> None:
 
 
 def in_worker(function: Callable[..., Any], *arguments: Any) -> Any:
-    """``function(*arguments)`` in another process. There are as many as threads call at once."""
+    """Runs ``function(*arguments)`` in a worker process. Each concurrent call gets its own."""
     try:
         worker = _idle.pop()
     except IndexError:

@@ -5,8 +5,17 @@ import inspect
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+
+
+class Examples(griffe.Extension):
+    """Renames `Example:` to `Examples:`, the only heading under which `>>>` is shown as code."""
+
+    def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
+        if obj.docstring:
+            obj.docstring.value = obj.docstring.value.replace("\nExample:\n", "\nExamples:\n")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

@@ -31,7 +31,7 @@ def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
 
 
 def _by_products(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
-    """The kernel's columns join the inputs and its rows the outputs.
+    """Convolves by matrix products, with the kernel's columns as inputs and rows as outputs.
 
     That copies each side k times, where the usual unfolding copies the inputs k² times.
     """
@@ -52,7 +52,7 @@ def _by_products(x: Images, kernel: Kernel, stride: int, padding: int) -> Images
 
 
 def _by_unfolding(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
-    """For a stem, whose inputs are so much thinner than its outputs that only they are copied.
+    """Convolves by copying out the input's patches, which suits a stem's few input channels.
 
     Each square of stride × stride pixels becomes one pixel first, so that the copies are long.
     """
@@ -81,7 +81,7 @@ _convolve = jax.custom_jvp(_native, nondiff_argnums=(2, 3))
 
 
 def _fastest(x: Images, kernel: Kernel, stride: int) -> tuple[Any, Any, Any]:
-    """For the value, for the derivative along x, and for that along the kernel."""
+    """Picks the fastest methods for the value and for its derivatives in x and the kernel."""
     size, _, channels, outputs = kernel.shape
     # Half precision would lose too much, and few pixels do not repay transforming the kernel.
     if (size, stride) == (3, 1) and x.itemsize >= 4 and x.size >= _FEWEST_PIXELS * channels:
@@ -105,7 +105,7 @@ def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, I
 def _dispatch(
     x: Images, kernel: Kernel, strides: Sequence[int], padding: Any, **options: Any
 ) -> Images:
-    """`lax.conv_general_dilated`, which itself takes every case but the plain, square one."""
+    """Convolves the plain, square case on a CPU, and leaves others to `conv_general_dilated`."""
     plain = {
         "lhs_dilation": (1, 1),
         "rhs_dilation": (1, 1),
@@ -129,7 +129,7 @@ def _dispatch(
 def convolution(
     outputs: int, size: int, stride: int = 1, padding: int = 0, **options: Any
 ) -> nn.Conv:
-    """A square `nn.Conv`, with the same options, parameters and results."""
+    """Builds a square `nn.Conv` that is faster on a CPU, with the same parameters and results."""
     return nn.Conv(
         outputs, (size, size), stride, padding, conv_general_dilated=_dispatch, **options
     )

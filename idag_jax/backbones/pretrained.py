@@ -21,7 +21,7 @@ Colour = tuple[float, float, float]
 
 @dataclasses.dataclass(frozen=True)
 class Published:
-    """A network, where its weights are, and how its inputs were normalised."""
+    """Describes a published network: where its weights are and how its inputs are normalised."""
 
     network: ResNet | ViT | ImageTower
     repository: str

@@ -13,7 +13,7 @@ from idag_jax.backbones.convolution import convolution
 
 
 def _max_pool(x: Array) -> Array:
-    """3×3 with a stride of 2. On a CPU, selecting is several times faster than a window."""
+    """Pools 3×3 windows with a stride of 2, by selection, which is faster on a CPU."""
     if jax.default_backend() != "cpu":
         return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
     for axis in (1, 2):
@@ -32,7 +32,7 @@ def _max_pool(x: Array) -> Array:
 
 
 class ResNet(nn.Module):
-    """The pooled features. The default is ResNet-18."""
+    """Maps images to a ResNet's pooled features. The default is ResNet-18."""
 
     blocks: Sequence[int] = (2, 2, 2, 2)
     bottleneck: bool = False

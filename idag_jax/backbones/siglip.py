@@ -25,7 +25,7 @@ _block = functools.partial(Block, layer_scale=False, epsilon=_EPSILON, tanh_gelu
 
 
 class _AttentionPool(nn.Module):
-    """One learnt query attends to every token, and an MLP follows. It is small, so in float32."""
+    """Pools the tokens with one learnt query and an MLP. It is small, so it stays in float32."""
 
     heads: int
     mlp_width: int
@@ -96,7 +96,7 @@ class TextTower(nn.Module):
             self.param(f"text_model.embeddings.{name}_embedding.weight", _DRAW, (rows, self.width))
             for name, rows in (("token", self.vocabulary), ("position", self.length))
         )
-        # Only the last token is read. Attention ignores order, so it can go first, as Block likes.
+        # Only the last token is read. Attention ignores order, so it goes first for Block.
         x = (words[tokens] + positions)[:, ::-1]
         for layer in range(self.depth):
             name = f"text_model.encoder.layers.{layer}"

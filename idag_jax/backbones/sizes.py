@@ -21,7 +21,7 @@ _BASE = {
 
 
 def _settings(weights: Path, family: str, tower: str) -> dict[str, Any] | None:
-    """None if there is no config.json, or it is something else's, such as a run's."""
+    """Reads a tower's settings from config.json. Returns None if there is none of this family."""
     path = find_beside(weights, "config.json")
     if path is None:
         return None
@@ -63,7 +63,7 @@ def _encoder(settings: dict[str, Any]) -> dict[str, int]:
 
 
 def image_network_size(weights: Path, family: str) -> dict[str, int]:
-    """Fields of `ViT` or `ImageTower`. Empty without a config whose `model_type` is `family`."""
+    """Reads the fields of `ViT` or `ImageTower`, or none without a config of this `family`."""
     if not (settings := _settings(weights, family, "vision")):
         return {}
     patch = settings["patch_size"]
@@ -71,7 +71,7 @@ def image_network_size(weights: Path, family: str) -> dict[str, int]:
 
 
 def text_network_size(weights: Path) -> dict[str, int]:
-    """Fields of `TextTower`. Empty without a config of SigLIP's."""
+    """Reads the fields of `TextTower`, or none without a config of SigLIP's."""
     if not (settings := _settings(weights, "siglip", "text")):
         return {}
     return _encoder(settings) | {

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 
 def _bicubic(source: int, target: int) -> NDArray[np.float32]:
-    """PyTorch's bicubic resampling as a matrix. Its kernel has a = −0.75, where JAX's has −0.5."""
+    """Builds PyTorch's bicubic resampling as a matrix. Its a is −0.75, where JAX's is −0.5."""
     centres = (np.arange(target) + 0.5) * source / target - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     t = np.abs(centres[:, None] - taps)
@@ -21,7 +21,7 @@ def _bicubic(source: int, target: int) -> NDArray[np.float32]:
 
 
 def resampled(grid: Float[Array, "side side width"], shape: tuple[int, ...]) -> Array:
-    """Position embeddings for an image of `shape` patches."""
+    """Resamples the position embeddings for an image of `shape` patches."""
     if shape == grid.shape[:2]:
         return grid
     down, across = (_bicubic(len(grid), size) for size in shape)
@@ -36,7 +36,7 @@ def embed_patches(x: Array, width: int, patch: int, dtype: Any, name: str) -> Ar
 
 
 class Block(nn.Module):
-    """Attention and then an MLP, each after a norm."""
+    """Applies attention and then an MLP, each after a norm."""
 
     heads: int
     mlp_width: int
@@ -71,7 +71,7 @@ class Block(nn.Module):
 
 
 class ViT(nn.Module):
-    """The class token after the last norm. The default is ViT-B/16.
+    """Maps images to the class token after the last norm. The default is ViT-B/16.
 
     Layers are named as in Hugging Face's DINOv2.
     """

@@ -31,11 +31,11 @@ REVISIONS = {
 
 
 class WeightsError(ValueError):
-    """Weights that cannot be had, or that are not this network's."""
+    """Raised for weights that cannot be fetched, or that do not fit the network."""
 
 
 def find_weights(source: str | Path) -> Path:
-    """A local file or folder, or a repository of the Hugging Face hub. Its cache is tried first."""
+    """Finds weights in a file, a folder, or a Hugging Face repository, trying its cache first."""
     path = Path(source).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
     if path.is_file():
@@ -58,13 +58,13 @@ def find_weights(source: str | Path) -> Path:
 
 
 def hub_repository(weights: Path) -> str | None:
-    """The repository that a file in the Hugging Face cache came from. None for any other file."""
+    """Returns the repository that a file in the Hugging Face cache came from, or else None."""
     cached = re.search(r"/models--([^/]+)/snapshots/[0-9a-f]{40}/[^/]+$", weights.as_posix())
     return cached[1].replace("--", "/") if cached else None
 
 
 def find_beside(weights: Path, filename: str) -> Path | None:
-    """A file in the weights' folder or, if they are from the hub, in the same commit there."""
+    """Finds a file in the weights' folder or, if they are from the hub, in the same commit."""
     if (path := weights.with_name(filename)).is_file():
         return path
     if not (repository := hub_repository(weights)):
@@ -89,7 +89,7 @@ def open_weights(path: Path) -> Iterator[Any]:
 
 
 def torch_name(path: Any, renames: Mapping[str, str]) -> str:
-    """A variable's name in the file. `path` starts at the collection, which has no part in it."""
+    """Returns a variable's name in the file. It ignores the collection that starts `path`."""
     *layers, leaf = (key.key for key in path[1:])
     name = ".".join([*layers, _LEAVES.get(leaf, leaf)])
     for ours, theirs in renames.items():
@@ -105,7 +105,7 @@ def read_weights(
     example: Any = None,
     other_tower: tuple[str, ...] = (),
 ) -> Any:
-    """Every variable of `network`, as float32. `example` is an input, if that is not an image.
+    """Reads every variable of `network`, as float32. Give `example` if it takes no images.
 
     The file may hold nothing more than a head, and names that start as in `other_tower`.
     """

@@ -15,7 +15,7 @@ _SIDE = len(_POINTS) + 1
 
 
 def _values(coefficients: int) -> NDArray[np.float64]:
-    """From a polynomial in two variables, with so many coefficients a side, to its 36 values."""
+    """Builds the matrix that maps a polynomial in two variables to its values at 36 points."""
     along = np.vstack([np.vander(_POINTS, coefficients, True), np.eye(coefficients)[-1]])
     return np.kron(along, along)
 
@@ -25,7 +25,7 @@ def convolve_3x3(
     kernel: Float[Array, "3 3 channels outputs"],
     padding: int,
 ) -> Float[Array, "rows down across outputs"]:
-    """With a stride of 1."""
+    """Convolves with a 3×3 kernel and a stride of 1."""
     rows, *sides, channels = x.shape
     height, width = (side + 2 * padding - 2 for side in sides)
     down, across = -(-height // TILE), -(-width // TILE)

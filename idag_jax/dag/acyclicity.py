@@ -108,7 +108,8 @@ def acyclicity_and_mask(A: Float[ArrayLike, "n n"]) -> tuple[Scalar, Float[Array
         A: [n, n], where `A[i, j]` is the effect of node j on node i. The last node is the label.
 
     Returns:
-        The scalar `acyclicity(A)`, and the [n − 1] mask `total_effects(A)[-1, :-1]`.
+        The scalar `acyclicity(A)`, and the mask, [n − 1], which is the label's row of
+        `total_effects(A)` without its own entry.
 
     Example:
         >>> A = jnp.array([[0.0, 0.0, 0.0], [0.0, 0.0, 1.0], [1.0, 0.0, 0.0]])  # 0 → label → 1

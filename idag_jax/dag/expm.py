@@ -23,7 +23,7 @@ Matrix = Float[Array, "n n"]
 Vector = Float[Array, " n"]
 Count = Int[Array, ""]
 
-_ORDERS = (2, 4, 8, 14)  # Of the polynomials, which take 1, 2, 3 and 4 products.
+_ORDERS = (2, 4, 8, 14)  # The polynomials' orders, which take 1, 2, 3 and 4 products.
 _SHORTFALL = (0.22, 0.65, 1.0)  # The share of the terms 15, 16 and 17 that the last one lacks.
 _TERMS = _ORDERS[-1] + len(_SHORTFALL) + 1
 _SHORT_SERIES = 8
@@ -48,7 +48,7 @@ def unsaturate(values: Array) -> Array:
 
 
 def trace(M: Matrix) -> Float[Array, ""]:
-    """`jnp.trace` would make a pass over the whole matrix."""
+    """Sums the diagonal. Unlike `jnp.trace`, it makes no pass over the whole matrix."""
     return M[np.diag_indices(len(M))].sum()
 
 
@@ -58,7 +58,7 @@ def _product(left: Array, right: Array) -> Array:
 
 @jax.custom_batching.custom_vmap
 def _largest_in_batch(count: Count) -> Count:
-    """The identity, but under `vmap` the batch's maximum, so that branches stay branches."""
+    """Returns `count`, or under `vmap` the batch's maximum, so that only one branch runs."""
     return count
 
 
@@ -70,7 +70,7 @@ def _(size: int, batched: list[bool], count: Array) -> tuple[Count, bool]:
 def _series(
     times_M: Callable[[Vector], Vector], first: Vector, count: int = _TERMS
 ) -> Float[Array, "terms n"]:
-    """``Mᵏ·first / k!`` for k from 0."""
+    """Computes the terms ``Mᵏ·first / k!`` for k from 0."""
 
     def extend(term: Vector, k: Array) -> tuple[Vector, Vector]:
         return times_M(term / k), term
@@ -80,7 +80,7 @@ def _series(
 
 
 def _walks(M: Matrix) -> Float[Array, "terms n"]:
-    """The weight of the walks into each node, by length."""
+    """Computes the weight of the walks into each node, by length."""
     return _series(functools.partial(_product, lax.stop_gradient(M)), jnp.ones_like(M[0]))
 
 
@@ -89,7 +89,7 @@ def _tolerance(values: Array) -> float:
 
 
 def _squarings(walks: Array) -> Count:
-    """The fewest after which every row's sum is within the tolerance.
+    """Counts the squarings needed to bring every row's sum within the tolerance.
 
     With X = M / 2ˢ, the squarings multiply the polynomial's relative error in ``exp(X)·1`` by 2ˢ.
     """
@@ -102,7 +102,7 @@ def _squarings(walks: Array) -> Count:
 
 
 def _polynomial(M: Matrix, M2: Matrix, walks: Array) -> Count:
-    """The cheapest whose missing terms are negligible even beside the trace, however small."""
+    """Picks the cheapest polynomial whose missing terms are negligible beside the trace."""
     least_trace = lax.stop_gradient(trace(M) + trace(M2) / 2)
     missing = jnp.stack([walks[order + 1 :].sum() for order in _ORDERS[:-1]])
     too_low = missing > _tolerance(M) * jnp.minimum(least_trace, 1)
@@ -129,14 +129,17 @@ def _degree_8_coefficients() -> tuple[float, ...]:
 
 
 def _degree_8(X: Matrix, X2: Matrix) -> Matrix:
-    """Sastre's factoring, which needs one product fewer than Paterson and Stockmeyer's."""
+    """Evaluates the series to degree 8 by Sastre's factoring.
+
+    That needs one product fewer than Paterson and Stockmeyer's.
+    """
     a, b, c, d, e, f = _degree_8_coefficients()
     Y = _product(X2, a * X2 + b * X)
     return X + X2 / 2 + f * Y + _product(Y + c * X2 + d * X, Y + e * X2)
 
 
 def _degree_16(X: Matrix, X2: Matrix) -> Matrix:
-    """The same idea taken one product further, and equal to the series up to the power 14.
+    """Evaluates a polynomial that matches the series to the power 14, with one more product.
 
     The thirteen conditions leave two constants free. These are the numerical solution that comes
     closest to the powers 15 and 16 with no constant negative.
@@ -164,7 +167,7 @@ def _square(F: Matrix) -> Matrix:
 
 @jax.custom_jvp
 def expm1(M: Matrix) -> Matrix:
-    """``exp(M) − I`` for a saturated ``M ≥ 0``, in one to four products plus the squarings.
+    """Computes ``exp(M) − I`` for a saturated ``M ≥ 0``, in 1 to 4 products plus squarings.
 
     On a CPU a pass over a matrix costs a sixth of a product. So each branch saturates and scales
     for itself, where those passes fuse with others.
@@ -184,7 +187,7 @@ def expm1(M: Matrix) -> Matrix:
 
 
 def _expm1_fixed_length(M: Matrix) -> Matrix:
-    """The same function through a loop of fixed length, which reverse mode can transpose."""
+    """Computes `expm1` in a loop of fixed length, which reverse mode can transpose."""
     squarings = _squarings(_walks(M))
 
     def square_if_due(F: Matrix, done: Count) -> tuple[Matrix, None]:
@@ -216,7 +219,10 @@ def _last_row_series(count: int, M: Matrix, dM: Matrix) -> Vector:
 
 
 def _short_series_suffices(walks: Array) -> Array:
-    """The derivative of ``Mᵏ`` sums ``Mᵃ·dM·Mᵇ`` over a + b = k − 1, which the walks bound."""
+    """Tests whether a short series gives the derivative within the tolerance.
+
+    The derivative of ``Mᵏ`` sums ``Mᵃ·dM·Mᵇ`` over a + b = k − 1, which the walks bound.
+    """
     a, b = np.indices((_TERMS, _TERMS))
     factorial = np.cumprod([1.0, *range(1, 2 * _TERMS)])
     shares = factorial[a] * factorial[b] / factorial[a + b + 1] * (a + b >= _SHORT_SERIES)
@@ -225,7 +231,7 @@ def _short_series_suffices(walks: Array) -> Array:
 
 
 def last_row_tangent(M: Matrix, dM: Matrix) -> Vector:
-    """The derivative of ``exp(M)``'s last row along ``dM``.
+    """Computes the derivative of ``exp(M)``'s last row along ``dM``.
 
     It takes matrix-vector products alone, unless the graph is so far from a DAG (in float32, h
     above about 10⁶) or so deep and strong that their series would be too long. Each squaring that

@@ -25,15 +25,15 @@ _LEFTOVERS = ("*.discarded", "*.orbax-checkpoint-tmp*")
 
 
 class CheckpointError(ValueError):
-    """A checkpoint that cannot be used."""
+    """Raised for a checkpoint that cannot be used."""
 
 
 class DamagedCheckpointError(CheckpointError):
-    """One whose files are not as they were written."""
+    """Raised for a checkpoint whose files changed after they were written."""
 
 
 class Selection(NamedTuple):
-    """The best validation score so far, and when it was reached."""
+    """Holds the best validation score so far, and the step that reached it."""
 
     step: int = -1
     score: float = -np.inf
@@ -44,7 +44,7 @@ def _name(path: Any) -> str:
 
 
 def _checksum(contents: dict[str, Any]) -> int:
-    """Orbax notices a short or missing file, but not a changed byte of an array."""
+    """Computes a checksum, since Orbax notices a short file but not a changed byte."""
     checksum = 0
     for name in sorted(contents.keys() - {"checksum"}):
         checksum = zlib.crc32(np.asarray(contents[name]).tobytes(), checksum)
@@ -62,7 +62,7 @@ def _orbax() -> Any:
 
 
 def _is_read_error(error: BaseException | None) -> bool:
-    """Whether the machine failed to read. That is no sign of damage, as a lost file is."""
+    """Tests whether an error is a failure to read, which does not mean damaged files."""
     if error is None:
         return False
     if isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError):
@@ -101,7 +101,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 # Not Orbax's CheckpointManager: it would move each state from STEP to STEP/default.
 class Checkpoints:
-    """A folder of checkpoints. A save is atomic, and nothing is deleted until it is complete."""
+    """Manages a folder of checkpoints. A save is atomic, and completes before any deletion."""
 
     def __init__(self, folder: str | Path) -> None:
         if url := re.match(r"([A-Za-z][\w+.-]+):[/\\]", str(folder)):
@@ -164,7 +164,7 @@ class Checkpoints:
             ) from error
 
     def save_alone(self, state: State) -> None:
-        """Saves in place of all others, which go only once this one is whole."""
+        """Saves a checkpoint, and deletes all others once it is complete."""
         step = int(state.step)
 
         def is_saved() -> bool:
@@ -184,13 +184,13 @@ class Checkpoints:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _rename(self, chosen: Callable[[int], bool], suffix: str) -> None:
-        """Renaming is atomic, so a kill never leaves half of a checkpoint under its number."""
+        """Renames the chosen checkpoints. That is atomic, so a kill leaves none half deleted."""
         for step in filter(chosen, self.steps()) if hosts.is_first() else ():
             shutil.rmtree(self.folder / f"{step}.{suffix}", ignore_errors=True)
             (self.folder / str(step)).rename(self.folder / f"{step}.{suffix}")
 
     def _agreed(self, decide: Callable[[], T], key: Callable[[T], object] = bool) -> T:
-        """What every host decides. If one fails or differs, all stop before anything is changed."""
+        """Returns what every host decides. If one fails or differs, all stop before any change."""
         first, *others = hosts.from_all_or_raise(decide)
         if any(key(other) != key(first) for other in others):
             raise CheckpointError(
@@ -200,11 +200,11 @@ class Checkpoints:
         return first
 
     def _read(self, step: int) -> dict[str, Any]:
-        """The checkpoint's contents, which stay in memory until `forget`."""
+        """Reads a checkpoint's contents, and keeps them in memory until `forget`."""
         if step not in self._opened:
             try:
                 self._opened[step] = _load(self.folder / str(step))
-            except CheckpointError:  # A fault that passes can look just like damage.
+            except CheckpointError:  # A transient fault can look just like damage.
                 self._opened[step] = _load(self.folder / str(step))
         return self._opened[step]
 
@@ -217,7 +217,10 @@ class Checkpoints:
         return Selection(int(saved["selection.step"]), float(saved["selection.score"]))
 
     def last_usable(self) -> tuple[int | None, list[str]]:
-        """The latest step that is whole, as is the one that it selects; and what is wrong after."""
+        """Returns the latest usable step, and what is wrong with any later ones.
+
+        A step is usable if its checkpoint and the one that it selects are both intact.
+        """
         problems: list[DamagedCheckpointError] = []
         for step in reversed(self.steps()):
             try:
@@ -231,7 +234,7 @@ class Checkpoints:
         return None, []
 
     def step_to_resume(self, warn: Callable[[str], object]) -> int | None:
-        """The last step that all hosts can use. Damaged later ones are set aside, aloud."""
+        """Returns the last step that all hosts can use. It sets damaged ones aside and warns."""
         if not hosts.share(self.folder):
             raise CheckpointError(f"{self.folder} is not a folder that all the hosts share.")
         step, problems = self._agreed(self.last_usable, key=lambda found: (found[0], len(found[1])))
@@ -245,7 +248,7 @@ class Checkpoints:
         hosts.from_all_or_raise(lambda: self._rename(lambda later: later > step, "damaged"))
 
     def restore(self, step: int, like: State) -> State:
-        """The leaves that `like` has, from the checkpoint at `step`, as NumPy arrays."""
+        """Reads the leaves that `like` has from the checkpoint at `step`, as NumPy arrays."""
         # Not every release kept the numbers of a nested optimiser in `hyper`.
         saved = {f"hyper.{name}": np.asarray(v) for name, v in injected(like.opt_state).items()}
         saved |= self._read(step)

@@ -1,4 +1,4 @@
-"""What the processes of a `jax.distributed` job tell each other. Alone, a process tells nothing.
+"""Communication between the processes of a `jax.distributed` job. One process needs none.
 
 Every process must make the same calls in the same order.
 """
@@ -23,13 +23,13 @@ def is_first() -> bool:
 
 
 def own_rows(count: int) -> slice:
-    """This process's run of `count` rows."""
+    """Returns the slice of `count` rows that belongs to this process."""
     index, processes = jax.process_index(), jax.process_count()
     return slice(index * count // processes, (index + 1) * count // processes)
 
 
 def from_all(value: T) -> list[T]:
-    """Every process's value, of any size, in the processes' order. It is also a barrier."""
+    """Gathers a value of any size from every process, in order. It is also a barrier."""
     if jax.process_count() == 1:
         return [value]
     from jax.experimental.multihost_utils import process_allgather
@@ -41,7 +41,10 @@ def from_all(value: T) -> list[T]:
 
 
 def from_all_or_raise(action: Callable[[], T]) -> list[T]:
-    """Every process's result. One's `OSError` or `ValueError` is raised in all, so none hangs."""
+    """Runs `action` in every process and gathers the results.
+
+    An `OSError` or a `ValueError` in one is raised in all, so that none hangs.
+    """
     outcome: Any
     try:
         outcome = action()
@@ -55,7 +58,7 @@ def from_all_or_raise(action: Callable[[], T]) -> list[T]:
 
 
 def share(folder: Path) -> bool:
-    """Whether all processes see the same `folder`. The first makes it, and leaves a sign in it."""
+    """Tests whether all processes see the same `folder`, by a marker that the first writes."""
     if jax.process_count() == 1:
         return True
     sign = folder / from_all(f".shared-{uuid.uuid4().hex}")[0]
@@ -77,7 +80,7 @@ def share(folder: Path) -> bool:
 
 
 def joined(parts: list[Any]) -> Any:
-    """All processes' arrays, end to end."""
+    """Concatenates the arrays of all processes."""
     parts = [part for own in from_all(parts) for part in own]
     if not parts:
         raise ValueError("There are no examples to evaluate.")
@@ -85,7 +88,7 @@ def joined(parts: list[Any]) -> Any:
 
 
 def local(tree: Any) -> Any:
-    """This process's copy of arrays that every process holds whole."""
+    """Returns this process's copy of arrays that every process holds whole."""
 
     def own(leaf: Any) -> Any:
         spread = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable

@@ -29,7 +29,7 @@ _STAND_IN_BATCHES = 200
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What models that train together share. `fit` describes each."""
+    """Holds the options that models trained together share. `fit` describes each."""
 
     steps: int | None = None
     seed: int = 0
@@ -81,7 +81,7 @@ class _Loop:
         self.unread: list[tuple[int, list[Taken]]] = []
 
     def each(self, action: Callable[[int, Monitor], Any]) -> dict[int, Any]:
-        """For the models that are still finite."""
+        """Applies `action` to each model that is still finite, and records those that diverge."""
         results = {}
         for index, monitor in enumerate(self.monitors):
             try:
@@ -92,7 +92,10 @@ class _Loop:
         return results
 
     def changed(self, states: State, change: Callable[[State, Monitor], State]) -> State:
-        """A diverged model's place goes to a copy of another, as its values could slow the rest."""
+        """Applies `change` to each model's state.
+
+        A diverged model is replaced by a copy of another, as its values could slow the rest.
+        """
         new = self.each(lambda index, monitor: change(pick(states, index), monitor))
         spare: Any = next(iter(new.values()), None)
         return (
@@ -104,7 +107,7 @@ class _Loop:
         return refitted(self.algorithm, state, self.full_pass, monitor.layout)
 
     def read_metrics(self, leave: int) -> None:
-        """Leaving the latest unread keeps the device busy while the host waits."""
+        """Reads pending metrics. Leaving the latest unread keeps the device busy meanwhile."""
         while len(self.unread) > leave:
             self.record(*self.unread.pop(0))
 
@@ -137,7 +140,10 @@ class _Loop:
         return self.changed(states, attend)
 
     def chunks(self, stream: Iterator[Batch], step: int, most: int) -> Iterator[tuple[Any, bool]]:
-        """Runs of batches of one shape with nothing due inside; and whether each is the last."""
+        """Yields runs of batches of one shape, and whether each run is the last.
+
+        A run ends wherever the loop has other work due, such as a validation.
+        """
         plan, algorithm = self.plan, self.algorithm
         periods = [plan.log_every, plan.validate_every, plan.checkpoint_every]
         periods += [algorithm.outer_every, algorithm.refit_every or algorithm.outer_every]

@@ -93,7 +93,7 @@ class Monitor:
         return self.layout.replicate(state)
 
     def record(self, step: int, metrics: dict[str, NDArray[Any]]) -> None:
-        """`metrics` has a row for each step since the last record."""
+        """Logs a record from `metrics`, which has a row for each step since the last one."""
         finite = {name: np.isfinite(v).reshape(len(v), -1).all(1) for name, v in metrics.items()}
         if broken := [(rows.argmin(), name) for name, rows in finite.items() if not rows.all()]:
             row = min(broken)[0]
@@ -110,7 +110,7 @@ class Monitor:
             self.trial.log(record)
 
     def check(self, state: State) -> None:
-        """A finite loss can still have a non-finite gradient."""
+        """Checks that the parameters are finite, since a finite loss can have a NaN gradient."""
         for path, leaf in jax.tree.leaves_with_path(state.params):
             if not np.isfinite(np.asarray(leaf)).all():
                 name = jax.tree_util.keystr(path, simple=True, separator=".")

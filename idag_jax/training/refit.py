@@ -21,7 +21,7 @@ def _added(sums: Any, part: Any) -> Any:
 
 
 def refitted(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> State:
-    """`refit` on the sum of `summarize` over all processes' batches, taken in float64."""
+    """Sums `summarize` over all processes' batches in float64, and calls `refit` on the sum."""
     assert algorithm.summarize
     own = layout.local()
     summarize, state, sums = jax.jit(algorithm.summarize), own.replicate(state), None

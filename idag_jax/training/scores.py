@@ -25,7 +25,7 @@ def _recalls(right: NDArray[np.bool_], y: NDArray[Any]) -> tuple[Floats, Floats]
 
 
 def _auc(log_probabilities: Floats, y: NDArray[Any]) -> tuple[float, float]:
-    """The mean one-against-the-rest AUC of the classes present, and DeLong's variance of it."""
+    """Computes the mean one-against-the-rest AUC of the classes present, and DeLong's variance."""
     present = np.unique(y)
     if len(present) < 2:
         return np.nan, np.nan
@@ -47,7 +47,7 @@ def _log_probabilities(outputs: Floats) -> Floats:
 
 
 def _per_example(task: Task, outputs: Floats, y: NDArray[Any]) -> Floats:
-    """The columns that `_averages` needs, so that a resample costs little."""
+    """Computes the columns that `_averages` needs, so that a resample costs little."""
     if not isinstance(task, Classification):
         return np.column_stack([outputs[:, 0] - y, y])
     losses = -_log_probabilities(outputs)[np.arange(len(y)), y]
@@ -67,7 +67,7 @@ def _averages(task: Task, table: Floats) -> dict[str, float]:
 
 
 def scores(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, float]:
-    """In float64. Class weights play no part, not even in the loss."""
+    """Computes the task's scores in float64. Class weights play no part, even in the loss."""
     outputs, y = np.asarray(outputs, np.float64), np.ravel(y)
     found = _averages(task, _per_example(task, outputs, y))
     if isinstance(task, Classification):
@@ -88,7 +88,9 @@ def _wilson(share: float, count: float) -> Interval:
 
 
 def intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Interval]:
-    """Wilson's intervals for the shares, at the sample size that their variance amounts to.
+    """Computes each score's 95% interval.
+
+    Shares get Wilson's interval, at the sample size that their variance amounts to.
 
     So a perfect score on few examples is not shown as certain. The other scores get ±1.96 bootstrap
     standard errors.

@@ -11,7 +11,7 @@ from idag_jax.training import hosts
 
 
 class Layout:
-    """The two placements that training uses, by default over the devices of all processes."""
+    """Replicates states and shards batches, by default over the devices of all processes."""
 
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
         self._mesh = Mesh(np.array(devices or jax.devices()), ("batch",))
@@ -30,7 +30,7 @@ class Layout:
         return self._place(hosts.local(tree), self.replicated)
 
     def shard(self, batch: Any, axis: int = 0) -> Any:
-        """`batch` is this process's part of the whole."""
+        """Splits a batch over the devices. `batch` is this process's part of the whole."""
         rows, size = jax.tree.leaves(batch)[0].shape[axis], len(self.local_devices)
         if rows % size:
             raise ValueError(

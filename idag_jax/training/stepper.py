@@ -12,11 +12,11 @@ from idag_jax.core.contract import Algorithm, Batch, Metrics, State
 from idag_jax.training import swad
 from idag_jax.training.sharding import Layout
 
-_LARGEST_SMALL_BATCH = 2**21  # In bytes. Beside a larger one's step, a dispatch costs nothing.
+_LARGEST_SMALL_BATCH = 2**21  # In bytes. For larger batches, a dispatch's cost is negligible.
 
 
 class Taken(NamedTuple):
-    """The metrics of one dispatch: the first `steps` rows of [steps, ...] arrays."""
+    """Holds the metrics of one dispatch, in the first `steps` rows of [steps, ...] arrays."""
 
     metrics: Metrics
     steps: int
@@ -44,7 +44,7 @@ def _programs(algorithm: Algorithm, stacked: bool, replicated: Any) -> _Programs
         return state, jax.tree.map(lambda value: value[None], metrics)
 
     def several(state: State, batches: Batch, count: Any) -> tuple[State, Metrics]:
-        """The count is traced, so a step's rounding does not hang on where a run was stopped."""
+        """Takes `count` steps. It is traced, so rounding does not depend on where a run stopped."""
 
         def batch_at(index: Any) -> Batch:
             return jax.tree.map(lambda stack: stack[index], batches)
@@ -97,7 +97,7 @@ class Stepper:
         return _types(after) == _types(state)
 
     def __call__(self, state: State, batches: Sequence[Batch]) -> tuple[State, Taken]:
-        """`batches` are at most `most_steps`, of one shape. The state is consumed."""
+        """Takes a step on each of at most `most_steps` batches of one shape. Consumes `state`."""
         if self.most_steps == 1:
             state, metrics = self._programs.one(state, self._layout.shard(batches[0]))
         else:
@@ -109,7 +109,7 @@ class Stepper:
 
 @jax.jit
 def copied(state: State) -> State:
-    """Every leaf in a buffer of its own, as donating it requires."""
+    """Copies every leaf into a buffer of its own, as donating the state requires."""
     return jax.tree.map(jnp.copy, state)
 
 
@@ -124,7 +124,7 @@ def _pick(stack: State, index: int) -> State:
 
 
 def stack(states: Sequence[State]) -> State:
-    """One state stays as it is."""
+    """Stacks several states along a new axis. A single state is returned as it is."""
     return states[0] if len(states) == 1 else _stack(states)
 
 

@@ -54,7 +54,7 @@ class Mean(NamedTuple):
 
 
 class Averages(NamedTuple):
-    """SWAD's part of the state."""
+    """Holds SWAD's part of the state."""
 
     inside: Mean
     pending: Mean
@@ -83,14 +83,14 @@ def _merged(mean: Mean, other: Mean) -> Mean:
 
 
 def accumulate(averages: Averages, params: Any) -> Averages:
-    """Due after every step."""
+    """Adds the parameters to the pending mean. Call it after every step."""
     return averages._replace(
         pending=_merged(averages.pending, Mean(params, jnp.ones((), jnp.int32)))
     )
 
 
 def observe(averages: Averages, loss: float, step: int, config: SwadConfig) -> Averages:
-    """Due at every validation. The valley cannot start with a loss that is NaN."""
+    """Updates the valley with a validation loss. The valley cannot start at a NaN."""
     if loss < 0:
         raise ValueError(f"SWAD needs `validate` to give minus a loss, but it gave {-loss}.")
     seen, high = int(averages.opening_losses), int(averages.high_losses)
@@ -117,7 +117,10 @@ def observe(averages: Averages, loss: float, step: int, config: SwadConfig) -> A
 
 
 def chosen(state: State) -> tuple[Any, range]:
-    """The mean so far, and the steps in it. Steps since the last validation go as that went."""
+    """Returns the averaged parameters so far, and the steps that they cover.
+
+    Steps since the last validation count only if that validation's loss was not too high.
+    """
     averages = hosts.local(state.valley)
     mean = averages.inside if averages.high_losses else _merged(averages.inside, averages.pending)
     step = int(state.step)
@@ -130,7 +133,7 @@ def chosen(state: State) -> tuple[Any, range]:
 def with_fresh_statistics(
     algorithm: Algorithm, state: State, batches: Iterable[Batch], layout: Layout
 ) -> State:
-    """Batch statistics that suit averaged parameters: their plain mean over the batches.
+    """Recomputes the batch statistics for averaged parameters, as a mean over the batches.
 
     A step moves a running mean some fixed share of the way to its batch's value. Two steps on one
     batch reveal that share, so nothing need be known about the layers.

@@ -11,7 +11,7 @@ _LONGEST_NAME = 24
 
 
 def _positions(edges: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Each node lies below its deepest parent and near its parents; lone nodes come last."""
+    """Places each node below its deepest parent and near its parents. Lone nodes come last."""
     depth = np.zeros(len(edges), int)
     while not np.array_equal(depth, deeper := np.max(edges * (depth + 1), axis=1)):
         depth = deeper

@@ -30,14 +30,14 @@ _MOST_EDGES_PRINTED = 40
 
 
 def _variables(name: str, table: Variables) -> list[str]:
-    """A variable, or all the indicators of a column."""
+    """Returns the variable that `name` means, or all the indicators of that column."""
     names = list(table.values.columns)
     found = choose(name, dict.fromkeys([*names, *(table.column_of[n] for n in names)]), "variable")
     return [each for each in names if found in (each, table.column_of[each])]
 
 
 def read_edges(arguments: Sequence[str], table: Variables) -> list[tuple[str, str]]:
-    """Each argument is CAUSE->EFFECT or CAUSE,EFFECT, and * stands for any variable."""
+    """Parses edges written as CAUSE->EFFECT or CAUSE,EFFECT, where * stands for any variable."""
     edges = []
     for argument in arguments:
         ends = re.split("->|→" if re.search("->|→", argument) else "[,:]", argument)
@@ -52,7 +52,7 @@ def read_edges(arguments: Sequence[str], table: Variables) -> list[tuple[str, st
 
 
 def read_graph(path: Path, table: Variables) -> np.ndarray:
-    """A known graph, as a table with the columns cause and effect."""
+    """Reads a known graph from a table with the columns cause and effect."""
     cells, names = Cells(read_table(path, ("cause", "effect")), path), list(table.values.columns)
     graph = np.zeros((len(names), len(names)), bool)
     for ends in zip(*(cells.text(cells.find(key)) for key in ("effect", "cause")), strict=True):
@@ -76,7 +76,7 @@ def _edge_rows(graph: dag.LearnedDag, shown: np.ndarray) -> list[list[str]]:
 
 
 def _predictor(table: Variables, parents: Sequence[str]) -> dict[str, Any]:
-    """A linear or logistic model of the target, in the columns' units, scored on its own rows."""
+    """Fits a linear or logistic model of the target in the columns' units, and scores its fit."""
     X, y = table.values[list(parents)].to_numpy(), table.values[table.target].to_numpy()
     standard, binary = (X - X.mean(0)) / X.std(0), len(np.unique(y)) == 2
     positive = float(y.max()) if binary else None
@@ -116,7 +116,7 @@ def _verdict(graph: dag.LearnedDag, target: str) -> str:
 
 
 def _formula(table: Variables, predictor: dict[str, Any]) -> str:
-    """With enough digits that large offsets in its terms still cancel."""
+    """Writes the predictor as a formula, with enough digits that large offsets still cancel."""
     intercept, weights = predictor["intercept"], predictor["weights"]
     sizes = [abs(weight * table.values[name].mean()) for name, weight in weights.items()]
     spread = 1 if predictor["model"] == "logistic" else table.values[table.target].std()
@@ -166,7 +166,7 @@ def _learn(table: Variables, bootstrap: int, options: dict[str, Any]) -> dag.Lea
 def discover(
     table: Variables, out: Path, bootstrap: int | None, truth: Path | None, **options: Any
 ) -> None:
-    """`options` are `learn_dag`'s."""
+    """Learns a table's graph and writes it to `out`. `options` go to `learn_dag`."""
     refuse_url(out)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out a folder.")

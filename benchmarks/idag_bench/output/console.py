@@ -13,7 +13,7 @@ def console(stderr: bool) -> Console:
 
 
 def as_text(cell: str) -> str:
-    """For a CSV file: an apostrophe keeps a spreadsheet from running a name as a formula."""
+    """Escapes a CSV cell with an apostrophe, so that a spreadsheet does not run it as a formula."""
     return f"'{cell}" if re.match(r"[=@].|[+-].*([(|!*]|(?<!e)\+)", cell) else cell
 
 

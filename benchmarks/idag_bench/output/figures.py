@@ -105,7 +105,7 @@ def demo(
 
 
 def contact_sheet(rows: list[tuple[str, NDArray[Any]]]) -> Figure:
-    """A row of images for each title."""
+    """Draws a row of images for each title."""
     figure = Figure(figsize=(10, 1.1 * len(rows)), layout="constrained")
     for axes, (title, images) in zip(figure.subplots(len(rows)), rows, strict=True):
         strip = np.hstack(list(images))
@@ -118,7 +118,7 @@ def contact_sheet(rows: list[tuple[str, NDArray[Any]]]) -> Figure:
 
 
 def curves(records: Records, result: dict[str, Any]) -> Figure:
-    """The training loss, and each training domain's validation score with the selection marked."""
+    """Draws the training loss and each domain's validation score, and marks the selected step."""
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     training, validation = figure.subplots(1, 2)
     training.plot(*series(records, "supervised"))

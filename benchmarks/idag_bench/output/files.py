@@ -15,7 +15,7 @@ from idag_data.errors import InputError
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as null."""
+    """Replaces NaN and infinity, which JSON lacks, by None."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -24,7 +24,7 @@ def finite(value: Any) -> Any:
 
 
 def refuse_url(path: Path) -> None:
-    """As a path, `gs://bucket/run` would mean a local folder named `gs:`."""
+    """Refuses a URL. As a path, `gs://bucket/run` would mean a local folder named `gs:`."""
     if url := re.match(r"([A-Za-z][\w+.-]+):(/|$)", path.as_posix()):
         raise InputError(
             f"{url[1]}:// starts a URL, and results are written only to files and folders. "

@@ -12,7 +12,7 @@ from idag_jax.training import hosts
 
 
 class BusyError(InputError):
-    """Another process is writing there."""
+    """Raised when another process is writing to the folder."""
 
 
 @contextlib.contextmanager

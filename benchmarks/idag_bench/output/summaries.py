@@ -60,7 +60,7 @@ def show_data(dataset: Dataset, split: Split) -> None:
 
 
 def show_scores(by_domain: Mapping[str, Any], roles: Mapping[str, str]) -> None:
-    """Each domain's scores, with their 95% intervals on the line below."""
+    """Prints each domain's scores, with their 95% intervals on the line below."""
     shown = {key: style for key, style in SCORES.items() if key in next(iter(by_domain.values()))}
 
     def cell(values: Any, spec: str) -> str:

@@ -26,7 +26,7 @@ def data_frame(table: Table) -> pd.DataFrame:
 
 
 class RunResult(dict[str, Any]):
-    """What `result.json` holds, with the run's `path` and its `model`."""
+    """Holds the contents of `result.json`, with the run's `path` and its `model`."""
 
     def __init__(self, result: dict[str, Any], path: Path, plugins: list[Any]) -> None:
         super().__init__(result)

@@ -53,7 +53,7 @@ def _grid(header: list[str], rows: list[list[str]], texts: int, shades: Any = No
 
 
 def _confusion(result: dict[str, Any], classes: list[str]) -> str:
-    """Of very many classes, those with the most mistakes."""
+    """Renders the confusion matrix. With many classes, it shows those with the most mistakes."""
     if not result.get("confusion"):
         return "<p>Repeat the run's command to record its confusion matrix.</p>" if classes else ""
     true, predicted, count = np.array(result["confusion"]).T

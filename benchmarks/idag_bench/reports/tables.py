@@ -20,7 +20,7 @@ from idag_jax.training.scores import LOWER_IS_BETTER
 
 @dataclass(frozen=True)
 class Table:
-    """Every string is plain text."""
+    """Holds a table to render. Every string in it is plain text."""
 
     title: str
     header: list[str]
@@ -32,7 +32,7 @@ class Table:
 
 
 class Number(str):
-    """A cell's text, with the number and the standard error behind it."""
+    """Holds a cell's text, with the number and the standard error behind it."""
 
     value: float
     error: float
@@ -48,7 +48,7 @@ def _whole(value: int, style: str = "") -> Number:
 
 
 def spread(values: Sequence[float], text: Callable[[float], str]) -> Number:
-    """The mean ± its standard error, which one value does not have."""
+    """Summarises values as their mean ± its standard error. A single value has no error."""
     if not len(values):
         return Number("missing")
     mean = float(np.mean(values))
@@ -59,7 +59,7 @@ def spread(values: Sequence[float], text: Callable[[float], str]) -> Number:
 
 
 class Score:
-    """The one that a table shows: by default accuracy, or for regression the RMSE."""
+    """Describes the score that a table shows: by default accuracy, or for regression the RMSE."""
 
     def __init__(self, name: str | None, results: Iterable[Any]) -> None:
         known = next((own for r in results if r for own in r["scores"].values()), SCORES)
@@ -184,7 +184,7 @@ def sweep_table(folder: SweepFolder, rule_name: str | None, score_name: str | No
 
 
 def every_run(folder: SweepFolder, score_name: str | None) -> Table:
-    """Each configuration that was scored, whether or not selection chose it."""
+    """Lists every configuration that was scored, whether or not it was selected."""
     runs = [(trial, result) for trial in folder.trials() if (result := folder.result(trial))]
     score, rows = Score(score_name, (result for _, result in runs)), []
     for trial, result in runs:

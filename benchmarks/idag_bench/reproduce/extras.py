@@ -17,7 +17,7 @@ from idag_data.sources import read_source
 
 
 def _chosen(folder: SweepFolder) -> dict[str, dict[str, list[Any]]]:
-    """By test domain and method, each seed's choice."""
+    """Returns each seed's selected run, by test domain and method."""
     runs = [(trial, folder.result(trial)) for trial in folder.trials()]
     found: Any = defaultdict(lambda: defaultdict(list))
     for (method, domain, _), choice in choose_runs(folder.description()["selection"], runs).items():
@@ -31,7 +31,7 @@ def _saved(figure: Figure, folder: SweepFolder, name: str) -> None:
 
 
 def training_curves(folder: SweepFolder) -> None:
-    """iDAG's Figure D.1: the unseen domain's accuracy, and h, during training."""
+    """Draws iDAG's Figure D.1: the unseen domain's accuracy, and h, during training."""
     chosen = _chosen(folder)
     figure = Figure(figsize=(4.5 * len(chosen), 7), layout="constrained")
     columns = figure.subplots(2, len(chosen), squeeze=False, sharex=True, sharey="row").T
@@ -51,7 +51,7 @@ def training_curves(folder: SweepFolder) -> None:
 
 
 def single_domain_bars(folder: SweepFolder) -> None:
-    """RICE's Figure 3. A dashed line is the same method on all the training domains."""
+    """Draws RICE's Figure 3. A dashed line is the same method on all the training domains."""
     chosen = _chosen(folder)
     figure = Figure(figsize=(4 * len(chosen), 4), layout="constrained")
     panels = figure.subplots(1, len(chosen), squeeze=False, sharey=True)[0]
@@ -75,7 +75,7 @@ def single_domain_bars(folder: SweepFolder) -> None:
 
 
 def times(folder: SweepFolder) -> Table:
-    """The time columns of iDAG's Tables D.1 and D.2."""
+    """Builds the time columns of iDAG's Tables D.1 and D.2."""
     seconds = defaultdict(list)
     for trial in folder.trials():
         if folder.result(trial):

@@ -1,4 +1,4 @@
-"""Whether learned views change a digit's style and keep the digit, by two classifiers' word."""
+"""Checks with two classifiers that learned views change a digit's style and keep the digit."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +19,7 @@ _JUDGED = 5000
 
 
 def colour_blind(images: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """Each pixel's distance from its image's background, as a share of the typical stroke's."""
+    """Replaces each pixel by its distance from the background, relative to a typical stroke's."""
     distance = np.linalg.norm(
         images - np.median(images, (1, 2), keepdims=True).astype("f"), axis=-1
     )
@@ -43,7 +43,7 @@ def _judge(domains: dict[str, Examples], classes: int, steps: int) -> Callable[[
 
 
 def judge_views(dataset: Dataset, folder: Path, steps: int) -> Table:
-    """The classifiers train on real images, and judge others that they never saw."""
+    """Scores learned views with classifiers that were trained on other, real images."""
     learned = LearnedViews(folder)
     names = list(learned.description()["domains"])
     views: Any = learned.read(dataset, names, None)

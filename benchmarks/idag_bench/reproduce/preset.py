@@ -36,16 +36,16 @@ _SIMULATIONS: dict[str, Any] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """The `[experiment]` table."""
+    """Holds a preset's `[experiment]` table."""
 
     kind: Literal["sweep", "triangle", "synthetic"] = "sweep"
     extras: tuple[str, ...] = ()
     changes: str = ""
-    """From the published protocol."""
+    """How it differs from the published protocol."""
 
 
 def _merged(tables: Settings, overlay: Settings) -> Settings:
-    """`methods` and `search` are replaced whole, and other tables key by key."""
+    """Merges `overlay` into `tables` key by key, but replaces `methods` and `search` whole."""
     merged = dict(tables)
     for key, value in overlay.items():
         deep = isinstance(value, dict) and isinstance(tables.get(key), dict)
@@ -85,7 +85,7 @@ def _sweep(tables: Settings, given: "Changes", extras: tuple[str, ...], out: Pat
 
 @dataclass(frozen=True)
 class Changes:
-    """What the command line changes in a preset."""
+    """Holds what the command line changes in a preset."""
 
     settings: Settings
     sweep: Settings
@@ -95,7 +95,7 @@ class Changes:
 
 
 def reproduce(name: str, scale: str, given: Changes, out: Path) -> None:
-    """`name` is a preset's, or the path of a copy of one."""
+    """Runs an experiment. `name` is a preset's name, or the path of a copy of one."""
     path = (
         Path(name) if name.lower().endswith(".toml") else PRESETS[choose(name, PRESETS, "preset")]
     )

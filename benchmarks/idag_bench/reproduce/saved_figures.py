@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 
 class SavedFigures:
-    """Named figures in one JSON file, with the settings that they came from."""
+    """Keeps named figures in one JSON file, with the settings that they came from."""
 
     def __init__(self, path: Path, settings: Settings) -> None:
         self._path = path

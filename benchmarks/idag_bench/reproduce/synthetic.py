@@ -17,7 +17,7 @@ _METHODS = ("regression", "least-squares", "invariance")
 
 @dataclass(frozen=True, kw_only=True)
 class SyntheticConfig:
-    """`rows` is for each of the three domains."""
+    """Holds the experiment's settings. `rows` counts those of each of the three domains."""
 
     rows: int = 1000
     seeds: int = 3
@@ -27,7 +27,7 @@ class SyntheticConfig:
 
 
 def _weights(setting: str, method: str, rows: int, seed: int) -> list[float]:
-    """The label's, on its cause and on its effect."""
+    """Returns the label's fitted weights on its cause and on its effect."""
     X, domains = cause_label_effect(setting, rows, np.random.default_rng(seed))
     if method == "regression":
         return np.linalg.lstsq(X[:, :LABEL], X[:, LABEL])[0].tolist()

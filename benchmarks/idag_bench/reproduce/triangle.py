@@ -31,7 +31,7 @@ _SIMULATIONS_IN_A_PROGRAM = 20
 
 @dataclass(frozen=True, kw_only=True)
 class TriangleConfig:
-    """The paper gives the first two. It says nothing of the optimiser or of λ."""
+    """Holds the experiment's settings. The paper gives only the first two."""
 
     simulations: int = 200
     rows: int = 1000
@@ -47,7 +47,7 @@ class TriangleConfig:
 
 
 def sample(key: PRNGKeyArray, rows: int, correlation: Any) -> tuple[Triangles, Array]:
-    """Eq. 17. The noise has variance 1 whatever the correlation."""
+    """Draws triangles by Eq. 17. The noise has variance 1 whatever the correlation."""
     corners, own = jax.random.split(key)
     X = jax.random.normal(corners, (rows, 2, 2)) * np.sqrt([1.0, 2.0])
     angle = jnp.abs(jnp.arctan2(X[:, 1].sum(-1), X[:, 0].sum(-1)))
@@ -57,7 +57,7 @@ def sample(key: PRNGKeyArray, rows: int, correlation: Any) -> tuple[Triangles, A
 
 
 def transformed(X: Triangles) -> Float[Array, "6 rows 2 2"]:
-    """T₀, the identity, to T₅."""
+    """Applies the six transformations, from T₀, the identity, to T₅."""
     cos, sin = np.cos(np.pi / 12), np.sin(np.pi / 12)
     right = (np.diag([1.1, 1 / 1.1]), np.diag([-1.0, 1]), np.array([[1.0, 1], [0, 1]]), -np.eye(2))
     return jnp.stack([X, np.array([[cos, -sin], [sin, cos]]) @ X, *(X @ each for each in right)])
@@ -96,7 +96,7 @@ LOSSES: dict[str, Callable[[Outputs, Array, float], Scalar]] = {
 
 
 def _simulate(config: TriangleConfig, name: str, number: Array) -> Float[Array, " correlations"]:
-    """The data and the starts follow the number alone, so every loss gets the same."""
+    """Runs one repetition. `number` alone seeds it, so every loss gets the same data."""
     data, starts, test = jax.random.split(
         jax.random.fold_in(jax.random.key(config.seed), number), 3
     )

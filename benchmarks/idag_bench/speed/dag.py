@@ -13,7 +13,7 @@ from idag_bench.speed.timing import check_writable, has_torch, in_own_process, p
 
 
 def example_matrices(nodes: int) -> Matrices:
-    """Three graphs whose norms call for different amounts of work.
+    """Builds three graphs whose norms call for different amounts of work.
 
     "initial" is iDAG's start. "mid-training" imitates a trained graph: label parents around 1 and
     every other edge around 0.005. In "dense", A∘A has spectral radius 8 and h is about 3,000.
@@ -37,7 +37,7 @@ def _truth(A: NDArray[np.floating]) -> tuple[float, NDArray[np.float64]]:
 
 
 def _error(value: Any, truth: Any) -> float:
-    """Relative, or absolute where the truth is zero."""
+    """Computes the relative error, or the absolute error where the truth is zero."""
     return float(np.linalg.norm(value - truth) / (np.linalg.norm(truth) or 1))
 
 

@@ -18,7 +18,7 @@ WHOLE_LAYER = "idag_jax, with the mask"
 
 @dataclass(frozen=True)
 class Timing:
-    """One method on one matrix."""
+    """Holds the measurements of one method on one matrix."""
 
     method: str
     matrix: str
@@ -32,7 +32,7 @@ class Timing:
 
 
 def _per_product(chain: Callable[[], Any], length: int, repeats: int) -> float:
-    """Products are timed in a chain, as an exponential runs them, so dispatch is not counted."""
+    """Times one product within a chain, as an exponential runs them, to leave out dispatch."""
     chain()
     return median_milliseconds(chain, repeats) / length
 
@@ -101,7 +101,7 @@ def time_torch(matrices: Matrices, repeats: int) -> list[Timing]:
         return E.trace() - len(A), 2 * A * E.T
 
     def as_the_authors(A: Any) -> Any:
-        """An exponential each for h, the prototypes' mask, and the batch's detached mask."""
+        """Takes an exponential each for h, the prototypes' mask, and the batch's mask."""
         A = A.detach().requires_grad_()
         h, mask = (torch.linalg.matrix_exp(A * A) for _ in range(2))
         h = h.trace() - len(A)
@@ -110,7 +110,7 @@ def time_torch(matrices: Matrices, repeats: int) -> list[Timing]:
         return h.detach(), None
 
     def by_hand(A: Any) -> Any:
-        """exp − I to degree 9 in four products, scaled to a norm of 1 and squared back."""
+        """Computes exp − I to degree 9 in four products, with scaling and squaring."""
         M = A * A
         squarings = max(math.ceil(math.log2(float(M.sum(0).max()) or 1)), 0)
         X = M / 2**squarings

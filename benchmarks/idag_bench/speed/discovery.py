@@ -33,7 +33,7 @@ def _dagma(X: synthetic.Floats, _: str) -> tuple[synthetic.Floats, float]:
 
 
 def run_benchmark(sizes: list[int], json_path: Path | None) -> None:
-    """Every fit has a fresh process, so ours includes compiling."""
+    """Times and scores each fit in a fresh process, so that our times include compiling."""
     check_writable(json_path)
     methods: dict[str, Any] = {"least-squares": _ours, "likelihood": _ours}
     if importlib.util.find_spec("dagma"):

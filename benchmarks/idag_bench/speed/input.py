@@ -28,7 +28,7 @@ _SIZE, _BATCH, _WARM_UP_BATCHES = 224, 32, 4
 
 
 def _write_pictures(root: Path) -> Path:
-    """JPEGs of PACS's size, with about as much detail."""
+    """Writes JPEGs of PACS's size, with about as much detail."""
     rng = np.random.default_rng(0)
     for domain, label in itertools.product("abc", "xy"):
         (root / domain / label).mkdir(parents=True)
@@ -54,7 +54,7 @@ def _ours(domains: dict[str, Examples], copies: int, count: int) -> tuple[float,
 
 
 class _Augmented:
-    """Appendix E.4's augmentation with the Pillow calls that torchvision makes for it."""
+    """Applies appendix E.4's augmentation, with the Pillow calls that torchvision makes."""
 
     def __init__(self, paths: Any) -> None:
         self.paths = paths

@@ -12,7 +12,7 @@ Weights = dict[str, NDArray[np.float32]]
 
 @dataclass(frozen=True)
 class Case:
-    """One step of one algorithm. `linear` on 2,048 inputs is what follows a ResNet-50."""
+    """Describes a step to time. `linear` on 2,048 inputs stands for what follows a ResNet-50."""
 
     algorithm: str
     backbone: str
@@ -29,14 +29,14 @@ class Case:
 
 
 class Measured(NamedTuple):
-    """Of one case in one library."""
+    """Holds the measurements of one case in one library."""
 
     device: str
     first_ms: float
     median_ms: float
     peak_mb: float | None
     loss: float
-    """Of the first step, from weights that both libraries share."""
+    """The first step's loss, from weights that both libraries share."""
 
 
 _PHOTO = (224, 224, 3)

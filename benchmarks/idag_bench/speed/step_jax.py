@@ -40,7 +40,7 @@ def _weights(state: idag_jax.State) -> Weights:
 
 
 def time_step(case: Case, dtype: str, repeats: int) -> tuple[Measured, Weights]:
-    """iDAG's graph is that of mid-training, since its first one needs less work."""
+    """Times our step. iDAG gets a mid-training graph, since its first one needs less work."""
     algorithm, batch, layout = (
         _algorithm(case, dtype),
         case.batch_of_noise(),

@@ -71,7 +71,7 @@ def _moved(bank: Tensor | float, total: Tensor, count: Tensor) -> Tensor:
 
 
 def _idag_loss(p: Params, banks: dict[str, Tensor], z: Tensor, y: Tensor) -> Tensor:
-    """Algorithm 1 with λ = 0 and c = 1, for a batch that has every class. One exponential."""
+    """Computes Algorithm 1's loss with λ = 0 and c = 1, for a batch that has every class."""
     A = p["graph.positive"] - p["graph.negative"]
     effects = torch.linalg.matrix_exp(A * A)
     h, masked = effects.trace() - len(A), z * effects[-1, :-1].detach()

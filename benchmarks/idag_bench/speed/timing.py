@@ -28,7 +28,10 @@ def milliseconds(call: Callable[[], Any]) -> float:
 
 
 def median_milliseconds(call: Callable[[], Any], repeats: int, seconds: float = 3.0) -> float:
-    """`call` must wait for its result and must have run once. After `seconds`, three will do."""
+    """Returns the median time of `call`, which must block and must already have run once.
+
+    Once `seconds` have passed, three repeats are enough.
+    """
     times: list[float] = []
     while len(times) < repeats:
         times.append(milliseconds(call))
@@ -38,7 +41,7 @@ def median_milliseconds(call: Callable[[], Any], repeats: int, seconds: float = 
 
 
 def peak_megabytes(device_bytes: int | None = None) -> float | None:
-    """An accelerator's if given, and otherwise this process's, which Linux alone reports."""
+    """Returns the accelerator's peak memory if given, or else this process's (Linux only)."""
     if device_bytes or not (status := Path("/proc/self/status")).exists():
         return device_bytes and device_bytes / 1e6
     return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
@@ -50,7 +53,7 @@ def _fresh_process() -> None:
 
 
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """JAX's and PyTorch's thread pools disturb each other, so each gets a fresh process."""
+    """Runs a function in a fresh process, as JAX's and PyTorch's threads disturb each other."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _fresh_process) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -43,7 +43,7 @@ _LONGEST_SHOWN = 60
 
 @dataclass(frozen=True)
 class Habits:
-    """How a model's training table was read, which settles what a new one leaves open."""
+    """Records how a model's training table was read, to settle ambiguities in a new table."""
 
     spellings: Mapping[str, str] = field(default_factory=dict)
     """By column, a number's decimal mark or a date's order."""
@@ -61,7 +61,7 @@ def _cell_text(cell: object) -> str:
 
 
 def _plain(text: str) -> str:
-    """One spelling of digits, signs, spaces and letter case."""
+    """Normalises a text's digits, signs, spaces and letter case."""
     text = (text if text.isascii() else text.translate(_TO_ASCII)).lower().strip()
     if text.endswith((")", "-")) and (negative := _LEDGER_NEGATIVE.fullmatch(text)):
         return f"-{negative[1] or negative[2]}"
@@ -121,7 +121,7 @@ class Cells:
         return texts
 
     def text(self, name: str) -> pd.Series:
-        """The cells as written, with "" for blanks, spreadsheet errors and `--missing` codes."""
+        """Returns a column as written, with "" for blanks, cell errors and `--missing` codes."""
         return pd.Series(self._texts(name), self.frame.index, object)
 
     def categories(self, name: str) -> pd.Series:
@@ -130,7 +130,7 @@ class Cells:
         return pd.Series([keys[text] for text in texts], self.frame.index, object)
 
     def na_notices(self, kinds: Mapping[str, Kind]) -> list[str]:
-        """Among categories, NA may have been meant as a name."""
+        """Warns of NA in a column of categories, where it may have been meant as a name."""
         counts = {
             name: sum(text.strip().casefold() == "na" for text in self._texts(name))
             for name, kind in kinds.items()
@@ -141,12 +141,12 @@ class Cells:
         return [f"NA was taken as blank in {listed(found)}. {advice}"] if found else []
 
     def _find_written(self, name: str) -> dict[int, str]:
-        """By position, the cells that are not blank, as `_plain` spells them."""
+        """Returns the cells that are not blank, by position, as `_plain` spells them."""
         plain = map(_plain, self._texts(name))
         return {row: text for row, text in enumerate(plain) if text not in _BLANKS_AMONG_NUMBERS}
 
     def _spelled(self, name: str) -> dict[int, str]:
-        """`_written`, without the cells that a workbook or a data frame holds as numbers."""
+        """Returns `_written` without the cells that the source already holds as numbers."""
         cells = self._columns[name].to_numpy(object)
         return {
             row: text
@@ -155,7 +155,7 @@ class Cells:
         }
 
     def _find_marks(self, name: str) -> list[str]:
-        """The decimal marks under which every cell is a number."""
+        """Returns the decimal marks under which every cell is a number."""
         texts = set(self._spelled(name).values())
         return [mark for mark, pattern in _NUMBER.items() if all(map(pattern.fullmatch, texts))]
 
@@ -184,7 +184,7 @@ class Cells:
         )
 
     def _mark(self, name: str, spelled: dict[int, str]) -> str | None:
-        """None if nothing shows the mark and no cell needs it."""
+        """Returns a column's decimal mark, or None if nothing shows it and no cell needs it."""
         marks = self._marks(name)
         if not marks:
             strays = (
@@ -213,7 +213,7 @@ class Cells:
         )
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        """With NaN for blanks. Anything else in the column is an error."""
+        """Reads a column as numbers, with NaN for blanks. Any other cell is an error."""
         column = self._columns[name]
         mark: str | None = self._options.decimal
         if _is_numeric(column):
@@ -257,7 +257,7 @@ class Cells:
         return order
 
     def dates(self, name: str) -> NDArray[np.datetime64]:
-        """With NaT for blanks. Anything else in the column is an error."""
+        """Reads a column as dates, with NaT for blanks. Any other cell is an error."""
         written, rows = self._written(name), dict[str, int]()
         for row, text in written.items():
             rows.setdefault(text, row)
@@ -276,7 +276,7 @@ class Cells:
         return _is_numeric(self._columns[name]) or bool(self._marks(name) and self._written(name))
 
     def kind(self, name: str) -> Kind:
-        """A column in which numbers are common is a number column, whatever else is in it."""
+        """Decides a column's kind. If numbers are common it is numeric, whatever else it holds."""
         column = self._columns[name]
         if _is_numeric(column):
             return "number"
@@ -295,7 +295,7 @@ class Cells:
         return "number" if common or len(numeric) > len(set(texts) - numeric) else "category"
 
     def typed(self, kinds: Mapping[str, Kind]) -> pd.DataFrame:
-        """The named columns, found in any order and letter case, under the names given."""
+        """Reads the named columns as their kinds, finding them in any order and letter case."""
         read = {"number": self.numbers, "date": self.dates, "category": self.categories}
         blank = {"number": np.nan, "date": np.datetime64("NaT", "us"), "category": ""}
         columns = {

@@ -14,7 +14,11 @@ _FEWEST_ROWS_TO_JUDGE = 10
 
 
 def _is_row_id(name: str, column: NDArray[Any], lines: NDArray[Any]) -> bool:
-    """Distinct texts, or distinct whole numbers that are nearly consecutive, sorted or so named."""
+    """Tests whether a column looks like a row id.
+
+    That means distinct texts, or distinct whole numbers that are nearly consecutive, sorted, or
+    named like an id.
+    """
     if len(column) < _FEWEST_ROWS_TO_JUDGE or column.dtype.kind == "M" or pd.isna(column).any():
         return False
     if column.dtype == object:
@@ -44,7 +48,7 @@ def _flat(column: NDArray[Any]) -> str | None:
 def _columns(
     frames: Mapping[str, pd.DataFrame],
 ) -> Iterator[tuple[str, NDArray[Any], dict[str, slice]]]:
-    """Each column of all the domains together, and which of its rows each domain has."""
+    """Yields each column's name, its values in all domains, and each domain's slice of them."""
     ends = np.cumsum([len(frame) for frame in frames.values()])
     rows = {n: slice(end - len(frames[n]), end) for n, end in zip(frames, ends, strict=True)}
     for name, column in pd.concat(frames.values()).items():
@@ -52,7 +56,7 @@ def _columns(
 
 
 def row_id_warnings(frames: Mapping[str, pd.DataFrame]) -> dict[str, str]:
-    """By column. Ids may count the whole table, or start again in each domain."""
+    """Returns a warning for each column of ids, which may start again in each domain."""
     lines = np.concatenate([frame.index for frame in frames.values()])
     return {
         name: f"Column {name!r} looks like a row id, which can give away the domain or the label. "
@@ -64,7 +68,7 @@ def row_id_warnings(frames: Mapping[str, pd.DataFrame]) -> dict[str, str]:
 
 
 def table_warnings(frames: Mapping[str, pd.DataFrame]) -> Iterator[str]:
-    """`frames` holds each domain's typed columns."""
+    """Yields warnings about a table. `frames` holds each domain's typed columns."""
     whole, ids = pd.concat(frames.values()), row_id_warnings(frames)
     yield from ids.values()
     for name, column, rows in _columns(frames):

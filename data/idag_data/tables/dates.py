@@ -29,7 +29,7 @@ CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
 
 
 def orders_shown(texts: Sequence[str]) -> dict[str, str]:
-    """A text that proves each order of day and month, and under "open" one that could be either."""
+    """Finds a text that proves each order of day and month, and an ambiguous one as "open"."""
     shown: dict[str, str] = {}
     for text in texts:
         if (match := _IN_FIGURES.match(text)) and int(match[1]) != int(match[2]):
@@ -40,7 +40,7 @@ def orders_shown(texts: Sequence[str]) -> dict[str, str]:
 
 
 def parse(texts: Sequence[str], order: str | None) -> NDArray[np.datetime64]:
-    """The clock times as written, whatever their time zone, with NaT for what is no date."""
+    """Parses dates and clock times as written, ignoring time zones. Other texts become NaT."""
     plain = [re.sub("[年月] ?", "-", _ZONE.sub(r"\1", t)).replace("日", "").upper() for t in texts]
     dated = np.array([bool(DATE.fullmatch(t) or re.fullmatch(r"\d{8}", t)) for t in texts], bool)
     figures = [_IN_FIGURES.match(text) for text in texts]
@@ -61,12 +61,12 @@ def parse(texts: Sequence[str], order: str | None) -> NDArray[np.datetime64]:
 
 
 def days(times: Any) -> NDArray[np.float64]:
-    """Since 1970, with NaN for blanks."""
+    """Converts times to days since 1970, with NaN for blanks."""
     return (np.asarray(times, "datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
 
 
 def waves(elapsed: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
-    """Where in the year, the week and the day each of `days` falls, as a sine and a cosine."""
+    """Encodes each time's place in the year, the week and the day as a sine and a cosine."""
     return {
         f"{cycle} {wave.__name__}": wave(2 * np.pi * (elapsed % length) / length)
         for cycle, length in CYCLES.items()

@@ -38,8 +38,11 @@ def _split(text: str, separator: str) -> Iterable[Line]:
 
 
 def _find_header(lines: Sequence[Line], expected: set[str]) -> tuple[tuple[int, int, int], int]:
-    """How well these lines look like a table, and which is its header: the first that has the most
-    expected names or, failing that, the first that is not much emptier than the rest."""
+    """Returns a score of how much the lines look like a table, and the header's position.
+
+    The header is the first line with the most expected names or, failing that, the first that is
+    not much emptier than the rest.
+    """
     filled = [_filled(cells) for _, cells in lines]
     hits = [len(expected & set(map(fold, cells))) for cells in filled]
     widest = max(map(len, filled))
@@ -95,7 +98,7 @@ def _check_cells(source: object, line: int, cells: Iterable[Any], names: Iterabl
 
 
 def _frame(path: Path, lines: list[Line], expected: set[str], ragged: bool = False) -> pd.DataFrame:
-    """`ragged` lines may end before their last, empty cells."""
+    """Builds a data frame from lines. If `ragged`, a line may omit its last, empty cells."""
     if not lines:
         raise InputError(f"{path} is empty.")
     start = _find_header(lines[:_ROWS_TO_INSPECT], expected)[1]
@@ -128,7 +131,7 @@ def _sheet_lines(sheet: Any) -> Iterator[Line]:
 def _best_sheet(
     sheets: dict[str, Any], expected: set[str], usual: str | None, notices: list[str]
 ) -> str:
-    """The one with the most expected columns; among equals the `usual` one, or else the first."""
+    """Picks the sheet with the most expected columns. A tie goes to `usual`, or to the first."""
 
     def fit(name: str) -> tuple[int, bool, bool]:
         lines = list(itertools.islice(_sheet_lines(sheets[name]), _ROWS_TO_INSPECT))
@@ -191,7 +194,7 @@ def tidy_header(frame: pd.DataFrame, source: object) -> pd.DataFrame:
 
 
 def read_frame(frame: pd.DataFrame, source: object) -> pd.DataFrame:
-    """A data frame as `read_table` would give it. A named index becomes columns."""
+    """Tidies a data frame as `read_table` tidies a file. A named index becomes columns."""
     _check_width(source, frame.shape[1])
     if named := [name for name in frame.index.names if name and name not in frame.columns]:
         frame = frame.reset_index(named)
@@ -212,7 +215,7 @@ def read_table(
     usual_sheet: str | None = None,
     notices: list[str] | None = None,
 ) -> pd.DataFrame:
-    """The cells, indexed by line. `expected` column names help to find the sheet and the header.
+    """Reads a file's cells, indexed by line. `expected` names help find the sheet and header.
 
     If several sheets fit and none is the `usual_sheet`, it adds a line to `notices`.
     """

@@ -20,7 +20,7 @@ ONLY_DOMAIN = "all"
 
 @dataclass(frozen=True)
 class TableRows:
-    """Typed columns: floats, dates or categories, with NaN, NaT or "" for blanks."""
+    """Holds typed columns: floats, dates or categories, with NaN, NaT or "" for blanks."""
 
     frame: pd.DataFrame
     spellings: Mapping[str, str] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class TableRows:
 
 
 class KnownColumns(dict[str, Kind]):
-    """A trained model's columns and their kinds, with how its training table was read."""
+    """Holds a trained model's columns and their kinds, and how its training table was read."""
 
     def __init__(self, kinds: Mapping[str, Kind], habits: Habits) -> None:
         super().__init__(kinds)
@@ -48,7 +48,7 @@ def _habits(kinds: Mapping[str, Kind]) -> Habits:
 def known_columns(
     frame: pd.DataFrame, source: object, kinds: Mapping[str, Kind], options: Options
 ) -> TableRows:
-    """The columns that a model uses, matched by name. Others may hold anything, or be absent."""
+    """Reads the columns that a model uses, by name. Others may hold anything, or be absent."""
     return _known(Cells(frame, source, options, _habits(kinds)), kinds)
 
 
@@ -62,7 +62,7 @@ def _known(cells: Cells, kinds: Mapping[str, Kind]) -> TableRows:
 def feature_columns(
     cells: Cells, options: Options, *others: str | None
 ) -> tuple[TableRows, list[str]]:
-    """Every column but the ignored and the `others`, typed; and notices about them."""
+    """Reads and types every column but the ignored and the `others`. Also returns notices."""
     left_out = {cells.find(name) for name in (*options.ignore, *others) if name}
     categorical = {cells.find(name) for name in options.categorical}
     names = [name for name in cells.frame.columns if name not in left_out]
@@ -80,7 +80,7 @@ def feature_columns(
 
 
 def read_label(cells: Cells, name: str, options: Options) -> tuple[pd.Series, Any]:
-    """The labels as text and, if that is what they are, as numbers."""
+    """Reads the labels as text and, if they are numeric, also as numbers."""
     if options.task != "regression" and not cells.is_all_numbers(name):
         return cells.text(name), None
     numbers = cells.numbers(name)
@@ -94,7 +94,10 @@ def table_dataset(
     kinds: Mapping[str, Kind] | None = None,
     notices: Iterable[str] = (),
 ) -> Dataset:
-    """Given a trained model's `kinds`, it reads those columns, and the domain's may be absent."""
+    """Builds a data set from a table's cells.
+
+    Given a trained model's `kinds`, it reads those columns, and the domain's column may be absent.
+    """
     if options.label is None:
         raise InputError(
             f"Name the column to predict with --label. Columns: {listed(frame.columns)}."

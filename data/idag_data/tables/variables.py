@@ -23,7 +23,10 @@ _FEWEST_COMPLETE = 0.7
 
 @dataclass(frozen=True)
 class Variables:
-    """A column of categories gives an indicator `COLUMN=VALUE` for all but its commonest value."""
+    """Holds a table as a matrix of numbers.
+
+    A column of categories gives an indicator `COLUMN=VALUE` for all but its commonest value.
+    """
 
     values: pd.DataFrame
     column_of: dict[str, str]
@@ -110,7 +113,10 @@ def _distinct(values: pd.DataFrame, target: str | None, notices: list[str]) -> p
 
 
 def read_variables(path: Path, options: Options, most: int) -> Variables:
-    """`options.label` is the target, if there is one. All that is left out is named."""
+    """Reads a table for discovery, and names all that it leaves out.
+
+    `options.label` is the target, if there is one.
+    """
     notices: list[str] = []
     expected = filter(None, (options.label, options.domain))
     table = read_table(path, expected, options.sheet, notices=notices)

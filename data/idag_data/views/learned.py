@@ -18,13 +18,16 @@ FORMAT_VERSION = 1
 
 
 def inputs_digest(x: Rows) -> str:
-    """Of the pictures alone, so that files may be renamed and labels mended."""
+    """Computes a digest of the pictures alone, so that file names and labels may change."""
     own = "".join(sorted(x.digests)).encode() if isinstance(x, ImageFiles) else content(x)
     return hashlib.sha256(own).hexdigest()  # type: ignore[arg-type]
 
 
 class LearnedViews:
-    """Folders are named by the domains' numbers, since a domain's name can be any text."""
+    """Manages a folder of learned views.
+
+    Its subfolders are named by the domains' numbers, since a domain's name can be any text.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,7 +37,7 @@ class LearnedViews:
         return read_versioned(self.manifest, FORMAT_VERSION, "domains", "a folder of views")
 
     def files(self, source: int, target: int, x: Rows) -> list[Path]:
-        """Where the views of `x` go: a picture for each image file, or one array."""
+        """Returns the paths of the views of `x`: a picture for each image file, or one array."""
         place = self.path / f"{source}-to-{target}"
         if isinstance(x, ImageFiles):
             return [place / f"{digest[:24]}.png" for digest in x.digests]

@@ -27,7 +27,7 @@ def readable(paths: Sequence[Path], size: int) -> ImageFiles:
 
 
 def _places(images: dict[str, ImageFiles]) -> dict[tuple[str, ...], list[Place]]:
-    """By path below the data's folder, with the suffix and without."""
+    """Indexes the images by their path below the data's folder, with and without the suffix."""
     root = os.path.commonpath([Path(path).parent for x in images.values() for path in x.paths])
     places = defaultdict(list)
     for domain, x in images.items():
@@ -39,7 +39,7 @@ def _places(images: dict[str, ImageFiles]) -> dict[tuple[str, ...], list[Place]]
 
 
 def _pairs(folder: Path, images: dict[str, ImageFiles]) -> dict[tuple[str, Place], Path]:
-    """Each file of `folder`, by its look and the image that it shows."""
+    """Indexes the files of `folder` by their look and the image that each shows."""
     places, strays = _places(images), []
     pairs: dict[tuple[str, Place], Path] = {}
     for path in images_under(folder):
@@ -70,7 +70,7 @@ def _pairs(folder: Path, images: dict[str, ImageFiles]) -> dict[tuple[str, Place
 def paired_views(
     folder: Path, dataset: Dataset, train_domains: Sequence[str], test_domain: str | None
 ) -> tuple[Views, tuple[str, ...]]:
-    """The training domains' views, and a notice of the images that have none."""
+    """Returns the training domains' views, and a notice of the images that have none."""
     images = {name: e.x for name, e in dataset.domains.items() if isinstance(e.x, ImageFiles)}
     if not images:
         raise InputError(

@@ -7,7 +7,7 @@ from idag_jax.dag.discovery.problem import Edges
 
 
 def _forced(arrows: Edges, lines: Edges, apart: Edges, cause: int, effect: int) -> bool:
-    """Meek's four rules: the other direction would make a cycle or a new collider."""
+    """Tests by Meek's four rules whether the other direction makes a cycle or a new collider."""
     between = lines[cause] & arrows[effect]
     before = arrows[arrows[effect] & ~apart[cause]].any(axis=0)
     return bool(
@@ -19,7 +19,7 @@ def _forced(arrows: Edges, lines: Edges, apart: Edges, cause: int, effect: int) 
 
 
 def settled_edges(edges: Edges, known: Edges, varies: NDArray[np.bool_]) -> Edges:
-    """The edges whose direction follows from colliders, from `known` ones, or from the domains.
+    """Finds the edges whose direction follows from colliders, `known` edges or the domains.
 
     The domain is one more node, which is a cause of every node whose mechanism `varies`.
     """
@@ -37,7 +37,7 @@ def settled_edges(edges: Edges, known: Edges, varies: NDArray[np.bool_]) -> Edge
 
 
 def representative(edges: Edges, settled: Edges, sink: int | None) -> Edges:
-    """One equivalent DAG that depends on the class alone, not on rounding or on the search's path.
+    """Picks one DAG of the equivalence class, whatever the rounding or the search's path.
 
     An open edge points into `sink` if it can, and otherwise from the earlier variable.
     """

@@ -12,7 +12,7 @@ import numpy as np
 from idag_jax.dag.discovery.problem import Floats, Problem
 from idag_jax.dag.discovery.regression import linear, logistic, with_intercept
 
-_QUIETEST_DOMAIN = 1e-4  # Of the pooled noise variance, or a constant column would gain no end.
+_QUIETEST_DOMAIN = 1e-4  # A floor, as a share of the pooled variance, so that gains stay finite.
 
 
 def members(nodes: int) -> list[int]:
@@ -28,11 +28,11 @@ def as_set(flags: np.ndarray) -> int:
 
 
 class Family(NamedTuple):
-    """A node with its parents."""
+    """Holds the fit of one node on a set of parents."""
 
     cost: float
     varies: bool
-    """Whether its mechanism is better fitted to each domain apart."""
+    """Whether a separate mechanism for each domain fits better."""
     moves: tuple[int, ...]
     """The one-node sets whose adding or dropping promises to lower the cost, the best first."""
 
@@ -51,14 +51,14 @@ class Families:
         self.fit = functools.cache(self._fit)
 
     def _variances(self, covariance: Floats, node: int, parents: list[int]) -> Floats:
-        """The residual's variance with each variable added or dropped and, last, as it is."""
+        """Returns the residual variance with each variable toggled, and last with no change."""
         fit = linear(covariance, node, parents)
         variance = fit.variance[..., None]
         fit.variance_with[..., parents] = variance + fit.weights**2 / fit.inflation
         return np.concatenate([fit.variance_with, variance], axis=-1)
 
     def _logistic(self, y: Floats, parents: list[int]) -> Floats:
-        """As `_variances`, for the loss. Score and Wald statistics estimate the changes."""
+        """Does what `_variances` does for the logistic loss, by score and Wald statistics."""
         X = self.problem.X
         fit = logistic(X[:, parents], y)
         weighted = X.T * (fit.chances * (1 - fit.chances))
@@ -98,7 +98,7 @@ class Families:
         return Family(float(costs[-1]), varies, moves)
 
     def best_parents(self, node: int, parents: int, candidates: int) -> tuple[int, float]:
-        """Greedy adding and dropping within `candidates`, starting from those of `parents`."""
+        """Adds and drops `candidates` greedily from `parents`. Returns the set and its cost."""
         parents = (parents & candidates) | self.required[node]
         family = self.fit(node, parents)
         while True:

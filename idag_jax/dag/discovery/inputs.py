@@ -75,7 +75,7 @@ def state_problem(
     forbidden: Pairs,
     required: Pairs,
 ) -> tuple[Problem, Floats]:
-    """The problem, and what each column was divided by."""
+    """Checks `learn_dag`'s arguments. Returns the problem and each column's divisor."""
     values = np.array(X, np.float64)
     if (broken := ~np.isfinite(values).all(axis=0)).any():
         raise ValueError(f"Variable {names[int(broken.argmax())]} has missing or infinite values.")

@@ -14,12 +14,12 @@ LEVEL = 0.01
 
 _MOST_CANDIDATES = 10
 _MOST_ROWS = 20_000
-_EVIDENT = 3.0  # Standard errors.
+_EVIDENT = 3.0  # In standard errors.
 
 
 @dataclass(frozen=True)
 class InvarianceTest:
-    """Whether the target, given its parents, behaves alike in all domains."""
+    """Says whether the target, given its parents, behaves alike in all domains."""
 
     p_value: float
     passing: tuple[str, ...] | None
@@ -39,7 +39,10 @@ def _f_test(pooled: float, apart: float, added: int, left: int) -> float:
 
 
 def _p_value(X: Floats, y: Floats, groups: Sequence[np.ndarray], binary: bool) -> float:
-    """A likelihood ratio for a binary target. Otherwise Chow's test and Levene's, combined."""
+    """Tests whether the regression of y on X is the same in all groups.
+
+    It uses a likelihood ratio for a binary target, and otherwise combines Chow's test and Levene's.
+    """
     ranks = [
         np.linalg.matrix_rank(with_intercept(X[rows])) for rows in (np.arange(len(X)), *groups)
     ]
@@ -57,7 +60,10 @@ def _p_value(X: Floats, y: Floats, groups: Sequence[np.ndarray], binary: bool) -
 
 
 def check_invariance(problem: Problem, edges: Edges, names: Sequence[str]) -> InvarianceTest:
-    """If the parents fail, it tries every set of the ten variables closest to the target."""
+    """Tests whether the target's mechanism, given its parents, is the same in all domains.
+
+    If the parents fail, it tries every set of the ten variables closest to the target.
+    """
     target, binary = problem.target, problem.binary_target
     assert target is not None
     rows = np.random.default_rng(0).permutation(len(problem.X))[:_MOST_ROWS]
@@ -80,7 +86,7 @@ def check_invariance(problem: Problem, edges: Edges, names: Sequence[str]) -> In
 
 
 def private_edges(problem: Problem, edges: Edges) -> Edges:
-    """Theorem 1: edges whose weight differs between the domains, and is absent from one of them."""
+    """Finds the edges whose weight differs between domains and is zero in one (Theorem 1)."""
     private, moments = np.zeros_like(edges), problem.moments
     for node in np.flatnonzero(edges.any(axis=1)).tolist():
         parents = np.flatnonzero(edges[node])

@@ -18,10 +18,10 @@ _JITTER = 1e-10  # Keeps duplicate and constant columns solvable.
 
 @dataclass(frozen=True)
 class Moments:
-    """All that a linear Gaussian model needs, so that nothing later costs time per row."""
+    """Holds all that a linear Gaussian model needs, so that later steps never read the rows."""
 
     counts: Floats
-    """[domain]"""
+    """[domain]: the number of rows in each."""
     within: Floats
     """[domain, n, n]: covariances about each domain's own mean."""
     pooled: Floats
@@ -42,7 +42,10 @@ def moments(X: Floats, domain: NDArray[np.integer]) -> Moments:
 
 @dataclass(frozen=True)
 class Problem:
-    """The rows are centred, and for any score but least squares standardised."""
+    """Holds the data and the constraints of a discovery.
+
+    The rows are centred. For any score but least squares they are also standardised.
+    """
 
     X: Floats
     domain: NDArray[np.integer]

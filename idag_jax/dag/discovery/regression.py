@@ -12,13 +12,13 @@ _RIDGE = 1e-2  # Keeps separable classes finite.
 
 
 class LinearFit(NamedTuple):
-    """Each array has the leading axes of the covariance."""
+    """Holds a linear regression. Each array has the leading axes of the covariance."""
 
     weights: Floats
     variance: Floats
-    """Of the residual."""
+    """The variance of the residual."""
     inflation: Floats
-    """The parents' inverse covariance's diagonal: a weight's variance is this × variance / rows."""
+    """The diagonal of the parents' precision. A weight's variance is this × variance / rows."""
     variance_with: Floats
     """For each variable, the residual's variance if it too were a parent."""
 
@@ -37,13 +37,13 @@ def linear(covariance: Floats, node: int, parents: Sequence[int]) -> LinearFit:
 
 
 class LogisticFit(NamedTuple):
-    """The intercept comes last."""
+    """Holds a logistic regression. The intercept is the last weight."""
 
     weights: Floats
     loss: float
     """The negative log-likelihood."""
     covariance: Floats
-    """Of the weights."""
+    """The covariance of the weights."""
     chances: Floats
 
 
@@ -52,7 +52,7 @@ def with_intercept(X: Floats) -> Floats:
 
 
 def logistic(X: Floats, y: Floats) -> LogisticFit:
-    """Newton's method, on standardised columns."""
+    """Fits a logistic regression on standardised columns, by Newton's method."""
     design, weights = with_intercept(X), np.zeros(X.shape[1] + 1)
     for _ in range(30):
         chances = expit(design @ weights)

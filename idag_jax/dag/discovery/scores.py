@@ -7,13 +7,13 @@ from idag_jax.dag.expm import Matrix
 
 
 def residual_variances(A: Matrix, covariance: Float[Array, "*domains n n"]) -> Array:
-    """The variance of ``v − Av``, node by node."""
+    """Computes the variance of ``v − Av`` for each node."""
     B = jnp.eye(len(A), dtype=A.dtype) - A
     return jnp.sum(jnp.matmul(B, covariance, precision="highest") * B, axis=-1)
 
 
 def least_squares(A: Matrix, covariance: Matrix) -> Scalar:
-    """Eq. 30. It finds the true graph only if all noise variances are equal."""
+    """Computes Eq. 30, which finds the true graph only if all noise variances are equal."""
     return residual_variances(A, covariance).sum() / 2
 
 
@@ -24,7 +24,7 @@ def likelihood(
     shares: Float[Array, " domains"],
     shared: Bool[Array, " n"],
 ) -> Scalar:
-    """The negative of Eq. 37, for each row.
+    """Computes the negative log-likelihood of Eq. 37, averaged over the rows.
 
     A node that is not `shared` has a mean and a noise variance of its own in each domain.
     """

@@ -42,7 +42,10 @@ class _Ordering:
         return sum(cost for _, cost in self.chosen.values())
 
     def _slide(self, node: int, forward: bool) -> list[tuple[float, int, Choice, int, Choice]]:
-        """For each place that way: the change in cost, the place, and the two new choices."""
+        """Tries moving a node to each later place, or to each earlier one.
+
+        For each place it returns the change in cost, the place, and the two new choices of parents.
+        """
         families, bit, start = self.families, 1 << node, self.order.index(node)
         before = sum(1 << other for other in self.order[:start])
         own, others_change, found = self.chosen[node], 0.0, []
@@ -61,7 +64,7 @@ class _Ordering:
         return found
 
     def relocate(self, node: int, rng: np.random.Generator) -> None:
-        """Among equally good places one is drawn, which walks the equivalence class."""
+        """Moves a node to its best place. Ties are drawn, to explore the equivalence class."""
         slides = [self._slide(node, forward) for forward in (False, True)]
         least = min([0.0, *(place[0] for slide in slides for place in slide)])
         best = [
@@ -87,7 +90,7 @@ class _Ordering:
 
 
 def search(families: Families, starts: Iterable[Sequence[int]], rng: np.random.Generator) -> Edges:
-    """The cheapest DAG found from any of the orderings in `starts`."""
+    """Returns the cheapest DAG found from any of the orderings in `starts`."""
     required = families.problem.required
     found = (_Ordering(families, topological_order(required, s)).improve(rng) for s in starts)
     edges = np.zeros_like(required)

@@ -27,7 +27,7 @@ Loss = Callable[..., Scalar]
 
 
 class Solution(NamedTuple):
-    """The weights before any pruning, whether h met the tolerance, and a record of each update."""
+    """Holds the unpruned weights, whether h met the tolerance, and a record of each update."""
 
     adjacency: Floats
     converged: bool
