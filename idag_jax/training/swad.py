@@ -23,27 +23,38 @@ from idag_jax.training.sharding import Layout
 
 @dataclass(frozen=True, kw_only=True)
 class SwadConfig:
-    """Where the valley is. The defaults are the paper's."""
+    """Holds the settings of SWAD, which averages the parameters while the validation loss is low.
+
+    Pass it as `fit(swad=...)`. The defaults are the paper's.
+
+    Attributes:
+        start_patience: Averaging starts at the first validation that has the lowest loss of this
+            many in a row. The mean of those losses is the reference.
+        end_patience: Averaging ends before this many losses in a row that are too high.
+        tolerance: A loss is too high above `(1 + tolerance) · reference`.
+
+    Example:
+        >>> idag_jax.SwadConfig(tolerance=0.2).tolerance
+        0.2
+    """
 
     start_patience: int = 3
-    """It starts at the first of so many validations in a row, if that has the lowest loss."""
     end_patience: int = 6
     tolerance: float = 0.3
-    """It ends before `end_patience` losses in a row above (1 + this) × the mean of those."""
 
     def __post_init__(self) -> None:
         check_fields(self, ("start_patience", "end_patience"))
 
 
 class Mean(NamedTuple):
-    """Of the parameters after so many steps in a row."""
+    """Holds the mean of the parameters over consecutive steps, and the number of steps."""
 
     params: Any
     steps: Scalar
 
 
 class Averages(NamedTuple):
-    """SWAD's part of the state."""
+    """Holds SWAD's part of the state."""
 
     inside: Mean
     pending: Mean
@@ -72,14 +83,14 @@ def _merged(mean: Mean, other: Mean) -> Mean:
 
 
 def accumulate(averages: Averages, params: Any) -> Averages:
-    """Due after every step."""
+    """Adds the parameters to the pending mean. Call it after every step."""
     return averages._replace(
         pending=_merged(averages.pending, Mean(params, jnp.ones((), jnp.int32)))
     )
 
 
 def observe(averages: Averages, loss: float, step: int, config: SwadConfig) -> Averages:
-    """Due at every validation. The valley cannot start with a loss that is NaN."""
+    """Updates the valley with a validation loss. The valley cannot start at a NaN."""
     if loss < 0:
         raise ValueError(f"SWAD needs `validate` to give minus a loss, but it gave {-loss}.")
     seen, high = int(averages.opening_losses), int(averages.high_losses)
@@ -106,7 +117,10 @@ def observe(averages: Averages, loss: float, step: int, config: SwadConfig) -> A
 
 
 def chosen(state: State) -> tuple[Any, range]:
-    """The mean so far, and the steps in it. Steps since the last validation go as that went."""
+    """Returns the averaged parameters so far, and the steps that they cover.
+
+    Steps since the last validation count only if that validation's loss was not too high.
+    """
     averages = hosts.local(state.valley)
     mean = averages.inside if averages.high_losses else _merged(averages.inside, averages.pending)
     step = int(state.step)
@@ -119,7 +133,7 @@ def chosen(state: State) -> tuple[Any, range]:
 def with_fresh_statistics(
     algorithm: Algorithm, state: State, batches: Iterable[Batch], layout: Layout
 ) -> State:
-    """Batch statistics that suit averaged parameters: their plain mean over the batches.
+    """Recomputes the batch statistics for averaged parameters, as a mean over the batches.
 
     A step moves a running mean some fixed share of the way to its batch's value. Two steps on one
     batch reveal that share, so nothing need be known about the layers.
