@@ -15,6 +15,7 @@ from tests.support import ROOT
 
 PACKAGES = ("idag_jax", "rice_jax", "idag_data", "idag_bench")
 SUBPACKAGES = ("idag_jax.dag", "idag_jax.backbones", "rice_jax.transforms", "rice_jax.cyclegan")
+SUBPACKAGES += ("idag_jax.testing",)
 # The examples get exactly the names that the reference tells its readers to define.
 SETUP = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/index.md").read_text(), re.S)[1]
 

@@ -30,7 +30,8 @@ def penalized(
             replace the spec's `search`.
 
     Returns:
-        A spec, for `--algorithm FILE.py:NAME` or to call like any factory.
+        A spec. Call it like any factory, or name it on the command line as
+        `--algorithm FILE.py:NAME`.
 
     Example:
         >>> def size(features, outputs, batch, hyper):
