@@ -21,7 +21,7 @@ def train(idag, tmp_path, monkeypatch):
     write_pictures(tmp_path / "pictures")
 
     def run(*arguments, out="run"):
-        small = ["image_size=32", "batch_size=4", "learning_rate=0.01", "idag.bottleneck=8"]
+        small = ["image_size=32", "batch_size=4", "learning_rate=0.01"]
         return idag(
             *("train", "--data", "pictures", "--algorithm", "erm", "--steps", 40, "--out", out),
             *(word for setting in small for word in ("--set", setting)),
@@ -34,7 +34,7 @@ def train(idag, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["--frozen", "--algorithm", "idag"],
+        ["--frozen", "--algorithm", "idag", "--set=idag.bottleneck=8"],
         ["--backbone", "resnet18"],
         ["--backbone=convnet", "--set=model.widths=8", "--set=model.instance_norm=false"],
     ],

@@ -16,7 +16,8 @@ from idag_jax.training.checkpoint import Checkpoints
 from tests.support import assert_trees_close, assert_trees_equal, sets, write_pictures
 
 SMALL = {"image_size": 8, "batch_size": 4, "validate_every": 10, "model.widths": 4}
-SMALL |= {"idag.warmup_steps": 3, "idag.outer_every": 5, "model.dropout": 0.1}
+SMALL |= {"model.dropout": 0.1}
+IDAG = ("--algorithm=idag", *sets(**{"idag.warmup_steps": 3, "idag.outer_every": 5}))
 
 
 TRAIN = [
@@ -70,7 +71,7 @@ def saved(run, folder="checkpoints"):
 
 
 def test_a_run_that_is_stopped_and_killed_ends_bit_for_bit_the_same(start, idag, tmp_path):
-    arguments, run = ("--algorithm=idag", "--steps=300"), tmp_path / "run"
+    arguments, run = (*IDAG, "--steps=300"), tmp_path / "run"
     process = start("run", *arguments, devices=2)
     wait_for(
         lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size, process

@@ -54,7 +54,9 @@ def test_a_copy_of_a_preset_runs(idag, tmp_path, stand_ins, name, scale, methods
     tiny = "".join(f"{key} = {value}\n" for key, value in TINY_GAN.items())
     (tmp_path / "mine.toml").write_text(text.replace('"small"\n', f'"small"\nsteps = 2\n{tiny}'))
     small = stand_ins(name) | {"batch_size": 2, "image_size": 28, "model.widths": 4}
-    small |= {f"{section}.bottleneck": 4 for section in ("idag", "coral")}
+    small |= {
+        f"{section}.bottleneck": 4 for section in ("idag", "coral") if f"{section} = " in text
+    }
     held = {"colored-mnist": "minus90"}.get(name, "test" if name in DIGITS else "sketch")
     outcome = idag(
         *("reproduce", tmp_path / "mine.toml", "--scale", scale, "--out", tmp_path / "out"),

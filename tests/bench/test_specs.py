@@ -18,14 +18,14 @@ BASE |= {"irm.anneal_steps": 2, "vrex.anneal_steps": 2, "idag.required_progress"
 BASE |= {"dann.gradient_penalty": 0.1, "dann.discriminator_width": 4, "weight_decay": 0.01}
 ONLY_WITH = {"rice.sharpness": {"rice.maximum": "batch"}}
 OTHER = {"idag.required_progress": 1e9, "idag.max_penalty": 2, "rice.all_views_up_to": 1}
-OTHER |= {"drift.noise_margin": 1e4, "drift.least_ratio": 1e9}
-BASE |= {"drift.least_ratio": 0}
+OTHER |= {"drift.noise_margin": 1e4}
+TESTED_APART = {"drift.least_ratio"}  # It needs other data: see test_drift.py.
 
 
 def batch_at(step, regression):
     """Feature 4 is an effect of the label that differs between the domains."""
     batch = make_batch(step, size=64, views=True)
-    batch["x"][..., 4] += 3 * (batch["y"] == np.array([1, 2]))
+    batch["x"][..., 4] += batch["y"] * np.array([2, -1])
     return batch | {"y": batch["x"][..., 0]} if regression else batch
 
 
@@ -89,7 +89,7 @@ def test_every_setting_changes_the_step(name):
             programs[kind] = programs.get(kind) or traced(*kind)
             same = programs[kind] == traced(new, kind[1])
         idle += [key] * same
-    assert idle == []
+    assert set(idle) <= TESTED_APART
 
 
 def test_generic_code_names_no_algorithm():

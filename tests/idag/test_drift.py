@@ -111,3 +111,15 @@ def test_refit_runs_under_jit_and_vmap():
         jax.vmap(lambda state: algorithm.refit(state, algorithm.summarize(state, batch)))
     )
     assert refit(states).extra["input_directions"].tolist() == [3, 0]
+
+
+def test_least_ratio_decides_on_drift_that_is_no_rescaling():
+    x, y, _ = flipping_effects((6, 6, 6), 2000, np.random.default_rng(0), effects=3, jitter=0.8)
+    algorithm, batch = idag_jax.idag_drift(MLP(()), task=Classification(3)), {"x": x, "y": y}
+    state = algorithm.init(jax.random.key(0), batch)
+    sums = algorithm.summarize(state, batch)
+    strict = state.replace(hyper=state.hyper | {"least_ratio": 1e9})
+    assert [algorithm.refit(each, sums).extra["input_directions"] for each in (state, strict)] == [
+        3,
+        0,
+    ]

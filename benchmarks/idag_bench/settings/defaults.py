@@ -26,7 +26,7 @@ def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
     x = next(iter(dataset.domains.values())).x
     if isinstance(x, TableRows):
         if frozen or backbone in ("convnet", *PRETRAINED):
-            raise InputError("A table takes --backbone linear, mlp or your own, and no --frozen.")
+            raise InputError("A table takes --backbone linear or mlp, or your own, and no --frozen.")
         return "table"
     if frozen or backbone in PRETRAINED or (backbone is None and isinstance(x, ImageFiles)):
         return "frozen" if frozen else "fine-tuned"
