@@ -9,6 +9,7 @@ from idag_jax.algorithms.idag.drift import DriftConfig, idag_drift
 from idag_jax.algorithms.idag.learned_graph import IdagConfig, idag
 from idag_jax.algorithms.idag.solved_graph import idag_features
 from idag_jax.algorithms.irm import IrmConfig, irm
+from idag_jax.algorithms.linear.heads import ProbeConfig, auto, linear_probe, zero_shot
 from idag_jax.algorithms.mtl import MtlConfig, mtl
 from idag_jax.algorithms.penalized import penalized
 from idag_jax.algorithms.vrex import VrexConfig, vrex
@@ -42,11 +43,13 @@ __all__ = [
     "MtlConfig",
     "NonFiniteError",
     "Outcome",
+    "ProbeConfig",
     "Regression",
     "State",
     "SwadConfig",
     "VrexConfig",
     "acyclicity",
+    "auto",
     "backbones",
     "coral",
     "dag",
@@ -61,10 +64,12 @@ __all__ = [
     "init_linear",
     "irm",
     "learn_dag",
+    "linear_probe",
     "masked_mean",
     "mtl",
     "penalized",
     "testing",
     "total_effects",
     "vrex",
+    "zero_shot",
 ]

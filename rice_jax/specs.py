@@ -15,7 +15,12 @@ def _augmentation(*, config: RiceConfig, **others: Any) -> ExtraLoss:
 
 
 _CONSISTENCY = Component(
-    name="rice", factory=rice_loss, config=RiceConfig, search={"consistency_weight": "log10(-1, 0)"}
+    name="rice",
+    factory=rice_loss,
+    config=RiceConfig,
+    # A frozen backbone cannot learn to see past a view, so a view gets less say.
+    defaults={"frozen": {"supervise": "inputs", "consistency_weight": 0.1}},
+    search={"consistency_weight": "log10(-1, 0)"},
 )
 RICE = replace(erm.SPEC, name="rice", view_loss=_CONSISTENCY)
 IDAG_WITH_RICE = replace(learned_graph.SPEC, name="idag+rice", view_loss=_CONSISTENCY)
@@ -24,6 +29,7 @@ AUGMENTATION = replace(
     _CONSISTENCY,
     factory=_augmentation,
     unread=("consistency_weight", "maximum", "squared", "sharpness"),
+    defaults={},
     search={},
 )
 """The loss through which other algorithms train on views: RICE with no consistency term."""

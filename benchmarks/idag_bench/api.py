@@ -50,14 +50,16 @@ def train(
         >>> result["test_domain"], result.model(patients).shape
         ('c', (300, 2))
     """
-    from idag_bench.runs.resuming import read_as_stored
+    from idag_bench.runs.resuming import read_as_stored, stored_settings
     from idag_bench.settings.keywords import settings_from
     from idag_bench.settings.parsing import flatten, read_toml
     from idag_bench.settings.resolve import resolve
 
     from_file = flatten(read_toml(Path(config), dict)) if config else {}
     settings = settings_from(options | {"data": data}, set, from_file)
-    resolved, dataset = resolve(settings, functools.partial(read_as_stored, Path(out)))
+    resolved, dataset = resolve(
+        settings, functools.partial(read_as_stored, Path(out)), stored_settings(Path(out))
+    )
     from idag_bench.reports.notebook import RunResult
     from idag_bench.runs.train import train as train_run
 

@@ -64,12 +64,31 @@ def evaluation_batches(examples: Examples, batch_size: int | None = None) -> Ite
         start += len(x)
 
 
-def full_pass(domains: Mapping[str, Examples], multiple_of: int = 1) -> Iterator[Batch]:
+def _with_views(examples: Examples, size: int, count: int) -> Iterator[Batch]:
+    """Adds `count` views to each of `evaluation_batches`. Those that it lacks are zeros."""
+    for number, batch in enumerate(evaluation_batches(examples, size)):
+        x, rows = batch["x"], slice(number * size, (number + 1) * size)
+        views, present = (
+            np.zeros((len(x), count, *x.shape[1:]), x.dtype),
+            np.zeros((len(x), count), bool),
+        )
+        for index, name in enumerate(list(examples.views)[:count]):
+            (views[:, index],) = input_batches(examples.views[name][rows], size)
+            present[:, index] = (
+                examples.view_masks[name][rows] if name in examples.view_masks else True
+            )
+        yield batch | {"views": views, "view_mask": present} if count else batch
+
+
+def full_pass(
+    domains: Mapping[str, Examples], multiple_of: int = 1, views: bool = False
+) -> Iterator[Batch]:
     """Yields the examples of all domains once, unaugmented, for `idag_jax.fit(full_pass=...)`.
 
     Args:
         domains: Each domain's `Examples`, such as `Split.train`.
         multiple_of: The batch size is a multiple of this, such as the number of devices.
+        views: Whether to add the examples' `views` and `view_mask` too.
 
     Yields:
         Batches of one size, with `x`, [batch, domain, ...], and `y` and `mask`, [batch, domain].
@@ -83,7 +102,8 @@ def full_pass(domains: Mapping[str, Examples], multiple_of: int = 1) -> Iterator
     """
     parts = list(domains.values())
     size = max(_fitting_rows(max(parts, key=len).x) // multiple_of, 1) * multiple_of
-    for own in itertools.zip_longest(*(evaluation_batches(part, size) for part in parts)):
+    count = max(len(part.views) for part in parts) if views else 0
+    for own in itertools.zip_longest(*(_with_views(part, size, count) for part in parts)):
         like = next(filter(None, own))
         shape = (size, len(parts))
         batch = {name: np.zeros(shape + like[name].shape[1:], like[name].dtype) for name in like}

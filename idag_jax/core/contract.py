@@ -81,6 +81,8 @@ class Algorithm:
         refit_every: `refit` is due before the first step, and then after this many steps each time.
             If None, it is due instead whenever the state is about to be used, and leaves training
             alone.
+        solve: For a method with no steps to take, `solve(state, batch)` fits it to the whole
+            training split, given as one batch with a `mask`. It is due before the first step.
         steps_per_dispatch: How many steps `fit` may run in one compiled loop, which saves time on
             small ones. The factories read the backbone's attribute of this name. Leave it at 1 for
             a convolution, whose gradient is some 50 times slower inside a loop on a CPU.
@@ -104,6 +106,7 @@ class Algorithm:
     summarize: Callable[[State, Batch], Any] | None = None
     refit: Callable[[State, Any], State] = _unchanged
     refit_every: int | None = None
+    solve: Callable[[State, Batch], State] | None = None
     steps_per_dispatch: int = 1
     _compiled: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     """The loop's programs for this algorithm, kept so that a second `fit` compiles nothing."""

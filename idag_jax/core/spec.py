@@ -68,6 +68,9 @@ class AlgorithmSpec(Component):
             "uniform(LOW, HIGH)" or "log10(LOW, HIGH)".
         batchable: True if it reads its `float` settings from `state.hyper` alone. Trials that
             differ only in those then share one compiled program.
+        solved: True for a head on fixed features that has `Algorithm.solve`, and so no network or
+            optimiser. Its factory takes `task`, `config` and `class_embeddings` alone.
+        needs_class_names: True if such a head cannot do without `class_embeddings`.
         least_batch_size: The fewest examples from each domain that a step needs.
         graph: If it learns one, `graph(state)` gives the [n, n] adjacency matrix, with the label
             last, and the [n − 1] mask on the features. Runs then summarise and draw them.
@@ -88,12 +91,16 @@ class AlgorithmSpec(Component):
     """
 
     batchable: bool = False
+    solved: bool = False
+    needs_class_names: bool = False
     least_batch_size: int = 1
     graph: Callable[[State], tuple[Any, Any]] | None = None
     report: Callable[[State, list[str]], dict[str, Any]] | None = None
     view_loss: Component | None = None
 
     def __call__(self, backbone: Any, *, task: Any, config: Any = None, **shared: Any) -> Algorithm:
+        if self.solved:
+            raise TypeError(f"{self.name} takes no backbone: call its factory on the features.")
         if self.view_loss:
             own = self.view_loss.factory(task=task)
             shared["extra_losses"] = (own, *shared.get("extra_losses", ()))

@@ -15,7 +15,7 @@ from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts
 from idag_jax.training.checkpoint import CheckpointError
 from idag_jax.training.monitor import FitResult, Monitor, NonFiniteError, Trial
-from idag_jax.training.refit import Pass, refitted
+from idag_jax.training.refit import Pass, needs_pass, refitted
 from idag_jax.training.sharding import Layout
 from idag_jax.training.signals import deferred_stops
 from idag_jax.training.stepper import Stepper, Taken, copied, pick, shapes, stack
@@ -215,9 +215,9 @@ def fit_together(
         )
 
     stand_in: Pass = tuple
-    if plan.swad or (algorithm.summarize and plan.full_pass is None):
+    if plan.swad or (needs_pass(algorithm) and plan.full_pass is None):
         batches, stand_in = _with_stand_in_pass(batches)
-    full_pass = (plan.full_pass or stand_in) if algorithm.summarize else None
+    full_pass = (plan.full_pass or stand_in) if needs_pass(algorithm) else None
     stream = (
         iter(batches(step)) if callable(batches) else itertools.islice(batches, step - given, None)
     )

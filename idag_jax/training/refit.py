@@ -20,8 +20,23 @@ def _added(sums: Any, part: Any) -> Any:
     return jax.tree.map(np.add, sums, part)
 
 
+def needs_pass(algorithm: Algorithm) -> bool:
+    return bool(algorithm.summarize or algorithm.solve)
+
+
+def _solved(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
+    """Joins all processes' batches into one, on which each process calls `solve`."""
+    assert algorithm.solve
+    batches = [batch for own in hosts.from_all(list(full_pass())) for batch in own]
+    if not batches:
+        raise ValueError("The pass over the training data had no batch.")
+    return algorithm.solve(hosts.local(state), jax.tree.map(lambda *x: np.concatenate(x), *batches))
+
+
 def refitted(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> State:
     """Sums `summarize` over all processes' batches in float64, and calls `refit` on the sum."""
+    if algorithm.solve:
+        return layout.replicate(_solved(algorithm, state, full_pass)) if state.step == 0 else state
     assert algorithm.summarize
     own = layout.local()
     summarize, state, sums = jax.jit(algorithm.summarize), own.replicate(state), None

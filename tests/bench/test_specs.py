@@ -66,7 +66,10 @@ def trainer(model):
     return run
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+TRAINED = [name for name in ALGORITHMS if not components_of({"algorithm": name}).algorithm.solved]
+
+
+@pytest.mark.parametrize("name", TRAINED)
 def test_every_setting_changes_the_step(name):
     parts, base = components_of({"algorithm": name}), BASE | {"algorithm": name}
     own = [parts.algorithm, *filter(None, [parts.view_loss])]

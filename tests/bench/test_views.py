@@ -85,7 +85,8 @@ def test_frozen_views_are_the_features_of_the_views_and_never_stale(train, tmp_p
         settings |= {"data": data, "frozen": True, "image_size": 28, "test_domain": "sketch"}
         config, dataset = resolve({"algorithm": "rice"} | settings)
         inputs = InputSettings.of(config)
-        found = RunData(inputs, dataset).encoded(starting_weights(inputs.extractor, True))
+        weights = starting_weights(inputs.extractor, True).path
+        found = RunData(inputs, dataset).encoded((inputs.extractor, weights))
         extracted = [line for line in capsys.readouterr().err.splitlines() if "features 0/" in line]
         return found.split.train[part], found.preprocessing.feature_scale, extracted
 

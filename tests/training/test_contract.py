@@ -51,7 +51,9 @@ FACTORIES = {
 }
 
 FACTORIES |= {
-    name: pkgutil.resolve_name(ALGORITHMS[name]) for name in ALGORITHMS if name not in FACTORIES
+    name: pkgutil.resolve_name(ALGORITHMS[name])
+    for name in ALGORITHMS
+    if name not in FACTORIES and not pkgutil.resolve_name(ALGORITHMS[name]).solved
 }
 
 pytestmark = pytest.mark.parametrize("name", FACTORIES)

@@ -74,7 +74,8 @@ Views = Annotated[
     list[str] | None,
     _text(
         "For RICE; repeatable. grey, recolour, edges, fourier, colour-statistics, flip, "
-        "flip-vertical, rotate, quarter-turn, resample:COLUMN, a folder, or FILE.py:FUNCTION.",
+        "flip-vertical, rotate, quarter-turn, styles, resample:COLUMN, a folder, "
+        "or FILE.py:FUNCTION.",
         "NAME_OR_DIR",
     ),
 ]

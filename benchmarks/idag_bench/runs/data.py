@@ -3,22 +3,25 @@
 import functools
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 
 import idag_data
-from idag_bench.runs.preprocessing import Preprocessing, preprocess
+from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
 from idag_bench.settings.config import DataSettings, RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings
+from idag_bench.settings.registry import STYLES_VIEW, WITH_TEXT
 from idag_bench.views.choices import domains_seen, functions, with_chosen_views
-from idag_bench.views.names import function_names
-from idag_data import Dataset, InputError, Split
+from idag_bench.views.names import function_names, names_and_folders
+from idag_bench.views.prompts import Prompts, embed_prompts
+from idag_bench.views.survival import failed, survival, without
+from idag_data import Dataset, Examples, InputError, Split
 from idag_data.checks import fingerprint, views_fingerprint
 from idag_data.dataset import without_views
 from idag_data.pipeline import Stream
 from idag_data.splits import roles
+from idag_jax.backbones.weights import find_weights
 from idag_jax.training import hosts
 from rice_jax.algorithm import Transformation
 
@@ -40,7 +43,12 @@ class InputSettings:
             changed = {k: v for k, v in keywords.items() if v != getattr(view.config, k)}
             own.append((name, view.factory(**changed)))
         extractor = ModelSettings.of(config).extractor
-        return cls(config.only(DataSettings), extractor, bool(parts.view_loss), tuple(own))
+        return cls(
+            config.only(DataSettings),
+            extractor,
+            bool(parts.view_loss or (parts.algorithm.solved and config.views)),
+            tuple(own),
+        )
 
 
 class RunData:
@@ -61,11 +69,14 @@ class RunData:
         self.split = Split(train, without_views(split.validation), without_views(split.test))
         self.encoding = idag_data.fit_encoding(examples.x for examples in train.values())
         self.functions = functions(data.views, dict(settings.plugin_views), self.encoding)
-        views = repr((function_names(data.views), data.views and views_fingerprint(self.dataset)))
+        self.styled = STYLES_VIEW in names_and_folders(data.views)[0]
+        names = function_names(data.views) + [STYLES_VIEW] * self.styled
+        views = repr((names, data.views and views_fingerprint(self.dataset)))
         self.facts: dict[str, Any] = {
             "train_domains": trained,
             "test_domain": tested,
             "views_saw": domains_seen(data.views),
+            "view_survival": None,
             "data_fingerprint": fingerprint(dataset),
             "views_fingerprint": hashlib.sha256(views.encode()).hexdigest() if data.views else None,
         }
@@ -73,20 +84,42 @@ class RunData:
 
     def check_views(self, algorithm: str) -> None:
         stored = any(examples.views for examples in self.split.train.values())
-        if self.settings.uses_views and not (self.functions or stored):
+        if self.settings.uses_views and not (self.functions or stored or self.styled):
             raise InputError(
                 f"{algorithm} needs views, and these training domains have none that do "
                 "not come from the test domain. Give --views a name, a folder or a function."
             )
 
-    def encoded(self, weights: Path | None) -> "EncodedData":
-        """With a frozen backbone, the first call computes its features from these `weights`."""
+    @functools.cached_property
+    def prompts(self) -> Prompts | None:
+        """The class names in each style, if the frozen backbone has a text tower."""
+        extractor, classes = self.settings.extractor, self.dataset.classes
+        if not (extractor and extractor.name in WITH_TEXT and classes):
+            return None
+        return embed_prompts(find_weights(extractor.source), classes, self.settings.data.styles)
+
+    def encoded(self, frozen: Frozen | None) -> "EncodedData":
+        """With a `frozen` backbone, the first call computes its features and tests the views."""
         if not self._encoded:
-            extractor = self.settings.extractor
-            frozen = (extractor, weights) if extractor and weights else None
-            arguments = self.dataset.classes, self.split, self.encoding, frozen, self.functions
-            self._encoded = EncodedData(self.settings, *preprocess(self.settings.data, *arguments))
+            data, classes = self.settings.data, self.dataset.classes
+            fitted, split = preprocess(
+                data, classes, self.split, self.encoding, frozen, self.functions
+            )
+            if self.styled and self.prompts:
+                split.train.update(
+                    {n: self.prompts.styled(e, data.seed) for n, e in split.train.items()}
+                )
+            if frozen and data.test_views:
+                self._test_views(split.train)
+            self._encoded = EncodedData(self.settings, fitted, split)
         return self._encoded
+
+    def _test_views(self, train: dict[str, Examples]) -> None:
+        shares = self.facts["view_survival"] = survival(train, bool(self.dataset.classes))
+        train.update({name: without(each, failed(shares)) for name, each in train.items()})
+        for name in failed(shares):
+            kept = f"{max(shares[name] or 0, 0):.0%}"
+            say(f"Warning: the view {name} is not used, as only {kept} of the label survives it.")
 
 
 class EncodedData:
@@ -107,6 +140,6 @@ class EncodedData:
             share=(jax.process_index(), jax.process_count()),
         )
 
-    def full_pass(self) -> Any:
+    def full_pass(self, views: bool = False) -> Any:
         own = {name: each.take(hosts.own_rows(len(each))) for name, each in self._train.items()}
-        return idag_data.full_pass(own, jax.local_device_count())
+        return idag_data.full_pass(own, jax.local_device_count(), views)

@@ -115,7 +115,10 @@ class Scorer:
             "algorithm": config.components.algorithm.name,
             "data": config.data,
             "seed": config.seed,
-            **{key: facts[key] for key in ("train_domains", "test_domain", "views_saw")},
+            **{
+                key: facts[key]
+                for key in ("train_domains", "test_domain", "views_saw", "view_survival")
+            },
             "selection": "swad" if averaged else selection,
             "select_by": config.select_by,
             "swad": averaged and {"first_step": averaged[0], "last_step": averaged[-1]},

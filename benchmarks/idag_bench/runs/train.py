@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_data import Dataset, InputError
 from idag_data.errors import listed
 from idag_jax import Algorithm, FitResult, NonFiniteError
-from idag_jax.backbones.pretrained import PUBLISHED
+from idag_jax.backbones.pretrained import network_size
 from idag_jax.backbones.weights import find_weights
 from idag_jax.training import hosts
 from idag_jax.training.loop import Plan, fit_together
@@ -43,16 +44,23 @@ class Finished(NamedTuple):
     fitted: FitResult
 
 
-def starting_weights(backbone: BackboneSettings, frozen: bool) -> Path | None:
-    """Finds or downloads the file that a backbone starts from, and checks that it is its own."""
-    if not (source := backbone.weights):
-        return None
-    source = PUBLISHED[backbone.name].repository if source == "default" else source
-    say(f"Getting the weights {source}")
+class Weights(NamedTuple):
+    """The file that a backbone starts from, and its size if that is not the usual one."""
+
+    path: Path | None
+    size: dict[str, int]
+
+
+def starting_weights(backbone: BackboneSettings, frozen: bool) -> Weights:
+    """Finds or downloads a backbone's weights, and checks that they are its own."""
+    if not backbone.weights:
+        return Weights(None, {})
+    say(f"Getting the weights {backbone.source}")
     if not frozen and jax.default_backend() == "cpu":
         say("Fine-tuning on a CPU takes seconds a step. With --frozen the whole run takes minutes.")
-    backbone.build(path := find_weights(source))
-    return path
+    size = network_size(backbone.name, path := find_weights(backbone.source))
+    dataclasses.replace(backbone, size=tuple(size.items())).build(path)
+    return Weights(path, size)
 
 
 class Trainer:
@@ -79,26 +87,40 @@ class Trainer:
             self._checked.add(model)
         return self._data
 
-    def ready(self, run: Run, start: int) -> tuple[EncodedData, Algorithm, Path | None]:
+    def ready(self, run: Run, start: int) -> tuple[EncodedData, Algorithm, Weights]:
         """A resumed run has its own weights, in its checkpoint or beside it."""
         assert self._data
         model, frozen = ModelSettings.of(run.config).without_hyper(), run.config.frozen
-        own = run.folder.weights if frozen else None
-        weights = own if start else self._weights(model.extractor or model.backbone, frozen)
-        data = self._data.encoded(weights)
-        in_step = (None, ()) if frozen else (weights, tuple(self._data.functions.values()))
-        return data, self._build(model, data.preprocessing.task, *in_step), weights
+        if start:
+            size = run.folder.description().get("network_size", {})
+            weights = Weights(run.folder.weights if frozen else None, size)
+        else:
+            weights = self._weights(model.extractor or model.backbone, frozen)
+        model, path = model.sized(weights.size), weights.path
+        data = self._data.encoded((model.extractor, path) if model.extractor and path else None)
+        task = data.preprocessing.task
+        if model.spec.solved:
+            spec, config = model.spec, model.config
+            named = "from_class_names" in spec.unread or getattr(config, "from_class_names", True)
+            prompts = self._data.prompts if named and not start else None
+            return data, model.build(task, None, (), prompts and prompts.class_embeddings), weights
+        in_step = (None, ()) if frozen else (path, tuple(self._data.functions.values()))
+        return data, self._build(model, task, *in_step), weights
 
     def train(
         self, runs: Sequence[Run], start: int, title: str, lines: int = 10
     ) -> list[Finished | NonFiniteError]:
         """Trains runs that differ only in `hyper` in one program. `use` has had one of them."""
         assert self._data
-        config, facts = runs[0].config, self._data.facts
-        data, algorithm, weights = self.ready(runs[0], start)
+        data, algorithm, (weights, size) = self.ready(runs[0], start)
+        config, facts, fitted_data = runs[0].config, self._data.facts, data.preprocessing
+        if config.components.algorithm.needs_class_names:  # It has seen no class shares.
+            even = tuple(1 / len(fitted_data.classes) for _ in fitted_data.classes)
+            fitted_data = dataclasses.replace(fitted_data, class_shares=even)
+        described = facts | dataclasses.asdict(fitted_data) | {"network_size": size}
         hosts.from_all(None)  # Every process has read the folder before the first writes to it.
         for run in runs:
-            run.folder.begin(run.config, facts | dataclasses.asdict(data.preprocessing), start)
+            run.folder.begin(run.config, described, start)
             if config.frozen and weights and not start:
                 run.folder.keep_weights(weights, self._keepers.get(weights))
                 self._keepers[weights] = run.folder
@@ -118,12 +140,12 @@ class Trainer:
 def _fit(
     scorers: list[Scorer], data: EncodedData, advance: Callable[[int, str], None]
 ) -> list[FitResult | NonFiniteError]:
-    config = scorers[0].config
+    config, algorithm = scorers[0].config, scorers[0].algorithm
     plan = Plan(
         steps=config.steps,
         seed=config.seed,
         validate_every=config.validate_every,
-        full_pass=data.full_pass,
+        full_pass=functools.partial(data.full_pass, views=bool(algorithm.solve)),
         checkpoint_every=config.checkpoint_every,
         log_every=config.log_every,
         swad=config.valley if config.swad else None,
@@ -142,7 +164,9 @@ def _fit(
             hyper=ModelSettings.of(scorer.config).hyper(),
         )
 
-    return fit_together(scorers[0].algorithm, data.batches, list(map(trial, scorers)), plan)
+    # A solved head's steps only report its loss, so they need no input pipeline.
+    batches = itertools.cycle([next(data.full_pass())]) if algorithm.solve else data.batches
+    return fit_together(algorithm, batches, list(map(trial, scorers)), plan)
 
 
 def train(config: RunConfig, dataset: Dataset, out: Path) -> Finished:
@@ -155,7 +179,7 @@ def train(config: RunConfig, dataset: Dataset, out: Path) -> Finished:
         if alone and config.validation_share:
             say(f"Warning: a domain of one example trains, and is not validated: {listed(alone)}.")
         start = folder.check_resumable(config, data.facts)
-        if config.views and not spec.view_loss:
+        if config.views and not (spec.view_loss or spec.solved):
             say(f"{spec.name} takes the views as augmentation, with no consistency term.")
         say(f"Resuming at step {start}" if start else "Starting the input pipeline")
         (outcome,) = trainer.train([Run(config, folder)], start, f"{spec.name} step")

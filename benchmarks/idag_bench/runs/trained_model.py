@@ -235,7 +235,11 @@ def open_run(path: Path, plugins: Sequence[Any] = ()) -> TrainedModel:
         warnings.warn(problem, stacklevel=3)
     selected = checkpoints.selection(last).step
 
-    model, shape, features = ModelSettings.of(config), preparation.encoding.shape, None
+    model, shape, features = (
+        ModelSettings.of(config).sized(description.get("network_size", {})),
+        preparation.encoding.shape,
+        None,
+    )
     if model.extractor:
         features = backbone_function(model.extractor, folder.weights, shape)
         shape = jax.eval_shape(features, _example((1, *shape))).shape[1:]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import flax.linen as nn
 
 from idag_bench.settings import plugins
-from idag_bench.settings.config import RunConfig, RunSettings
+from idag_bench.settings.config import OptimizerSettings, RunConfig, RunSettings
 from idag_bench.settings.parsing import Settings, build_config, checked, kinds_of
 from idag_bench.settings.plugins import Plugin
 from idag_bench.settings.registry import ALGORITHMS, BACKBONES
@@ -44,6 +44,8 @@ class ModelConfig:
 
 BUILT_IN_BACKBONE = Component(name="model", factory=ModelConfig, config=ModelConfig)
 _SWAD = Component(name="swad", factory=SwadConfig, config=SwadConfig, section="valley")
+_FOR_TRAINING = (*kinds_of(OptimizerSettings), "swad", "model.widths", "model.dropout")
+"""What a solved head does not read."""
 _PLAIN = (bool, int, float, str)
 
 
@@ -119,11 +121,14 @@ class Components:
     @functools.cached_property
     def kinds(self) -> dict[str, Any]:
         """Every key that this run reads, with its type."""
-        return kinds_of(RunSettings) | {
+        kinds = kinds_of(RunSettings) | {
             f"{each.section}.{key}": kind
             for each in self.all
             for key, kind in kinds_of(each.config).items()
             if key in each.fields
+        }
+        return {
+            k: v for k, v in kinds.items() if not (self.algorithm.solved and k in _FOR_TRAINING)
         }
 
     def reads(self, key: str) -> bool:
@@ -132,9 +137,10 @@ class Components:
     def checked(self, settings: Settings) -> Settings:
         """Refuses a key that nothing in this run reads."""
         own = {each.section: each for each in self.all}
-        for key in (key for key in settings if "." in key and not self.reads(key)):
+        for key in (key for key in settings if not self.reads(key)):
             section, _, name = key.partition(".")
-            if section not in own or name in own[section].unread:
+            idle = self.algorithm.solved and key in _FOR_TRAINING
+            if idle or (name and (section not in own or name in own[section].unread)):
                 sections = listed(f"{each}.*" for each in own)
                 raise InputError(
                     f"{self.algorithm.name} does not read {key}. This run has {sections}."
@@ -167,7 +173,7 @@ def components_of(
     return Components(
         spec,
         BUILT_IN_BACKBONE if backbone in BACKBONES else plugged("backbone", backbone),
-        spec.view_loss or (AUGMENTATION if settings.get("views") else None),
+        spec.view_loss or (AUGMENTATION if settings.get("views") and not spec.solved else None),
         {view: plugged(f"view {view.rpartition(':')[2]}", view) for view in chosen},
         loaded,
     )

@@ -31,6 +31,8 @@ class DataSettings(Options):
     class_weights: tuple[str, ...] = ()
     views: tuple[str, ...] = ()
     view_share: float = 1.0
+    test_views: bool = True
+    styles: tuple[str, ...] = ()
     augment: bool = True
     batch_size: int = 64
 

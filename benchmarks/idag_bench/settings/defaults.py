@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.parsing import Settings, flatten, read_toml
-from idag_bench.settings.registry import PRETRAINED
+from idag_bench.settings.registry import PRETRAINED, WITH_TEXT
 from idag_data import Dataset, InputError
 from idag_data.folders import BENCHMARKS
 from idag_data.images import ImageFiles
@@ -26,18 +26,30 @@ def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
     x = next(iter(dataset.domains.values())).x
     if isinstance(x, TableRows):
         if frozen or backbone in ("convnet", *PRETRAINED):
-            raise InputError("A table takes --backbone linear or mlp, or your own, and no --frozen.")
+            raise InputError(
+                "A table takes --backbone linear or mlp, or your own; and no --frozen, nor an "
+                "algorithm for frozen features."
+            )
         return "table"
     if frozen or backbone in PRETRAINED or (backbone is None and isinstance(x, ImageFiles)):
         return "frozen" if frozen else "fine-tuned"
     return "images"
 
 
-def defaults(given: Settings, parts: "Components", name: str | None, dataset: Dataset) -> Settings:
-    """`name` is that of a named set."""
+def defaults(
+    given: Settings, parts: "Components", name: str | None, dataset: Dataset, stored: Settings
+) -> Settings:
+    """`name` is that of a named set.
+
+    A `stored` run keeps a config's own default where the spec has since been given another.
+    """
     kind = kind_of_data(given.get("backbone"), given.get("frozen", False), dataset)
     protocol = _tables().get("benchmark" if name in BENCHMARKS else name or "", {})
     found = flatten(_tables()[kind]) | flatten(protocol.get(kind, {}))
+    if parts.algorithm.solved:
+        found |= _tables()["solved"]
+    if parts.algorithm.needs_class_names:
+        found["backbone"] = WITH_TEXT[0]
     if kind == "table" and given.get("backbone") == "linear":
         found["learning_rate"] = 1e-2
     if "backbone" in parts.plugins:
@@ -50,5 +62,7 @@ def defaults(given: Settings, parts: "Components", name: str | None, dataset: Da
     epoch = int(rows / (found | given)["batch_size"])
     for each in parts.all:
         own = each.keyed(each.defaults, kind)
+        plain = each.keyed(vars(each.config()), kind)
+        own = {k: v for k, v in own.items() if not (k in stored and stored[k] == plain[k])}
         found |= {key: value(epoch) if callable(value) else value for key, value in own.items()}
     return found | protocol.get(given["algorithm"], {})

@@ -1,7 +1,7 @@
 """From a run's settings to its backbone and its algorithm."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from idag_bench.settings.config import OptimizerSettings, RunConfig
 from idag_bench.settings.registry import PRETRAINED
 from idag_jax import Algorithm, AlgorithmSpec, Regression
 from idag_jax.backbones import MLP, ConvNet, pretrained
+from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.core.config import hyper_fields
 from idag_jax.core.model import Backbone
 from idag_jax.core.optimizer import coupled_adam
@@ -30,12 +31,19 @@ class BackboneSettings:
     component: Component
     config: Any
     image_size: int
+    size: tuple[tuple[str, int], ...] = ()
+    """A transformer's, where its weights are not of the usual size."""
 
     @property
     def weights(self) -> str | None:
         """What the user gave as the weights to start from, or None for random ones."""
         is_given = self.name in PRETRAINED and self.config.weights != "none"
         return self.config.weights if is_given else None
+
+    @property
+    def source(self) -> str:
+        """The file or the hub's repository of its weights."""
+        return PUBLISHED[self.name].repository if self.weights == "default" else str(self.weights)
 
     def build(self, weights: Path | None, strict: bool = True) -> Backbone:
         if self.component is not BUILT_IN_BACKBONE:
@@ -51,6 +59,7 @@ class BackboneSettings:
                 freeze_statistics=model.freeze_statistics,
                 dtype=dtype,
                 strict=strict,
+                size=dict(self.size),
             )
         if self.name == "convnet":
             widths = model.widths or ConvNet.widths
@@ -94,6 +103,11 @@ class ModelSettings:
             extractor,
         )
 
+    def sized(self, size: Mapping[str, int]) -> "ModelSettings":
+        """Gives the pretrained backbone the size of its weights."""
+        name = "extractor" if self.extractor else "backbone"
+        return replace(self, **{name: replace(getattr(self, name), size=tuple(size.items()))})
+
     def _losses(self, task: Task, views: Sequence[Transformation]) -> list[Any]:
         loss = self.view_loss
         return [loss.factory(task=task, config=self.view_config, views=views)] if loss else []
@@ -116,8 +130,16 @@ class ModelSettings:
         return replace(self, **{name: plain(getattr(self, name)) for name in names})
 
     def build(
-        self, task: Task, weights: Path | None = None, views: Sequence[Transformation] = ()
+        self,
+        task: Task,
+        weights: Path | None = None,
+        views: Sequence[Transformation] = (),
+        class_embeddings: Any = None,
     ) -> Algorithm:
+        if self.spec.solved:
+            return self.spec.factory(
+                task=task, config=self.config, class_embeddings=class_embeddings
+            )
         return self.spec.factory(
             self.backbone.build(weights),
             task=task,

@@ -1,6 +1,7 @@
 """The built-in algorithms and backbones, by name. Nothing is imported until it is chosen."""
 
 ALGORITHMS = {
+    "auto": "idag_jax.algorithms.linear.heads:AUTO",
     "idag": "idag_jax.algorithms.idag.learned_graph:SPEC",
     "idag-drift": "idag_jax.algorithms.idag.drift:SPEC",
     "idag-features": "idag_jax.algorithms.idag.solved_graph:SPEC",
@@ -13,6 +14,12 @@ ALGORITHMS = {
     "mtl": "idag_jax.algorithms.mtl:SPEC",
     "coral": "idag_jax.algorithms.coral:SPEC",
     "vrex": "idag_jax.algorithms.vrex:SPEC",
+    "linear-probe": "idag_jax.algorithms.linear.heads:LINEAR_PROBE",
+    "zero-shot": "idag_jax.algorithms.linear.heads:ZERO_SHOT",
 }
-PRETRAINED = ("resnet18", "resnet50", "dinov2-small", "vit-base")
+DEFAULT_WHEN_FROZEN = "auto"
+
+WITH_TEXT = ("siglip-base",)
+PRETRAINED = ("resnet18", "resnet50", "dinov2-small", "dinov2-base", "vit-base", *WITH_TEXT)
 BACKBONES = ("linear", "mlp", "convnet", *PRETRAINED)
+STYLES_VIEW = "styles"

@@ -7,9 +7,16 @@ from idag_bench.settings.config import RunConfig, checked_early, data_options
 from idag_bench.settings.defaults import defaults
 from idag_bench.settings.parsing import Given, Settings
 from idag_bench.settings.plugins import spelled
-from idag_bench.settings.registry import ALGORITHMS, BACKBONES, PRETRAINED
+from idag_bench.settings.registry import (
+    ALGORITHMS,
+    BACKBONES,
+    DEFAULT_WHEN_FROZEN,
+    PRETRAINED,
+    STYLES_VIEW,
+    WITH_TEXT,
+)
 from idag_data import Dataset
-from idag_data.errors import InputError, listed
+from idag_data.errors import InputError, fold, listed
 from idag_data.options import Options
 from idag_data.sources import read_source, set_name
 
@@ -30,6 +37,8 @@ def read_data(data: Any, options: Options) -> Dataset:
 def checked_names(settings: Settings) -> Settings:
     """All the checks that need neither JAX nor the data."""
     settings = checked_early(settings)
+    if settings.get("frozen"):
+        settings.setdefault("algorithm", DEFAULT_WHEN_FROZEN)
     for key in ("data", "algorithm"):
         if key not in settings:
             raise InputError(f"Give --{key}, or set {key} in the --config file.")
@@ -50,6 +59,28 @@ def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
         )
     if config.frozen and weights == "none":
         raise InputError("--frozen needs weights: random features would teach nothing.")
+    spec = parts.algorithm
+    if spec.solved and not config.frozen:
+        raise InputError(
+            f"{spec.name} is for the features of a pretrained backbone: give --frozen."
+        )
+    pulled = getattr(config.sections[spec.section], "from_class_names", False)
+    by_name = (
+        spec.needs_class_names
+        or pulled
+        or config.styles
+        or STYLES_VIEW in fold(",".join(config.views)).split(",")
+    )
+    if by_name and not (config.frozen and config.backbone in WITH_TEXT and dataset.classes):
+        raise InputError(
+            f"Class names and styles need classes, and --frozen --backbone {listed(WITH_TEXT)}."
+        )
+    if (
+        getattr(config.sections[spec.section], "consistency_weight", 0)
+        and spec.solved
+        and not config.views
+    ):
+        raise InputError(f"{spec.section}.consistency_weight needs --views.")
     for_numbers = config.select_by in ("rmse", "mae", "r2")
     if config.select_by != "loss" and for_numbers == bool(dataset.classes):
         raise InputError(f"{config.select_by} is not a score of {config.task}.")
@@ -62,20 +93,27 @@ def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
 
 
 def resolve(
-    settings: Settings, read: Callable[[str, Options], Dataset] = read_data
+    settings: Settings,
+    read: Callable[[str, Options], Dataset] = read_data,
+    stored: Settings | None = None,
 ) -> tuple[RunConfig, Dataset]:
-    """Checks the settings, the cheapest checks first; then reads the data and adds its defaults."""
+    """Checks the settings, the cheapest checks first; then reads the data and adds its defaults.
+
+    `stored` holds the settings of a run that is to be resumed.
+    """
     settings = checked_names(settings)
     from idag_bench.settings.components import components_of  # It imports JAX.
 
     parts = components_of(settings)
     settings = parts.checked(settings)
+    if parts.algorithm.solved and settings.get("backbone") in (None, *PRETRAINED):
+        settings.setdefault("frozen", True)
     if settings.get("model.weights") == "none":
         settings.setdefault("model.freeze_statistics", False)
     parts.configured(settings)
     options = data_options(settings)
     name, dataset = named_set(settings["data"], options), read(settings["data"], options)
-    settings = defaults(settings, parts, name, dataset) | settings
+    settings = defaults(settings, parts, name, dataset, stored or {}) | settings
     config = parts.configured(settings | {"data": name or settings["data"]})
     _check(config, parts, dataset)
     return config, dataset

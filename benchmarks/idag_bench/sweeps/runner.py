@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,7 +12,6 @@ from idag_bench.output.console import say
 from idag_bench.output.locking import BusyError, sole_writer
 from idag_bench.runs.data import InputSettings
 from idag_bench.runs.folder import RunFolder
-from idag_bench.runs.resuming import read_as_stored
 from idag_bench.runs.train import Run, Trainer
 from idag_bench.settings.config import LoopSettings, RunConfig
 from idag_bench.settings.model import ModelSettings
@@ -63,7 +61,7 @@ def _units(jobs: list[_Job]) -> list[list[_Job]]:
 class _Sweep:
     def __init__(self, study: Study, folder: SweepFolder, batching: str) -> None:
         self.study, self.folder, self.batching = study, folder, batching
-        self.read, self.trainer = Reader(functools.partial(read_as_stored, folder.path)), Trainer()
+        self.read, self.trainer = Reader(folder.path), Trainer()
         self.faster: dict[Any, bool] = {}
         self.learned: set[Path] = set()
 

@@ -26,7 +26,7 @@ def usual_space(config: RunConfig, kind_of_data: str) -> Space:
         space["model.dropout"] = [0.0, 0.1, 0.5]
     for each in config.components.all:
         space |= each.keyed(each.search, kind_of_data)
-    return space
+    return {key: options for key, options in space.items() if key in config.components.kinds}
 
 
 def _bounds(key: str, text: Any) -> tuple[bool, float, float]:

@@ -5,13 +5,16 @@ import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from idag_bench.runs.resuming import read_as_stored, stored_settings
 from idag_bench.settings.config import RunConfig, checked_early, data_options
 from idag_bench.settings.defaults import kind_of_data
 from idag_bench.settings.parsing import Settings, build_config, checked, flatten, kinds_of
+from idag_bench.settings.registry import DEFAULT_WHEN_FROZEN
 from idag_bench.settings.resolve import checked_names, named_set, read_data, resolve
 from idag_bench.sweeps.search import Space, draw, usual_space
 from idag_data import Dataset, InputError
@@ -71,15 +74,18 @@ class Study:
         common = self.settings | self.overrides
         if not names and self.methods:
             return self
-        if not (names := names or [common[key] for key in ("algorithm",) if key in common]):
+        named = common.get("algorithm", common.get("frozen") and DEFAULT_WHEN_FROZEN)
+        if not (names := names or [named] * bool(named)):
             raise InputError("Give --algorithm, once for each method, or [methods] in --config.")
         views, methods = {"views": common.pop("views", ())}, {}
         chosen = [checked_names(common | {"algorithm": name})["algorithm"] for name in names]
         specs = {_components(common | {"algorithm": n}).algorithm: n for n in chosen}
         for spec, name in specs.items():
-            viewing = views["views"] and (spec.view_loss or not any(s.view_loss for s in specs))
+            viewing = views["views"] and (
+                spec.view_loss or spec.solved or not any(s.view_loss for s in specs)
+            )
             title = spec.name + ("+views" if viewing and not spec.view_loss else "")
-            title += "+swad" if common.get("swad") else ""
+            title += "+swad" if common.get("swad") and not spec.solved else ""
             if title in methods:
                 raise InputError(f"Two algorithms are called {spec.name}. Rename one.")
             methods[title] = Method({"algorithm": name} | (views if viewing else {}))
@@ -184,8 +190,10 @@ class Trial:
 class Reader:
     """Reads the data, and remembers its last answer. Only the digit sets depend on the seed."""
 
-    def __init__(self, read: Callable[[str, Options], Dataset] = read_data) -> None:
+    def __init__(self, out: Path | None = None) -> None:
+        read = functools.partial(read_as_stored, out) if out else read_data
         self._read = functools.lru_cache(maxsize=1)(read)
+        self.stored = functools.cache(lambda name: stored_settings(out, slug(name)) if out else {})
 
     def __call__(self, data: str, options: Options) -> Dataset:
         return self._read(data, dataclasses.replace(options, seed=0))
@@ -200,7 +208,7 @@ class Reader:
 def _rows(study: Study, read: Reader) -> Iterator[tuple[str, Method, RunConfig, Dataset]]:
     for name, method in study.dealt_out().methods.items():
         settings = method.settings
-        config, dataset = resolve(settings, read)
+        config, dataset = resolve(settings, read, read.stored(name))
         yield name, method, config, dataset
         for domain in dataset.domains if method.single_domain else ():
             own = dataclasses.replace(method, settings=settings | {"train_domains": (domain,)})
@@ -238,6 +246,7 @@ def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunCon
                 "With a validation_share of 0, a sweep needs --selection leave-one-domain-out."
             )
         draws = min(method.draws or sweep.draws, sweep.draws)
+        draws = 1 if base.components.algorithm.solved and not space else draws
         cells = list(_cells(sweep, base, dataset))
         if (count := count + len(cells) * sweep.seeds * draws) > MOST_TRIALS:
             raise InputError(f"A sweep has at most {MOST_TRIALS:,} runs. Lower --draws or --seeds.")
@@ -245,5 +254,5 @@ def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunCon
         for seed, number, (tested, left, own) in itertools.product(seeds, range(draws), cells):
             drawn = base.components.checked(draw(space, seed, number))
             settings = method.settings | drawn | own | {"seed": seed}
-            config, _ = resolve(settings, lambda *_: dataset)  # noqa: B023
+            config, _ = resolve(settings, lambda *_: dataset, read.stored(name))  # noqa: B023
             yield Trial(name, tested, seed, number, left, drawn, config.steps), settings, config

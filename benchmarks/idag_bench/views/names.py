@@ -6,6 +6,7 @@ from pathlib import Path
 
 from idag_bench.settings.parsing import Given
 from idag_bench.settings.plugins import installed
+from idag_bench.settings.registry import STYLES_VIEW
 from idag_data.errors import InputError, choose, fold
 from rice_jax import transforms
 from rice_jax.algorithm import Transformation
@@ -22,7 +23,7 @@ RESAMPLE = "resample:"
 LEARNED = "cyclegan"
 """In a sweep, views that are learned anew for each held-out domain."""
 
-_OURS = (*READY_MADE, PAIRED)
+_OURS = (*READY_MADE, PAIRED, STYLES_VIEW)
 
 
 def _name(view: str) -> str:
@@ -51,7 +52,7 @@ def names_and_folders(views: Sequence[str]) -> tuple[list[str], list[Path]]:
 
 
 def function_names(views: Sequence[str]) -> list[str]:
-    return [name for name in names_and_folders(views)[0] if name != PAIRED]
+    return [name for name in names_and_folders(views)[0] if name not in (PAIRED, STYLES_VIEW)]
 
 
 def plugin_views(views: Sequence[str]) -> list[str]:

@@ -1,0 +1,1 @@
+"""Linear heads on fixed features, solved to the optimum: `linear-probe`, `zero-shot` and `auto`."""

@@ -1,0 +1,287 @@
+"""`linear-probe`, `zero-shot` and `auto`: linear heads that are solved, with no learning rate."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from idag_jax.algorithms.linear.selection import ROOT, UNIT, Candidate, choose, forms
+from idag_jax.algorithms.linear.solver import Penalties, Rows
+from idag_jax.core.config import check_fields
+from idag_jax.core.contract import Algorithm, Batch, Metrics, State
+from idag_jax.core.model import check_width
+from idag_jax.core.numerics import masked_mean
+from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.tasks import Classification, Task
+
+_RIDGES = (1e-2, 1e-3, 1e-4, 1e-5)
+_WITH_VIEWS = ((0.1, 0.0), (0.1, 0.5), (0.5, 0.0))  # The consistency, and the views' share.
+_ROUNDS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeConfig:
+    """Holds the settings of `linear_probe`. A weight that is None is chosen along a path.
+
+    Attributes:
+        ridge: The weight of the squared norm of the kernel, on features of total variance 1.
+        consistency_weight: RICE's λ, if the examples have views.
+        drift_weight: The weight of the kernel's response to how class means differ by domain.
+        from_class_names: Whether the ridge pulls toward `class_embeddings`, and not toward zero.
+        folds: With more training domains than this, they are left out in so many groups.
+
+    Example:
+        >>> idag_jax.ProbeConfig(ridge=1e-3).consistency_weight is None
+        True
+    """
+
+    ridge: float | None = None
+    consistency_weight: float | None = None
+    drift_weight: float | None = 0.0
+    from_class_names: bool = False
+    folds: int = 4
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.ridge == 0 or self.folds < 2:
+            raise ValueError("ridge must be above 0, and folds at least 2.")
+
+
+def _probe_path(config: ProbeConfig, views: bool, names: bool) -> list[Candidate]:
+    def given(value: float | None, path: tuple[float, ...]) -> tuple[float, ...]:
+        return path if value is None else (value,)
+
+    if config.from_class_names and not names:
+        raise ValueError("from_class_names needs an image-text backbone's class embeddings.")
+    if config.consistency_weight and not views:
+        raise ValueError("consistency_weight needs views.")
+    grid = itertools.product(
+        given(config.consistency_weight, (0.0, 0.1, 0.5) if views else (0.0,)),
+        given(config.drift_weight, (0.0, 1.0, 10.0)),
+        given(config.ridge, _RIDGES),
+    )
+    return [Candidate(Penalties(r, d, c), UNIT, config.from_class_names) for c, d, r in grid]
+
+
+def _portfolio(config: ProbeConfig, views: bool, names: bool) -> list[Candidate]:
+    plain = [Penalties(ridge) for ridge in _RIDGES[:3]]
+    whitened = [Penalties(0.03), Penalties(3e-3), Penalties(3e-3, 1.0), Penalties(0.03, 10.0)]
+    rice = [Penalties(3e-3, 0.0, *each) for each in _WITH_VIEWS if views]
+    anchored = [Penalties(math.inf), *plain, *rice] if names else []
+    return [
+        *(Candidate(each, UNIT, True) for each in anchored),
+        *(Candidate(each, UNIT) for each in plain),
+        *(Candidate(each, ROOT) for each in whitened + rice),
+    ]
+
+
+_MOST_CANDIDATES = 36
+
+
+def _rows(batch: Batch, task: Task) -> Rows:
+    """Flattens a [batch, domain, ...] batch, and leaves out its padding."""
+    mask = np.asarray(batch.get("mask", np.ones(batch["x"].shape[:2])), bool)
+    x = np.asarray(batch["x"])[mask].reshape(mask.sum(), -1)
+    y = (
+        np.asarray(batch["y"])[mask]
+        .ravel()
+        .astype(int if isinstance(task, Classification) else float)
+    )
+    views = []
+    for index in range(batch["views"].shape[2] if "views" in batch else 0):
+        present = np.asarray(batch.get("view_mask", np.ones(batch["views"].shape[:3])), bool)
+        own = np.flatnonzero(present[:, :, index][mask])
+        views.append(
+            (own, np.asarray(batch["views"])[:, :, index][mask][own].reshape(-1, x.shape[1]))
+        )
+    return Rows(x, y, np.nonzero(mask)[1], tuple(view for view in views if len(view[0])))
+
+
+def _log_prior(rows: Rows, task: Classification) -> Any:
+    """The heads are fitted to balanced classes. This gives back the domains' mean class shares."""
+    shares = np.bincount(rows.y, 1 / np.bincount(rows.domain)[rows.domain], task.num_classes)
+    shares = np.where(shares > 0, shares * (task.class_weights or 1), 1e-6)
+    return np.log(shares / shares.sum())
+
+
+def _solved(task: Task, find: Callable[[Rows], dict[str, Any]]) -> Algorithm:
+    """Builds an algorithm whose `solve` puts what `find` gives into `state.extra`."""
+
+    def init(key: PRNGKeyArray, batch: Batch) -> State:
+        check_width(x := jax.lax.collapse(jnp.asarray(batch["x"]), 2))
+        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        extra = {
+            "heads": jnp.zeros((2, x.shape[-1] + 1, task.num_outputs), dtype),
+            "candidates": jnp.zeros((_MOST_CANDIDATES, 8), dtype),
+            "left_out_loss": jnp.zeros((), dtype),
+        }
+        return State({}, {}, (), {}, jnp.zeros((), jnp.int32), jax.random.key_data(key), extra)
+
+    def predict(state: State, x: Array) -> Array:
+        pairs = zip(forms(jax.lax.collapse(jnp.asarray(x), 1)), state.extra["heads"], strict=True)
+        return sum(jnp.matmul(z, head[:-1], precision="highest") + head[-1] for z, head in pairs)  # type: ignore[return-value]
+
+    def step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        outputs = jax.vmap(predict, (None, 1), 1)(state, batch["x"])
+        value = masked_mean(task.loss(outputs, batch["y"]), batch.get("mask"))
+        return state.replace(step=state.step + 1), {"loss": value, "supervised": value}
+
+    def solve(state: State, batch: Batch) -> State:
+        found = find(_rows(batch, task))
+        typed = {name: jnp.asarray(value, state.extra[name].dtype) for name, value in found.items()}
+        return state.replace(extra=state.extra | typed)
+
+    return Algorithm(task=task, init=init, step=step, predict=predict, solve=solve)
+
+
+def _chosen(
+    path: Callable[[ProbeConfig, bool, bool], list[Candidate]],
+    rounds: int,
+    task: Task,
+    config: ProbeConfig,
+    embeddings: ArrayLike | None,
+) -> Algorithm:
+    names = None if embeddings is None else _kernel(embeddings, task)
+
+    def find(rows: Rows) -> dict[str, Any]:
+        candidates = path(config, bool(rows.views), names is not None)
+        heads, shares, losses = choose(
+            rows, candidates, task.num_outputs, names, config.folds, rounds
+        )
+        if isinstance(task, Classification):
+            heads[UNIT, -1] += _log_prior(rows, task)
+        table = np.zeros((_MOST_CANDIDATES, 8))
+        for row, each, share, value in zip(table, candidates, shares, losses, strict=False):
+            row[:] = *each.penalties, each.form, each.from_names, share, value
+        return {"heads": heads, "candidates": table, "left_out_loss": losses[-1]}
+
+    return _solved(task, find)
+
+
+def _kernel(embeddings: ArrayLike, task: Task) -> Any:
+    kernel = np.asarray(embeddings, np.float64).T
+    if (
+        not isinstance(task, Classification)
+        or kernel.ndim != 2
+        or kernel.shape[1] != task.num_classes
+    ):
+        raise ValueError("class_embeddings must have a row for each class.")
+    return kernel
+
+
+def linear_probe(
+    *, task: Task, config: ProbeConfig | None = None, class_embeddings: ArrayLike | None = None
+) -> Algorithm:
+    """Solves a regularised linear head on fixed features, with RICE's term if there are views.
+
+    It minimises `loss + ridge/2·‖W − W₀‖² + drift/2·tr(WᵀΣW) + λ·mean max_T ‖Wᵀ(x − T(x))‖` on
+    features of unit length, where Σ is the covariance of the class means between domains. Weights
+    that are not given are chosen by leaving out each training domain in turn. `fit` solves it
+    before the first step, from its `full_pass`; the steps change nothing, so take one.
+
+    Args:
+        task: `Classification(n)` or `Regression()`.
+        config: The weights, or None for each that is to be chosen.
+        class_embeddings: [classes, features], the W₀ of `from_class_names`. See `zero_shot`.
+
+    Returns:
+        An `Algorithm` whose inputs are the features.
+
+    Example:
+        >>> probe = idag_jax.linear_probe(task=idag_jax.Classification(2))
+        >>> probe.predict(idag_jax.fit(probe, [batch]).state, batch["x"][:, 0]).shape
+        (8, 2)
+    """
+    return _chosen(_probe_path, 1, task, config or ProbeConfig(), class_embeddings)
+
+
+def auto(
+    *, task: Task, config: ProbeConfig | None = None, class_embeddings: ArrayLike | None = None
+) -> Algorithm:
+    """Blends the linear heads on fixed features that do best on left-out training domains.
+
+    Its candidates are the heads of `linear_probe`, also on whitened square roots of the features.
+    With views they include RICE, and with `class_embeddings` zero-shot and heads pulled toward it.
+
+    Args:
+        task: `Classification(n)` or `Regression()`.
+        config: Only its `folds` is read.
+        class_embeddings: [classes, features], from an image-text model. See `zero_shot`.
+
+    Returns:
+        An `Algorithm` that is used like `linear_probe`'s.
+
+    Example:
+        >>> blend = idag_jax.auto(task=idag_jax.Classification(2))
+        >>> blend.predict(idag_jax.fit(blend, [batch]).state, batch["x"][:, 0]).shape
+        (8, 2)
+    """
+    return _chosen(_portfolio, _ROUNDS, task, config or ProbeConfig(), class_embeddings)
+
+
+def zero_shot(*, task: Task, class_embeddings: ArrayLike | None) -> Algorithm:
+    """Classifies features by their likeness to the classes' names, and learns nothing.
+
+    The logit of class c is `class_embeddings[c] · x / ‖x‖`.
+
+    Args:
+        task: `Classification(n)`.
+        class_embeddings: [classes, features], each class's text embedding at unit length, times
+            the model's logit scale. It may be None only to predict from a stored state.
+
+    Returns:
+        An `Algorithm` that is used like `linear_probe`'s.
+
+    Example:
+        >>> task = idag_jax.Classification(2)
+        >>> named = idag_jax.zero_shot(task=task, class_embeddings=np.eye(2, 5))
+        >>> named.predict(idag_jax.fit(named, [batch]).state, 2 * np.eye(5)[1:2]).tolist()
+        [[0.0, 1.0]]
+    """
+
+    def find(rows: Rows) -> dict[str, Any]:
+        head = np.pad(_kernel(np.asarray(class_embeddings), task), [(0, 1), (0, 0)])
+        return {"heads": np.stack([head, 0 * head])}
+
+    return _solved(task, find)
+
+
+def _described(row: Any) -> str:
+    ridge, drift, consistency, on_views, form, from_names = row[:6]
+    if np.isinf(ridge):
+        return "zero-shot"
+    terms = {"ridge": ridge, "drift": drift, "RICE": consistency, "share on views": on_views}
+    words = ["whitened roots"] * (form == ROOT).item() + ["from class names"] * bool(from_names)
+    return ", ".join(words + [f"{name} {value:.2g}" for name, value in terms.items() if value])
+
+
+def _report(state: State, columns: list[str]) -> dict[str, Any]:
+    """Lists the candidates, each with its share and its loss on left-out training domains."""
+    rows = [row for row in np.asarray(state.extra["candidates"]) if row[0]]
+    found = [{"head": _described(r), "share": float(r[6]), "loss": float(r[7])} for r in rows]
+    lines = ["Chosen by the loss on left-out training domains:", " share   loss  head"]
+    for each in sorted(found, key=lambda each: (-each["share"], each["loss"])):  # type: ignore[operator]
+        lines.append("{share:6.0%} {loss:6.3f}  {head}".format(**each))
+    loss = float(state.extra["left_out_loss"])
+    lines.append(f"       {loss:6.3f}  the model")
+    return {"candidates": found, "left_out_loss": loss, "summary": "\n".join(lines)}
+
+
+_spec = functools.partial(AlgorithmSpec, config=ProbeConfig, section="probe", solved=True)
+_WEIGHTS = ("ridge", "consistency_weight", "drift_weight", "from_class_names")
+
+LINEAR_PROBE = _spec(name="linear-probe", factory=linear_probe, report=_report)
+AUTO = _spec(name="auto", factory=auto, unread=_WEIGHTS, report=_report)
+ZERO_SHOT = _spec(
+    name="zero-shot",
+    factory=lambda *, config, **others: zero_shot(**others),
+    unread=(*_WEIGHTS, "folds"),
+    needs_class_names=True,
+)
