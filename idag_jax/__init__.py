@@ -6,6 +6,7 @@ from idag_jax.algorithms.dann import DannConfig, dann
 from idag_jax.algorithms.erm import erm
 from idag_jax.algorithms.groupdro import GroupDroConfig, groupdro
 from idag_jax.algorithms.idag.drift import DriftConfig, idag_drift
+from idag_jax.algorithms.idag.inputs import InputsConfig, idag_inputs
 from idag_jax.algorithms.idag.learned_graph import IdagConfig, idag
 from idag_jax.algorithms.idag.solved_graph import idag_features
 from idag_jax.algorithms.irm import IrmConfig, irm
@@ -37,6 +38,7 @@ __all__ = [
     "FitResult",
     "GroupDroConfig",
     "IdagConfig",
+    "InputsConfig",
     "IrmConfig",
     "Method",
     "MtlConfig",
@@ -58,6 +60,7 @@ __all__ = [
     "idag",
     "idag_drift",
     "idag_features",
+    "idag_inputs",
     "init_linear",
     "irm",
     "learn_dag",

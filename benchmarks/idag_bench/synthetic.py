@@ -1,7 +1,7 @@
 """Simulated data whose causes are known."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -155,3 +155,72 @@ def flipping_effects(
     mixing = rng.standard_normal((causes + effects,) * 2)
     x = np.concatenate([cause, effect], axis=-1) @ mixing / np.sqrt(len(mixing))
     return x, y, float(np.mean(logits.argmax(-1) == y))
+
+
+class Planted(NamedTuple):
+    """Holds a sample of `planted_graph`, and the truth about it."""
+
+    latents: Floats
+    """[rows, domain, 16]"""
+    y: NDArray[np.integer]
+    """[rows, domain]"""
+    roles: NDArray[np.str_]
+    """Each latent's: "parent", "indirect cause", "effect" or "noise"."""
+    edges: Floats
+    """[16, 16]: entry [i, j] is the effect of latent j on latent i. Only causes have any."""
+    mixing: Floats
+    """[16, 16]: `latents @ mixing` is the mixed view."""
+    best: NDArray[np.integer]
+    """[rows, domain]: the likeliest class, given the causes."""
+
+
+def planted_graph(
+    rows: int,
+    rng: np.random.Generator,
+    *,
+    strengths: Sequence[float] = (0.5, 1.0, 1.5),
+    classes: int = 3,
+) -> Planted:
+    """Simulates a label with six causes, four effects and six unrelated latents, in any order.
+
+    Four causes are the label's parents, and the other two each cause two of those. The causes and
+    the unrelated latents have another mean and spread in each domain. After the training domains
+    comes an unseen one, where two effects are reversed and the other two vanish.
+
+    Args:
+        rows: The number of rows from each domain.
+        rng: The source of randomness.
+        strengths: For each training domain, the factor on the effects.
+        classes: The number of classes.
+
+    Returns:
+        A named tuple of `latents`, [rows, domain, 16]; `y`; each latent's role in `roles`; the
+        `edges` among them; a `mixing` matrix; and in `best` the likeliest class, given the causes.
+
+    Example:
+        >>> planted = planted_graph(100, np.random.default_rng(0))
+        >>> (planted.latents @ planted.mixing).shape, int(sum(planted.roles == "effect"))
+        ((100, 4, 16), 4)
+    """
+    roles = np.repeat(["indirect cause", "parent", "effect", "noise"], [2, 4, 4, 6])
+    size, domains = len(roles), len(strengths) + 1
+    parents, effects = roles == "parent", roles == "effect"
+
+    def contrasts(count: int) -> Floats:
+        """Draws [count, classes] weights, each row with mean 0 and standard deviation 1."""
+        drawn = rng.standard_normal((count, classes))
+        return (drawn - drawn.mean(1, keepdims=True)) / drawn.std(1, keepdims=True)
+
+    edges = np.zeros((size, size))
+    edges[[2, 3, 4, 5], [0, 0, 1, 1]] = rng.uniform(0.5, 1, 4) * rng.choice([-1, 1], 4)
+    means = rng.normal(0, 0.5, (domains, size)) * ~effects
+    spreads = 2 ** (rng.uniform(-0.5, 0.5, (domains, size)) * ~effects)
+    noise = rng.normal(means, spreads, (rows, domains, size))
+    latents = sample(edges, noise.reshape(-1, size)).reshape(noise.shape)
+    logits = latents[..., parents] @ (0.75 * contrasts(4))
+    y = np.argmax(logits + rng.gumbel(size=logits.shape), axis=-1)
+    factors = np.vstack([np.outer(strengths, np.ones(4)), [-1, -1, 0, 0]])
+    latents[..., effects] += factors * contrasts(4).T[y]
+    order, mixing = rng.permutation(size), rng.standard_normal((size, size)) / np.sqrt(size)
+    edges = edges[np.ix_(order, order)]
+    return Planted(latents[..., order], y, roles[order], edges, mixing, logits.argmax(-1))

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Unpack
 
+import optax
 from jaxtyping import PRNGKeyArray
 
 from idag_jax.core.config import ErmConfig
@@ -64,6 +65,10 @@ class Method:
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         """Returns the step's head, penalty, next `state.extra` and metrics."""
         return Outcome(self.head(state), 0.0, state.extra, {})
+
+    def optimizer(self, given: optax.GradientTransformation) -> optax.GradientTransformation:
+        """Returns the optimiser to use. Wrap `given` to treat a group of parameters differently."""
+        return given
 
     def project(self, params: Any) -> Any:
         """Restores constraints on the parameters after the optimiser's step."""

@@ -124,7 +124,7 @@ def assemble(
 ) -> Algorithm:
     """Builds `init`, `step` and `predict` around a method and its network."""
     task, config, network = method.task, method.config, method.network
-    transform = optax.with_extra_args_support(optimizer or coupled_adam())
+    transform = optax.with_extra_args_support(method.optimizer(optimizer or coupled_adam()))
 
     @jax.jit
     def init(key: PRNGKeyArray, batch: Batch) -> State:

@@ -13,7 +13,7 @@ from tests.support import TINY_GAN, sets, write_pictures
 
 pytestmark = pytest.mark.usefixtures("tiny_backbones")
 
-SWEEPS = [name for name in PRESETS if name not in ("triangle", "synthetic")]
+SWEEPS = [name for name in PRESETS if name not in ("triangle", "synthetic", "planted")]
 DIGITS = ("colored-mnist", "palette-mnist", "learned-views")
 
 

@@ -20,6 +20,9 @@ ONLY_WITH = {"rice.sharpness": {"rice.maximum": "batch"}}
 OTHER = {"idag.required_progress": 1e9, "idag.max_penalty": 2, "rice.all_views_up_to": 1}
 OTHER |= {"drift.noise_margin": 1e4, "drift.least_ratio": 1e9}
 BASE |= {"drift.least_ratio": 0}
+BASE |= {"inputs.least_variation": 0.01, "inputs.least_reliance": 0}
+OTHER |= {f"inputs.{name}": 1e4 for name in ("noise_margin", "least_variation", "least_reliance")}
+OTHER |= {"inputs.slope_margin": 1e4}
 
 
 def batch_at(step, regression):
@@ -61,7 +64,8 @@ def trainer(model):
             state = outer(step(state, batch_at(index, False))[0])
         if algorithm.summarize:
             state = algorithm.refit(state, algorithm.summarize(state, batch_at(0, False)))
-        return np.concatenate(list(map(np.ravel, jax.tree.leaves((state.params, state.extra)))))
+        learned = state.params, state.extra, state.model_state
+        return np.concatenate(list(map(np.ravel, jax.tree.leaves(learned))))
 
     return run
 

@@ -163,7 +163,8 @@ def reproduce(
         str,
         Argument(
             help="synthetic, triangle, colored-mnist, palette-mnist, pacs, vlcs, office-home, "
-            "domain-net, single-domain, learned-views, idag-ablation, or your copy of one's TOML."
+            "domain-net, single-domain, learned-views, idag-ablation, planted, or your copy of "
+            "one's TOML."
         ),
     ],
     out: Annotated[Path, Option(help="Its folder. Run again, it does what is missing.")],

@@ -9,7 +9,7 @@ from idag_bench.output.files import write_text
 from idag_bench.output.locking import sole_writer
 from idag_bench.reports.formats import show
 from idag_bench.reports.tables import Table, sweep_table
-from idag_bench.reproduce import synthetic, triangle
+from idag_bench.reproduce import planted, synthetic, triangle
 from idag_bench.reproduce.extras import EXTRAS
 from idag_bench.reproduce.saved_figures import SavedFigures
 from idag_bench.settings.config import checked_early
@@ -31,6 +31,7 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets"
 _SIMULATIONS: dict[str, Any] = {
     "triangle": (triangle.TriangleConfig, triangle.run),
     "synthetic": (synthetic.SyntheticConfig, synthetic.run),
+    "planted": (planted.PlantedConfig, planted.run),
 }
 
 
@@ -38,7 +39,7 @@ _SIMULATIONS: dict[str, Any] = {
 class Experiment:
     """Holds a preset's `[experiment]` table."""
 
-    kind: Literal["sweep", "triangle", "synthetic"] = "sweep"
+    kind: Literal["sweep", "triangle", "synthetic", "planted"] = "sweep"
     extras: tuple[str, ...] = ()
     changes: str = ""
     """How it differs from the published protocol."""

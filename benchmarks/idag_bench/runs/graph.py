@@ -22,13 +22,15 @@ class Graph(NamedTuple):
     pruned: NDArray[np.floating]
     mask: NDArray[np.floating]
     names: list[str]
-    """The features': a table's columns, if no network comes between."""
+    """The features': a table's columns, if the nodes are the inputs."""
 
 
 def graph_of(spec: AlgorithmSpec, state: State, columns: list[str]) -> Graph:
+    """A third item from `spec.graph`, if there is one, says whether the nodes are the inputs."""
     assert spec.graph
-    A, mask = map(np.asarray, spec.graph(state))
-    direct = len(columns) == len(mask) and not jax.tree.leaves(state.params["network"])
+    A, mask, *stated = map(np.asarray, spec.graph(state))
+    are_inputs = stated[0] if stated else not jax.tree.leaves(state.params["network"])
+    direct = len(columns) == len(mask) and are_inputs
     names = columns if direct else [f"z{index}" for index in range(len(mask))]
     return Graph(A, dag.prune(A, EDGE_THRESHOLD), mask, names)
 

@@ -4,6 +4,7 @@ ALGORITHMS = {
     "idag": "idag_jax.algorithms.idag.learned_graph:SPEC",
     "idag-drift": "idag_jax.algorithms.idag.drift:SPEC",
     "idag-features": "idag_jax.algorithms.idag.solved_graph:SPEC",
+    "idag-inputs": "idag_jax.algorithms.idag.inputs:SPEC",
     "rice": "rice_jax.specs:RICE",
     "idag+rice": "rice_jax.specs:IDAG_WITH_RICE",
     "erm": "idag_jax.algorithms.erm:SPEC",

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax import dag
 from idag_jax.algorithms.idag.contrastive import contrastive_loss
+from idag_jax.algorithms.idag.exact_dag import exact_dag
 from idag_jax.algorithms.idag.prototypes import (
     Prototypes,
     class_mean_code,
@@ -63,6 +64,10 @@ class IdagConfig(Config):
         constrained: False leaves out the acyclicity terms, for an ablation.
         detach_mask: If True, the batch's losses send no gradient to the graph.
         regression_bins: How many quantile bins of a regression target stand in for classes.
+        graph_learning_rate: If given, the graph has its own Adam at this constant rate, with no
+            weight decay. Otherwise it shares the network's optimiser.
+        exact_dag: If True, the mask comes from an exact DAG: the graph without its weak edges and
+            those that close cycles. It is zero for all but the label's ancestors.
 
     Example:
         >>> idag_jax.IdagConfig(sparsity_weight=0.01, warmup_steps=0).sparsity_weight
@@ -90,6 +95,9 @@ class IdagConfig(Config):
     detach_mask: bool = True
     regression_bins: int = 4
 
+    graph_learning_rate: float | None = None
+    exact_dag: bool = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("temperature", "outer_every", "regression_bins"):
@@ -97,6 +105,13 @@ class IdagConfig(Config):
                 raise ValueError(f"{name} must be above 0.")
         if self.prototype_momentum >= 1:
             raise ValueError("prototype_momentum must be below 1, or no prototype ever moves.")
+
+
+def _graph(state: State) -> tuple[Array, Mask]:
+    """Returns the graph through which the model predicts, and its mask."""
+    A = state.params["graph"].matrix
+    A = exact_dag(A) if "exact_dag" in state.extra else A
+    return A, dag.acyclicity_and_mask(A)[1]
 
 
 class IdagMethod(Method):
@@ -120,10 +135,20 @@ class IdagMethod(Method):
         return params, {
             "prototypes": init_prototypes(domains, self.classes, width, dtype),
             "lagrangian": dag.init_lagrangian(dtype=dtype),
+            # A mark, so that the graph can be read from a state without its config.
+            **({"exact_dag": jnp.ones((), bool)} if self.config.exact_dag else {}),
         }
 
+    def optimizer(self, given: optax.GradientTransformation) -> optax.GradientTransformation:
+        if self.config.graph_learning_rate is None:
+            return given
+        return optax.partition(
+            {"graph": optax.adam(self.config.graph_learning_rate), "rest": given},
+            lambda params: {name: "graph" if name == "graph" else "rest" for name in params},
+        )
+
     def head(self, state: State) -> Head:
-        _, mask = dag.acyclicity_and_mask(state.params["graph"].matrix)
+        _, mask = _graph(state)
         return lambda features: state.params["classifier"](features * mask)
 
     def contrast(
@@ -161,7 +186,8 @@ class IdagMethod(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         params, hyper, lagrangian = state.params, state.hyper, state.extra["lagrangian"]
         h, ancestors = dag.acyclicity_and_mask(params["graph"].matrix)
-        mask = jax.lax.stop_gradient(ancestors) if self.config.detach_mask else ancestors
+        mask = _graph(state)[1] if self.config.exact_dag else ancestors
+        mask = jax.lax.stop_gradient(mask) if self.config.detach_mask else mask
         terms, prototypes = self.contrast(state, features, mask, batch)
         terms |= {
             "reconstruction": self.reconstruction(params, prototypes.in_domain, ancestors),
@@ -253,11 +279,6 @@ def idag(
         axis_name=axis_name,
         extra_losses=extra_losses,
     )
-
-
-def _graph(state: State) -> tuple[Array, Mask]:
-    A = state.params["graph"].matrix
-    return A, dag.acyclicity_and_mask(A)[1]
 
 
 DEFAULTS = {

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax import dag
@@ -99,6 +100,9 @@ class _SolvedGraph(IdagMethod):
             self.head(state), penalty, extra | {"prototypes": prototypes}, terms | diagnostics
         )
 
+    def optimizer(self, given: optax.GradientTransformation) -> optax.GradientTransformation:
+        return given
+
     def project(self, params: Any) -> Any:
         return params
 
@@ -183,6 +187,7 @@ SPEC: AlgorithmSpec = AlgorithmSpec(
     unread=(
         *("reconstruction_weight", "reconstruction", "prototype_mask", "label_code", "detach_mask"),
         *("constrained", "penalty_growth", "required_progress", "max_penalty"),
+        *("graph_learning_rate", "exact_dag"),
     ),
     defaults={**DEFAULTS, "outer_every": lambda epoch: max(epoch, 100)},
     search={"frozen": SHARED_SEARCH, "fine-tuned": SHARED_SEARCH},
