@@ -35,19 +35,24 @@ class PlantedConfig:
     seeds: int = 3
     first_seed: int = 0
     classes: int = 3
-    widths: tuple[int, ...] = (64,)
+    width: int = 64
+    """Of the hidden layer. With 0 the model is linear."""
     steps: int = 1500
     graph_learning_rate: float = 0.01
 
     def __post_init__(self) -> None:
         check_fields(self, ("rows", "seeds", "steps"))
-        if self.classes < 2 or min(self.widths, default=1) < 1:
-            raise ValueError("classes must be at least 2, and each of widths at least 1.")
+        if self.classes < 2:
+            raise ValueError("classes must be at least 2.")
+
+    @property
+    def network(self) -> MLP:
+        return MLP((self.width,) if self.width else ())
 
 
 def _methods(config: PlantedConfig) -> dict[str, tuple[AlgorithmSpec, Algorithm]]:
     """Builds each method on the same network, with the command's defaults for a table."""
-    build = {"backbone": MLP(config.widths), "task": Classification(config.classes)}
+    build = {"backbone": config.network, "task": Classification(config.classes)}
     printed = IdagConfig(warmup_steps=0)
     own = dataclasses.replace(
         printed, graph_learning_rate=config.graph_learning_rate, exact_dag=True
@@ -63,27 +68,24 @@ def _methods(config: PlantedConfig) -> dict[str, tuple[AlgorithmSpec, Algorithm]
     return built | {_WITHOUT_GRAPH: (erm.SPEC, unsolved)}
 
 
-def _through_mask(spec: AlgorithmSpec, state: State, network: MLP) -> Callable[[Floats], Any]:
-    """Returns the function from inputs to the graph's nodes, masked."""
-    assert spec.graph
-    mask = np.asarray(spec.graph(state)[1])
+def _nodes(spec: AlgorithmSpec, state: State, network: MLP) -> Callable[[Floats], Any]:
+    """Returns the function from inputs to the graph's nodes."""
     if spec is inputs.SPEC:
-        return lambda x: x @ np.asarray(state.model_state["inputs"]["graph"]["basis"]) * mask
+        return lambda x: x @ np.asarray(state.model_state["inputs"]["graph"]["basis"])
     params = {"params": state.params["network"].get("backbone", {})}
-    return lambda x: np.asarray(network.apply(params, x)) * mask
+    return lambda x: np.asarray(network.apply(params, x))
 
 
-def mask_auc(passed: Callable[[Floats], Any], planted: Planted, nudges: Floats) -> float:
-    """Ranks the latents by how far the masked nodes move when each row of `nudges` is added.
+def mask_auc(nodes: Callable[[Floats], Any], mask: Any, planted: Planted, nudges: Floats) -> float:
+    """Adds each row of `nudges` to the latents, and finds the share of it that passes the mask.
 
-    Returns the chance that a cause ranks above an effect or noise, with ties counted as a half.
+    Returns the chance that a cause's share is above an effect's or noise's. A tie counts a half.
     """
     latents = planted.latents[:_PROBED_ROWS, :-1].reshape(-1, len(nudges))
-    moved = np.array(
-        [np.square(passed(latents + each) - passed(latents)).mean() for each in nudges]
-    )
+    moved = np.array([np.square(nodes(latents + each) - nodes(latents)).mean(0) for each in nudges])
+    shares = (moved @ np.square(mask) / np.maximum(moved.sum(1), 1e-30)).astype(np.float32)
     causes = np.isin(planted.roles, ["parent", "indirect cause"])
-    return float(mannwhitneyu(moved[causes], moved[~causes])[0] / causes.sum() / np.sum(~causes))
+    return float(mannwhitneyu(shares[causes], shares[~causes])[0] / causes.sum() / np.sum(~causes))
 
 
 def _trial(
@@ -114,10 +116,10 @@ def _trial(
         "ceiling": float(np.mean(planted.best[:, -1] == y[:, -1])),
     }
     if spec.graph:
-        through = _through_mask(spec, state, MLP(config.widths))
-        figures["h"] = float(dag.acyclicity(spec.graph(state)[0]))
+        nodes, (A, mask, *_) = _nodes(spec, state, config.network), spec.graph(state)
+        figures["h"] = float(dag.acyclicity(A))
         for name, nudges in (("auc", sample(planted.edges, alone)), ("auc_alone", alone)):
-            figures[name] = mask_auc(lambda latents: through(encoded(latents)), planted, nudges)
+            figures[name] = mask_auc(lambda z: nodes(encoded(z)), np.asarray(mask), planted, nudges)
     return figures
 
 
@@ -145,7 +147,7 @@ def run(config: PlantedConfig, saved: SavedFigures, out: Path) -> Table:
                 advance(len(rows), "")
     header = ["view", "method", "mask AUC", "AUC, alone", "largest h", "unseen, %", "ceiling, %"]
     notes = [
-        "Mask AUC ranks the latents by how much of a nudge passes the mask, as the causes further "
-        "down follow it. AUC, alone, holds those still. The ceiling is the best use of the causes."
+        "Mask AUC ranks the latents by the share of a nudge that passes the mask, as the causes "
+        "further down follow it. AUC, alone, holds those still. The ceiling uses the true causes."
     ]
     return Table(f"The planted graph, over {config.seeds} seeds", header, rows, notes, 2)

@@ -100,14 +100,20 @@ def _steady_columns(domains: Domains, alive: Flags, limits: Limits) -> Flags:
     return steady
 
 
-def _steady_basis(slopes: Slopes, limits: Limits) -> tuple[Floats, Flags]:
-    """Returns directions, and which are steady: first the drifting ones, then the rest by slope."""
+def _steady_basis(slopes: Slopes, limits: Limits) -> tuple[Floats, Flags, float]:
+    """Returns directions, the drifting ones first and the rest by slope, and which are steady.
+
+    The drifting ones are estimates, so it also returns how much of their signal the rest may hold.
+    """
     shares, drifting = slopes.drifting(limits.noise_margin)
     drifting = drifting[:, shares >= _LESSER / 2 * shares[0]]
     rest = null_space(drifting.T)
     rest = rest @ np.linalg.svd(rest.T @ slopes.shared)[0]
     directions = np.hstack([drifting, rest])
-    return slopes.basis @ directions, np.arange(len(directions)) >= drifting.shape[1]
+    errors = (np.sqrt(rest.shape[1]) + limits.noise_margin) ** 2
+    errors /= np.sum((slopes.departures @ drifting) ** 2, axis=0)
+    leak = float(errors @ np.sum((drifting.T @ slopes.shared) ** 2, axis=1))
+    return slopes.basis @ directions, np.arange(len(directions)) >= drifting.shape[1], leak
 
 
 def _parents(domains: Domains, candidates: Flags, margin: float) -> Flags:
@@ -178,7 +184,7 @@ def _without_effects(
     graph: InputGraph, domains: Domains, slopes: Slopes, scales: Floats, limits: Limits
 ) -> InputGraph | None:
     """Chooses columns or a basis as the nodes. Returns None if the label would have no parent."""
-    directions, steady = _steady_basis(slopes, limits)
+    directions, steady, leak = _steady_basis(slopes, limits)
     directions /= np.sqrt(np.sum(domains.pooled(domains.inputs) @ directions * directions, axis=0))
     nodes, alive = domains.along(directions), scales > 0
     columns = _steady_columns(domains, alive, limits)
@@ -189,6 +195,8 @@ def _without_effects(
         parents = _parents(domains, columns, limits.slope_margin)
         A = _adjacency(domains, parents, alive & ~columns, columns)
         graph = graph._replace(verdict=Verdict.COLUMNS)
+    elif kept_by_basis <= leak:
+        return None
     else:
         spare = (0, len(scales) - len(steady))  # So that there are as many nodes as inputs.
         directions = np.pad(directions, ((0, 0), spare))

@@ -1,4 +1,4 @@
-"""`idag-inputs`: a DAG over the inputs is solved first, and the network sees the label's ancestors."""
+"""`idag-inputs`: a DAG over the inputs is solved first; the network sees the label's ancestors."""
 
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -181,8 +181,8 @@ def _report(state: State, columns: list[str]) -> dict[str, Any]:
         Verdict.NOTHING_ELSE: f"{varies}. But nothing steady predicts the label. {plain}",
         Verdict.COLUMNS: f"{varies}. Left out as effects of the label: {_listed(children)}. The "
         f"network sees the label's ancestors, {len(seen):,} of {size:,} inputs: {_listed(seen)}.",
-        Verdict.BASIS: f"{varies}. The inputs mix effects with causes, so the nodes are directions. "
-        f"Left out as effects of the label: {len(children):,}. Seen by the network: {len(seen):,}.",
+        Verdict.BASIS: f"{varies}. The inputs mix effects with causes, so the nodes are "
+        f"directions: {len(children):,} left out as effects, {len(seen):,} seen by the network.",
     }[verdict]
     return {
         "nodes": "directions" if verdict == Verdict.BASIS else "inputs",
