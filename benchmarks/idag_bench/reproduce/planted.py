@@ -95,8 +95,8 @@ def _trial(
     planted = planted_graph(config.rows, rng, classes=config.classes)
     alone = np.eye(len(planted.roles))
     mixing = planted.mixing if view == "mixed" else alone
-    x, y = planted.latents @ mixing, planted.y.astype(np.int32)
-    mean, scale = x[:, :-1].mean((0, 1)), x[:, :-1].std((0, 1))
+    trained, y = planted.latents[:, :-1] @ mixing, planted.y.astype(np.int32)
+    mean, scale = trained.mean((0, 1)), trained.std((0, 1))
 
     def encoded(latents: Floats) -> Floats:
         return ((latents @ mixing - mean) / scale).astype(np.float32)

@@ -159,7 +159,7 @@ def _listed(names: list[str]) -> str:
 
 def _report(state: State, columns: list[str]) -> dict[str, Any]:
     """Names the label's children and ancestors, and says why anything was or was not left out."""
-    graph = InputGraph(*map(np.asarray, _solved(state)))
+    graph = jax.tree.map(np.asarray, _solved(state))
     verdict, size = Verdict(int(graph.verdict)), len(graph.mask)
     numbered = [f"z{index}" for index in range(size)]
     nodes = np.array(numbered if verdict == Verdict.BASIS else columns or numbered)

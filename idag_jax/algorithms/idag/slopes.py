@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, cg
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating]
 
 _ROUNDING = 1e-5  # Variances are summed in float32, so any smaller share of one is zero.
 _RIDGE = 1e-3  # Keeps the slope of an input that is a copy of the label finite.
