@@ -78,7 +78,7 @@ def _variation(slopes: Slopes, margin: float) -> tuple[float, float]:
     shares, directions = slopes.drifting(margin)
     most = slopes.shared.shape[1]
     held = np.sum((directions[:, :most].T @ slopes.shared) ** 2)
-    return float(shares[:most].sum()), float(held / max(np.sum(slopes.shared**2), 1e-300))
+    return float(shares[:most].sum()), float(held) / max(float(np.sum(slopes.shared**2)), 1e-300)
 
 
 def _by_input(slopes: Slopes, margin: float) -> Floats:
