@@ -73,7 +73,8 @@ class AlgorithmSpec(Component):
         needs_class_names: True if such a head cannot do without `class_embeddings`.
         least_batch_size: The fewest examples from each domain that a step needs.
         graph: If it learns one, `graph(state)` gives the [n, n] adjacency matrix, with the label
-            last, and the [n − 1] mask on the features. Runs then summarise and draw them.
+            last, and the [n − 1] mask on the features; and optionally True, if the nodes are the
+            inputs. Runs then summarise and draw them.
         report: `report(state, columns)` gives a dictionary for `result.json`, where it goes under
             the section's name. `columns` names a table's inputs. Its "summary" is printed.
         view_loss: The term that it adds for views, if it needs them.
@@ -94,7 +95,7 @@ class AlgorithmSpec(Component):
     solved: bool = False
     needs_class_names: bool = False
     least_batch_size: int = 1
-    graph: Callable[[State], tuple[Any, Any]] | None = None
+    graph: Callable[[State], tuple[Any, ...]] | None = None
     report: Callable[[State, list[str]], dict[str, Any]] | None = None
     view_loss: Component | None = None
 

@@ -254,7 +254,9 @@ class Checkpoints:
         saved |= self._read(step)
 
         def leaf_at(path: Any, leaf: Any) -> Any:
-            value = saved.get(_name(path)) if leaf.size else np.zeros(leaf.shape, leaf.dtype)
+            # `extra["notes"]` only informs reports, so a method may add to it between releases.
+            optional = not leaf.size or _name(path).startswith("extra.notes.")
+            value = saved.get(_name(path), np.zeros(leaf.shape, leaf.dtype) if optional else None)
             if not isinstance(value, np.ndarray) or value.shape != leaf.shape:
                 raise CheckpointError(
                     f"The checkpoint {self.folder / str(step)} belongs to another model: "

@@ -62,12 +62,13 @@ def learned_graph(
     else:
         bars.stairs(mask[order], fill=True)
         bars.set_xlabel("features, strongest first")
-    bars.set_title("The mask: each feature's total effect on the label")
+    bars.set_title("The mask: how much of each feature reaches the label")
     _draw_adjacency(graph, pruned, names)
     graph.set_title("The graph, pruned to a DAG")
     _draw_h(constraint, records)
     penalty.semilogy(*series(records, "penalty"))
     penalty.set(title="The penalty c", xlabel="step")
+    penalty.set_visible(any("penalty" in record for record in records))
     return figure
 
 

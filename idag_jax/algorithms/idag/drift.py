@@ -105,6 +105,7 @@ class _Drift(Method):
             "stable_head": jax.tree.map(jnp.zeros_like, params["classifier"]),
             "input_directions": jnp.zeros((), jnp.int32),
             "feature_directions": jnp.zeros((), jnp.int32),
+            "notes": {"undecided": jnp.zeros(2, jnp.int32)},  # Of the inputs and of the features.
         }
 
     def head(self, state: State) -> Head:
@@ -131,15 +132,20 @@ class _Drift(Method):
         sums = jax.tree.map(lambda total: np.asarray(total, np.float64), sums)
         extra, variables = dict(before[0]), before[1]
         settings = float(hyper["noise_margin"]), float(hyper["least_ratio"])
+        undecided = np.array(extra["notes"]["undecided"])
+        extra["notes"] = {"undecided": undecided}
         if step > 0:
-            extra["feature_directions"], _, stable = find_drift(sums["features"], *settings)
+            found = find_drift(sums["features"], *settings)
+            extra["feature_directions"], _, stable, undecided[1] = found
             if isinstance(self.task, Classification):
                 head = _discriminant(sums["features"], stable, self.task.class_weights)
             else:
                 head = _least_squares(sums["features"], stable, sums["with_target"])
             extra["stable_head"] = Linear(*head)  # type: ignore[arg-type]
         elif "inputs" in sums:
-            extra["input_directions"], cleaning, _ = find_drift(sums["inputs"], *settings)
+            extra["input_directions"], cleaning, _, undecided[0] = find_drift(
+                sums["inputs"], *settings
+            )
             variables = {"cleaning": cleaning}
         return jax.tree.map(lambda new, old: np.asarray(new, old.dtype), (extra, variables), before)
 
@@ -212,7 +218,17 @@ def _report(state: State, columns: list[str]) -> dict[str, Any]:
     summary = f"Directions removed: {inputs} of the inputs{mostly}, {features} of the features."
     if not inputs + features:
         summary = "No drift looked like an effect of the label, so this model is ERM's."
-    counts = {"input_directions": inputs, "feature_directions": features}
+    undecided = int(np.max(state.extra["notes"]["undecided"]))
+    if undecided and not inputs + features:
+        summary = (
+            f"Class means drift in {undecided} directions, but these training domains cannot tell "
+            "a shortcut from a change of style. Nothing was removed, so this model is ERM's."
+        )
+    counts = {
+        "undecided_directions": undecided,
+        "input_directions": inputs,
+        "feature_directions": features,
+    }
     return counts | {"columns": named, "summary": summary}
 
 

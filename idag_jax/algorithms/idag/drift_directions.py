@@ -62,6 +62,8 @@ class Drift(NamedTuple):
     """With no `directions`, the identity."""
     stable: Floats
     """[feature, class]: the directions that tell the classes apart and do not drift."""
+    undecided: int = 0
+    """Directions that drift, but that were kept because a change of style would look the same."""
 
 
 def _trust(moves: Floats, freedom: int, variances: Floats) -> Floats:
@@ -111,7 +113,10 @@ def _is_an_effect(moves: Floats, contrasts: Floats, counts: Floats, least_ratio:
     moves, own = moves.reshape(*counts.shape, -1), np.sqrt(counts)[..., None] * contrasts
     sizes = np.maximum(np.sum(own**2, axis=(1, 2)), 1e-300)
     rescaling = np.sum(np.sum(moves * own, axis=(1, 2)) ** 2 / sizes)
-    return bool(rescaling > 0.6 * np.sum(moves**2) or sizes.sum() > least_ratio * np.sum(moves**2))
+    share, ratio = rescaling / np.sum(moves**2), sizes.sum() / np.sum(moves**2)
+    # Where each style shows the classes in directions of its own, the drift is partly a rescaling
+    # too, but the contrast that the domains share is weaker than the drift.
+    return bool(share > 0.95 or (share > 0.6 and ratio > 1.5) or ratio > least_ratio)
 
 
 def find_drift(moments: ClassMoments, margin: float, least_ratio: float) -> Drift:
@@ -133,10 +138,10 @@ def find_drift(moments: ClassMoments, margin: float, least_ratio: float) -> Drif
     trust = _trust(moves, freedom, variances)
     means, contrasts, moves = (each * np.sqrt(trust) for each in (means, contrasts, moves))
     _, drifting = _above_noise(moves, freedom, trust, margin)
-    if not drifting.size or not _is_an_effect(
-        moves @ drifting, contrasts @ drifting, counts, least_ratio
-    ):
+    if not drifting.size:
         return nothing
+    if not _is_an_effect(moves @ drifting, contrasts @ drifting, counts, least_ratio):
+        return nothing._replace(undecided=drifting.shape[1])
 
     # Once effects are known to be there, whatever moves a prototype goes, shared shifts included.
     pooled = np.sum(means * counts[..., None], axis=0) / np.maximum(counts.sum(0), 1)[:, None]
