@@ -42,6 +42,7 @@ def public_objects():
         exported = (getattr(package, name) for name in package.__all__)
         yield from (each for each in exported if not inspect.ismodule(each))
     yield from (Options, TrainedModel, TrainedModel.__call__, synthetic.random_dag)
+    yield synthetic.planted_graph
     yield from (synthetic.cause_label_effect, synthetic.flipping_effects, synthetic.shifted_domains)
     for name, member in vars(TrainedModel).items():
         if inspect.isfunction(member) and not name.startswith("_"):

@@ -41,6 +41,8 @@ def test_every_method_of_a_preset_has_valid_settings(name, scale, stand_ins):
         ("learned-views", "cpu", [], "digit read right"),
         ("pacs", "cpu", ["rice", "idag-features", "coral"], "not comparable"),
         ("pacs-ridge", "cpu", ["rice+ridge"], "leave-one-domain-out"),
+        ("pacs-auto", "cpu", ["auto+views", "rice"], "auto+views"),
+        ("pacs-text", "cpu", ["zero-shot"], "zero-shot"),
         ("vlcs", "paper", ["rice"], "the views saw cartoon, photo"),
         ("office-home", "cpu", ["mtl"], "Mean time of a run"),
         ("domain-net", "cpu", ["groupdro"], "frozen"),
@@ -57,6 +59,8 @@ def test_a_copy_of_a_preset_runs(idag, tmp_path, stand_ins, name, scale, methods
     small |= {
         f"{section}.bottleneck": 4 for section in ("idag", "coral") if f"{section} = " in text
     }
+    if name == "pacs-text":
+        del small["model.widths"]
     held = {"colored-mnist": "minus90"}.get(name, "test" if name in DIGITS else "sketch")
     outcome = idag(
         *("reproduce", tmp_path / "mine.toml", "--scale", scale, "--out", tmp_path / "out"),

@@ -6,9 +6,11 @@ import pytest
 import idag_jax
 from idag_bench.synthetic import flipping_effects
 from idag_jax import Classification, Regression, evaluate, fit
+from idag_jax.algorithms.idag.drift import SPEC
 from idag_jax.algorithms.idag.drift_directions import ClassMoments, find_drift
 from idag_jax.backbones import MLP
-from tests.support import assert_trees_close
+from idag_jax.training.checkpoint import Checkpoints
+from tests.support import assert_trees_close, stream
 
 
 def trained(factory, x, y, task, steps=400, widths=(32,)):
@@ -123,3 +125,24 @@ def test_least_ratio_decides_on_drift_that_is_no_rescaling():
         3,
         0,
     ]
+
+
+def test_classes_that_each_style_shows_in_its_own_directions_are_kept_with_a_notice():
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=(1500, 3))
+    x = rng.normal(size=(1500, 3, 12)) + np.eye(12)[y]
+    x += np.array([8, 2, 2])[:, None] * np.eye(12)[y + np.array([3, 6, 9])]
+    algorithm, batch = idag_jax.idag_drift(MLP(()), task=Classification(3)), {"x": x, "y": y}
+    state = algorithm.init(jax.random.key(0), batch)
+    report = SPEC.report(algorithm.refit(state, algorithm.summarize(state, batch)), [])
+    assert (report["input_directions"], report["undecided_directions"]) == (0, 4)
+    assert "cannot tell a shortcut from a change of style" in report["summary"]
+
+
+def test_a_checkpoint_without_notes_resumes(tmp_path):
+    algorithm = idag_jax.idag_drift(MLP(()), task=Classification(3))
+    state = fit(algorithm, stream(), steps=2).state
+    released = state.replace(extra={k: v for k, v in state.extra.items() if k != "notes"})
+    Checkpoints(tmp_path).save_alone(released)
+    resumed = fit(algorithm, stream(), steps=4, checkpoint_dir=tmp_path)
+    assert_trees_close(resumed.state.params, fit(algorithm, stream(), steps=4).state.params)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 import idag_data
+from idag_bench.output.console import say
 from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
 from idag_bench.settings.config import DataSettings, RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings

@@ -100,9 +100,7 @@ class Trainer:
         data = self._data.encoded((model.extractor, path) if model.extractor and path else None)
         task = data.preprocessing.task
         if model.spec.solved:
-            spec, config = model.spec, model.config
-            named = "from_class_names" in spec.unread or getattr(config, "from_class_names", True)
-            prompts = self._data.prompts if named and not start else None
+            prompts = None if start else self._data.prompts
             return data, model.build(task, None, (), prompts and prompts.class_embeddings), weights
         in_step = (None, ()) if frozen else (path, tuple(self._data.functions.values()))
         return data, self._build(model, task, *in_step), weights

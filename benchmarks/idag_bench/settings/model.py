@@ -15,7 +15,6 @@ from idag_jax import Algorithm, AlgorithmSpec, Regression
 from idag_jax.backbones import MLP, ConvNet, pretrained
 from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.core.config import hyper_fields
-from idag_jax.core.model import Backbone
 from idag_jax.core.optimizer import coupled_adam
 from idag_jax.core.spec import Component
 from idag_jax.core.step import first_hyper
@@ -45,7 +44,7 @@ class BackboneSettings:
         """The file or the hub's repository of its weights."""
         return PUBLISHED[self.name].repository if self.weights == "default" else str(self.weights)
 
-    def build(self, weights: Path | None, strict: bool = True) -> Backbone:
+    def build(self, weights: Path | None, strict: bool = True) -> Any:
         if self.component is not BUILT_IN_BACKBONE:
             return self.component.factory(**vars(self.config))
         model = self.config

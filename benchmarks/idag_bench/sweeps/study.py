@@ -74,7 +74,7 @@ class Study:
         common = self.settings | self.overrides
         if not names and self.methods:
             return self
-        named = common.get("algorithm", common.get("frozen") and DEFAULT_WHEN_FROZEN)
+        named: Any = common.get("algorithm", common.get("frozen") and DEFAULT_WHEN_FROZEN)
         if not (names := names or [named] * bool(named)):
             raise InputError("Give --algorithm, once for each method, or [methods] in --config.")
         views, methods = {"views": common.pop("views", ())}, {}

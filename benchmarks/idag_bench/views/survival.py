@@ -7,31 +7,31 @@ import numpy as np
 
 from idag_data import Examples
 
-LEAST_SURVIVAL = 0.5
+LEAST_SURVIVAL = 0.6
 
-_MOST_ROWS = 1500
+_MOST_ROWS = 1000
 _LEAST_ROWS = 60
 _LEAST_SKILL = 0.2
 
 
-def _skill(x: Any, views: Any, targets: Any) -> tuple[float, float]:
-    """Fits one ridge regression to examples and views together, and scores each kind apart.
+def _skill(kinds: list[Any], targets: Any) -> float:
+    """Fits one ridge regression to all the kinds of features, and scores it on the last kind.
 
-    The skill is the correlation of targets and predictions, for rows left out with their views.
+    The skill is the correlation of targets and predictions, for rows that were left out.
     """
-    both = np.stack([x, views]).astype(np.float64)
-    both /= np.maximum(np.linalg.norm(both, axis=-1, keepdims=True), 1e-12)
-    both -= both.mean(1, keepdims=True)
-    predicted = np.zeros((2, *targets.shape))
+    x = np.stack(kinds).astype(np.float32)
+    x /= np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+    x -= x.mean(1, keepdims=True)
+    predicted = np.zeros(targets.shape)
     for fold in range(3):
-        held = np.arange(len(x)) % 3 == fold
-        own = np.concatenate(both[:, ~held])
+        held = np.arange(len(targets)) % 3 == fold
+        own = np.concatenate(x[:, ~held])
         gram = own @ own.T
-        ridge = np.trace(gram) / len(gram) + 1e-12
-        duals = np.linalg.solve(gram + ridge * np.eye(len(gram)), np.tile(targets[~held], (2, 1)))
-        predicted[:, held] = both[:, held] @ (own.T @ duals)
-    sizes = np.linalg.norm(predicted, axis=(1, 2)) * np.linalg.norm(targets) + 1e-30
-    return tuple(np.sum(predicted * targets, axis=(1, 2)) / sizes)
+        gram[np.diag_indices_from(gram)] += np.trace(gram) / len(gram) + 1e-9
+        duals = np.linalg.solve(gram, np.tile(targets[~held], (len(x), 1)))
+        predicted[held] = x[-1, held] @ (own.T @ duals)
+    sizes = np.linalg.norm(predicted) * np.linalg.norm(targets) + 1e-30
+    return float(np.sum(predicted * targets) / sizes)
 
 
 def survival(train: dict[str, Examples], is_classification: bool) -> dict[str, float | None]:
@@ -52,8 +52,9 @@ def survival(train: dict[str, Examples], is_classification: bool) -> dict[str, f
             x = np.concatenate([each.x for each in parts])[rows]
             views = np.concatenate([each.views[name] for each in parts])[rows]
             targets = y[rows, None] == np.unique(y) if is_classification else y[rows, None]
-            plain, viewed = _skill(x, views, targets - targets.mean(0))
-            found[name] = float(viewed / plain) if plain > _LEAST_SKILL else None
+            targets = targets - targets.mean(0)
+            if (plain := _skill([x], targets)) > _LEAST_SKILL:
+                found[name] = _skill([x, views], targets) / plain
     return found
 
 

@@ -265,9 +265,11 @@ def _described(row: Any) -> str:
 def _report(state: State, columns: list[str]) -> dict[str, Any]:
     """Lists the candidates, each with its share and its loss on left-out training domains."""
     rows = [row for row in np.asarray(state.extra["candidates"]) if row[0]]
-    found = [{"head": _described(r), "share": float(r[6]), "loss": float(r[7])} for r in rows]
+    found: list[dict[str, Any]] = [
+        {"head": _described(r), "share": float(r[6]), "loss": float(r[7])} for r in rows
+    ]
     lines = ["Chosen by the loss on left-out training domains:", " share   loss  head"]
-    for each in sorted(found, key=lambda each: (-each["share"], each["loss"])):  # type: ignore[operator]
+    for each in sorted(found, key=lambda each: (-each["share"], each["loss"])):
         lines.append("{share:6.0%} {loss:6.3f}  {head}".format(**each))
     loss = float(state.extra["left_out_loss"])
     lines.append(f"       {loss:6.3f}  the model")

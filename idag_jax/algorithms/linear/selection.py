@@ -148,7 +148,7 @@ def choose(
     blended, factor = _calibrated(left_out[picks].mean(0), rows.y, weights)
 
     heads = np.stack([zero, zero])
-    for index in np.flatnonzero(shares):
+    for index in np.flatnonzero(shares).tolist():
         form = candidates[index].form
         head = bases[form].on_features(fitted(candidates[index], whole[form], None))
         heads[form] += factor * shares[index] * factors[index] * head
