@@ -4,13 +4,18 @@ BIN := $(VENV)/bin
 
 unexport PYTHONDONTWRITEBYTECODE  # Modules are compiled when first used, not all at install.
 
-.PHONY: demo test lint docs install
+.PHONY: demo test quick lint docs install
 
 demo: install
 	$(BIN)/idag demo
 
 test: install
 	$(BIN)/pytest -n 2
+
+quick: install  # For everyday use: the maths, the readers, the settings and the stored formats.
+	$(BIN)/pytest -n 2 tests/data tests/rice/test_consistency.py tests/idag/test_algorithm_1.py \
+		tests/idag/test_linear_heads.py tests/training/test_loop.py tests/bench/test_config.py \
+		tests/bench/test_formats.py
 
 lint: install
 	$(BIN)/ruff check .

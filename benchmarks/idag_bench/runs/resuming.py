@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from idag_bench.output.console import say
 from idag_bench.settings.parsing import Settings, flatten
 from idag_bench.settings.resolve import read_data
 from idag_data import Dataset
@@ -27,6 +28,7 @@ def stored_settings(out: Path, method: str = "*") -> Settings:
 
 def read_as_stored(out: Path, data: str, options: Options) -> Dataset:
     """Reads as categories the columns of dates that the stored run took for categories."""
+    say("Reading the data")
     dataset = read_data(data, options)
     if not (stored := _description(out)):
         return dataset
