@@ -109,6 +109,12 @@ def test_a_report_of_a_graph_on_a_plugin_network_needs_no_plugin(idag):
     assert "The learned graph" in idag("report", "run", "--format=html").out
 
 
+def test_of_two_linen_instances_in_a_file_the_named_one_opens(idag):
+    Path("two.py").write_text("from idag_jax.backbones import MLP\na, b = MLP((3,)), MLP((5,))\n")
+    idag("train", *DATA, "--algorithm=erm", "--backbone=two.py:b", "--steps=10", "--out=run")
+    assert idag_bench.load_run("run", "two.py").state.params["classifier"].kernel.shape == (5, 2)
+
+
 def test_a_method_that_reads_its_config_directly_gets_each_trials_own(idag):
     Path("direct.py").write_text(
         "import dataclasses, idag_jax\n"

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 import sysconfig
@@ -146,11 +145,11 @@ def find_again(
         module = _module(os.fspath(each)) if isinstance(each, str | os.PathLike) else None
         members = vars(module) if module else {name_of(each): each}
         for key, value in members.items():
-            same = name in (key, name_of(value)) or name_of(value) == record["known_as"]
-            if same and not inspect.ismodule(value):
-                found.append(_plugin(name, source, value, module))
+            if key == name or name_of(value) == record["known_as"]:
+                plugin = _plugin(name, source, value, module)
+                found.append((key == name, plugin.digest == record["digest"], plugin))
     if found:
-        return max(found, key=lambda plugin: plugin.digest == record["digest"])
+        return max(found, key=lambda match: match[:2])[2]
     if reference in installed(kind):
         return load(reference, kind)
     if source and _is_installed(source, run):
