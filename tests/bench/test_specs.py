@@ -111,4 +111,5 @@ def test_generic_code_names_no_algorithm():
             named = isinstance(word, str) and word.partition(".")[0] in ALGORITHMS
             if named and not any(map(path.is_relative_to, about_them)):
                 found.append((path.name, word))
-    assert found == [("__init__.py", "idag")]  # The command's own name.
+    batching = {(name, "auto") for name in ("api.py", "training.py", "runner.py")}  # Its value.
+    assert set(found) == {("__init__.py", "idag"), *batching}  # The first is the command's name.
