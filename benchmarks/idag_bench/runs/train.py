@@ -52,14 +52,15 @@ class Weights(NamedTuple):
 
 
 def starting_weights(backbone: BackboneSettings, frozen: bool) -> Weights:
-    """Finds or downloads a backbone's weights, and checks that they are its own."""
+    """Finds or downloads a backbone's weights, and checks that a frozen one's are its own."""
     if not backbone.weights:
         return Weights(None, {})
     say(f"Getting the weights {backbone.source}")
     if not frozen and jax.default_backend() == "cpu":
         say("Fine-tuning on a CPU takes seconds a step. With --frozen the whole run takes minutes.")
     size = network_size(backbone.name, path := find_weights(backbone.source))
-    dataclasses.replace(backbone, size=tuple(size.items())).build(path)
+    if frozen:  # With every feature cached, nothing else would open the file.
+        dataclasses.replace(backbone, size=tuple(size.items())).build(path)
     return Weights(path, size)
 
 

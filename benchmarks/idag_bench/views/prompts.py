@@ -29,7 +29,7 @@ _VIEWS_OF_AN_EXAMPLE = 2
 Floats = NDArray[np.floating]
 
 
-def _unit(vectors: Any) -> Any:
+def unit_length(vectors: Any) -> Any:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
@@ -42,7 +42,7 @@ class Prompts(NamedTuple):
 
     @property
     def class_embeddings(self) -> Floats:
-        return self.logit_scale * _unit(self.embeddings.mean(0))
+        return self.logit_scale * unit_length(self.embeddings.mean(0))
 
     def styled(self, examples: Examples, seed: int) -> Examples:
         """Adds views: each example's features, moved by the difference that a style makes."""
@@ -52,7 +52,8 @@ class Prompts(NamedTuple):
         )
         lengths = np.linalg.norm(x, axis=1, keepdims=True)
         views = {
-            f"styles {i}": lengths * _unit(_unit(x) + shifts[own]) for i, own in enumerate(drawn)
+            f"styles {i}": lengths * unit_length(unit_length(x) + shifts[own])
+            for i, own in enumerate(drawn)
         }
         return dataclasses.replace(examples, views={**examples.views, **views})
 
@@ -87,4 +88,4 @@ def embed_prompts(weights: Path, classes: Sequence[str], styles: Sequence[str]) 
             )
             store.put(new.items())
     found = np.array([np.frombuffer(known[text] or b"", np.float32) for text in texts])
-    return Prompts(_unit(found.reshape(len(styles), len(names), -1)), logit_scale(weights))
+    return Prompts(unit_length(found.reshape(len(styles), len(names), -1)), logit_scale(weights))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from idag_bench.views.prompts import unit_length
 from idag_data import Examples
 
 LEAST_SURVIVAL = 0.6
@@ -19,8 +20,7 @@ def _skill(kinds: list[Any], targets: Any) -> float:
 
     The skill is the correlation of targets and predictions, for rows that were left out.
     """
-    x = np.stack(kinds).astype(np.float32)
-    x /= np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+    x = unit_length(np.stack(kinds).astype(np.float32))
     x -= x.mean(1, keepdims=True)
     predicted = np.zeros(targets.shape)
     for fold in range(3):
