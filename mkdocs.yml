@@ -15,7 +15,7 @@ validation:
   unrecognized_links: warn
 
 exclude_docs: |
-  *.py
+  reference/*.py
   __pycache__/
 
 hooks:
@@ -24,6 +24,8 @@ hooks:
 markdown_extensions:
   - pymdownx.highlight:
       noclasses: true # The theme has no style sheet for Pygments.
+  - pymdownx.snippets:
+      check_paths: true
   - pymdownx.superfences
 
 plugins:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import Array
 
 from idag_jax.core.contract import Algorithm, Batch, Metrics, State
@@ -52,8 +53,9 @@ def check_algorithm(
     - `jit` gives what eager execution gives.
     - `vmap` trains seeds and learning rates apart.
     - A resumed run equals an uninterrupted one.
-    - Two devices give what one gives, under `jit` and `shard_map`, if there are two. On a CPU,
-      start Python with `JAX_NUM_CPU_DEVICES=2`.
+    - Two devices give what one gives, under `jit` on automatic and on explicit axes, under
+      `shard_map` and under `pmap`, if there are two. On a CPU, start Python
+      with `JAX_NUM_CPU_DEVICES=2`.
 
     Args:
         spec: The method.
@@ -342,3 +344,35 @@ def two_devices_under_shard_map(battery: Battery) -> None:
     start = jax.device_put(battery.start(), jax.NamedSharding(mesh, PartitionSpec()))
     run = battery.run(jax.jit(step), jax.jit(algorithm.outer), start)
     _require_same_run(run, battery.reference)
+
+
+@_rule("two devices give what one gives, on a mesh with explicit axes")
+def two_devices_on_explicit_axes(battery: Battery) -> None:
+    if len(battery.devices) < 2:
+        return
+    algorithm = battery.algorithm
+    mesh = jax.make_mesh((2,), ("devices",), (AxisType.Explicit,), devices=battery.devices)
+    with jax.set_mesh(mesh):
+
+        def batch(step: int) -> Batch:
+            return jax.device_put(battery.batch(step), PartitionSpec("devices"))
+
+        start = jax.device_put(battery.start(), PartitionSpec())
+        run = battery.run(jax.jit(algorithm.step), jax.jit(algorithm.outer), start, batch)
+    _require_same_run(run, battery.reference)
+
+
+@_rule("two devices give what one gives, under pmap")
+def two_devices_under_pmap(battery: Battery) -> None:
+    if len(battery.devices) < 2:
+        return
+    algorithm = battery.build(axis_name="devices")
+    copies = battery.run(
+        jax.pmap(algorithm.step, "devices", devices=battery.devices),
+        jax.pmap(algorithm.outer, devices=battery.devices),
+        jax.tree.map(lambda leaf: np.stack([leaf, leaf]), battery.start()),
+        lambda step: jax.tree.map(lambda a: a.reshape(2, -1, *a.shape[1:]), battery.batch(step)),
+    )
+    for device in range(2):
+        own = jax.tree.map(operator.itemgetter(device), jax.device_get(copies))
+        _require_same_run(own, battery.reference)

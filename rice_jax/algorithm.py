@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from idag_jax import Algorithm, erm
+from idag_jax.core.batches import leading_shape, where_rows
 from idag_jax.core.config import check_fields
-from idag_jax.core.contract import Batch, ExtraLoss, Forward, Hyper, Metrics
+from idag_jax.core.contract import Batch, ExtraLoss, Forward, Hyper, Inputs, Metrics
 from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.step import Shared
 from idag_jax.core.tasks import Task
 from rice_jax.consistency import consistency_loss
 
-Transformation = Callable[[PRNGKeyArray, Array], Array]
+Transformation = Callable[[PRNGKeyArray, Inputs], Inputs]
 """From a key and x, [batch, domain, ...], to one view of that shape or several on a new axis 2."""
 
 _SHARE_OF_VIEWS = {"inputs": 0.0, "both": 0.5, "views": 1.0}
@@ -54,6 +55,20 @@ class RiceConfig:
         check_fields(self)
 
 
+def _with_view_axis(made: Inputs, x: Inputs) -> Inputs:
+    is_one = jax.tree.map(jnp.ndim, made) == jax.tree.map(jnp.ndim, x)
+    return jax.tree.map(lambda leaf: leaf[:, :, None], made) if is_one else made
+
+
+def _check_views(views: Inputs, x: Inputs) -> None:
+    of_examples = jax.tree.map(lambda leaf: leaf.shape[:2] + leaf.shape[3:], views)
+    if of_examples != (expected := jax.tree.map(jnp.shape, x)):
+        raise ValueError(
+            f"Views must be [batch, domain, views, ...] like x, {expected}, "
+            f"not {jax.tree.map(jnp.shape, views)}."
+        )
+
+
 @dataclass(frozen=True)
 class _RiceLoss:
     task: Task
@@ -70,30 +85,25 @@ class _RiceLoss:
         }
         return numbers | {"supervised_weight": 1 - share} if share else numbers
 
-    def views(self, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Array]:
+    def views(self, batch: Batch, key: PRNGKeyArray) -> tuple[Inputs, Array]:
         """Stacks the batch's own views and the transformations', with a mask of the real ones."""
         x = batch["x"]
         groups = [(batch["views"], batch.get("view_mask", True))] if "views" in batch else []
         for index, transform in enumerate(self.transformations):
-            made = transform(jax.random.fold_in(key, index), x)
-            groups.append((made[:, :, None] if made.ndim == x.ndim else made, True))
+            groups.append((_with_view_axis(transform(jax.random.fold_in(key, index), x), x), True))
         if not groups:
             raise ValueError("RICE needs views: pass `views=`, or put 'views' in each batch.")
-        for views, _ in groups:
-            if views.shape[:2] + views.shape[3:] != x.shape:
-                raise ValueError(
-                    f"Views must be [batch, domain, views, ...] like x, {x.shape}, "
-                    f"not {views.shape}."
-                )
-        present = jnp.concatenate(
-            [jnp.broadcast_to(jnp.asarray(mask, bool), views.shape[:3]) for views, mask in groups],
-            axis=2,
-        )
-        present &= batch["mask"][..., None]
-        stacked = jnp.concatenate([views for views, _ in groups], axis=2)
-        # The example stands in for a view that it lacks, so padding reaches no batch statistic.
-        where = jnp.expand_dims(present, range(3, stacked.ndim))
-        return jnp.where(where, stacked, x[:, :, None]), present
+        masks = []
+        for views, mask in groups:
+            _check_views(views, x)
+            masks.append(jnp.broadcast_to(jnp.asarray(mask, bool), leading_shape(views, 3)))
+        present = jnp.concatenate(masks, axis=2) & batch["mask"][..., None]
+
+        def stacked(own: Array, *views: Array) -> Array:
+            # The example stands in for a view that it lacks, so padding reaches no batch statistic.
+            return where_rows(present, jnp.concatenate(views, axis=2), own[:, :, None])
+
+        return jax.tree.map(stacked, x, *(views for views, _ in groups)), present
 
     def terms(
         self, outputs: Array, view_outputs: Array, present: Array, batch: Batch, hyper: Hyper
@@ -116,7 +126,7 @@ class _RiceLoss:
     def terms_in_fixed_memory(
         self,
         forward: Forward,
-        views: Array,
+        views: Inputs,
         present: Array,
         batch: Batch,
         key: PRNGKeyArray,
@@ -128,14 +138,16 @@ class _RiceLoss:
         its gradient from one random view of each example, which is right on average.
         """
         outputs = forward(batch["x"])
-        seen = jax.lax.map(
-            lambda at: jax.lax.stop_gradient(forward(views[:, :, at])), jnp.arange(views.shape[2])
-        )
-        seen = jnp.moveaxis(seen, 0, 2)
+
+        def on_view(at: Array) -> Array:
+            return jax.lax.stop_gradient(forward(jax.tree.map(lambda leaf: leaf[:, :, at], views)))
+
+        seen = jnp.moveaxis(jax.lax.map(on_view, jnp.arange(present.shape[2])), 0, 2)
 
         def terms_of_highest(scores: Array) -> tuple[Scalar, Scalar]:
             at = jnp.argmax(jnp.where(present, scores, -1), axis=2)
-            chosen = jax.vmap(jax.vmap(lambda own, at: own[at]))(views, at)
+            pick = jax.vmap(jax.vmap(lambda own, at: own[at]))
+            chosen = jax.tree.map(lambda leaf: pick(leaf, at), views)
             real = present.any(2, keepdims=True)
             return self.terms(outputs, forward(chosen)[:, :, None], real, batch, hyper)
 
@@ -150,7 +162,7 @@ class _RiceLoss:
         self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
     ) -> tuple[Scalar, Metrics]:
         views, present = self.views(batch, key)
-        if self.config.maximum == "example" and views.shape[2] > self.config.all_views_up_to:
+        if self.config.maximum == "example" and present.shape[2] > self.config.all_views_up_to:
             key = jax.random.fold_in(key, len(self.transformations))
             terms = self.terms_in_fixed_memory(forward, views, present, batch, key, hyper)
         else:

@@ -1,53 +1,97 @@
-"""A stand-in for Google Cloud Storage: gs://NAME is the folder $BUCKETS/NAME, with no rename.
+"""A mock of Google Cloud Storage's JSON API on loopback: gs://NAME is the folder ROOT/NAME."""
 
-`python -m tests.buckets ARGUMENTS` is the command, with the stand-in in place.
-"""
-
+import contextlib
+import itertools
+import json
 import os
-from pathlib import Path
+import re
+import threading
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-from etils.epath import gpath
+PAGE = 7  # Small, so that listings take several pages.
 
 
-class StandIn:
-    """The calls of an epath backend that object storage does well."""
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
 
-    def _local(self, url):
-        return Path(os.environ["BUCKETS"], os.fspath(url).removeprefix("gs://"))
+    def reply(self, status, body=b""):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
 
-    def open(self, url, mode):
-        assert mode in ("rb", "wb")
-        return self._local(url).open(mode)
+    def generation(self, path):
+        return self.server.generations.get(path, 1) if path.is_file() else 0
 
-    def exists(self, url):
-        return self._local(url).exists()
+    def described(self, bucket, path):
+        return {
+            "name": path.relative_to(bucket).as_posix(),
+            "size": str(path.stat().st_size),
+            "generation": str(self.generation(path)),
+            "updated": datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(),
+        }
 
-    def isdir(self, url):
-        return self._local(url).is_dir()
+    def listing(self, bucket, query):
+        items = [self.described(bucket, p) for p in sorted(bucket.rglob("*")) if p.is_file()]
+        items = [item for item in items if item["name"].startswith(query.get("prefix", ""))]
+        end = int(query.get("pageToken", 0)) + PAGE
+        more = {"nextPageToken": str(end)} if end < len(items) else {}
+        return {"items": items[end - PAGE : end], **more}
 
-    def listdir(self, url):
-        return [path.name for path in self._local(url).iterdir()]
-
-    def makedirs(self, url, **_):
-        if not self._local("gs://" + os.fspath(url).split("/")[2]).is_dir():
-            raise RuntimeError("404 The specified bucket does not exist.")
-        self._local(url).mkdir(parents=True, exist_ok=True)
-
-    def remove(self, url):
-        (path := self._local(url)).unlink()
-        for folder in path.parents[: len(os.fspath(url).split("/")) - 4]:
+    def answer(self):
+        assert "Authorization" not in self.headers
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        name, key = re.fullmatch(r".*/storage/v1/b/([^/]+)/o/?(.*)", url.path).groups()
+        if not (bucket := self.server.root / name).is_dir():
+            return self.reply(404)
+        if self.command == "GET" and not key:
+            return self.reply(200, self.listing(bucket, query))
+        key = unquote(key)
+        if self.command == "POST":
+            assert query["uploadType"] == "multipart"
+            boundary = self.headers.get_param("boundary").encode()
+            parts = (b"\n" + body).split(b"\n--" + boundary)[1:3]
+            metadata, body = (part.split(b"\n\n", 1)[1] for part in parts)
+            key = json.loads(metadata)["name"]
+        path = bucket / key
+        if self.command != "POST" and not path.is_file():
+            return self.reply(404)
+        if int(query.get("ifGenerationMatch", self.generation(path))) != self.generation(path):
+            return self.reply(412)
+        if self.command == "GET":
+            is_media = query.get("alt") == "media"
+            return self.reply(200, path.read_bytes() if is_media else self.described(bucket, path))
+        if self.command == "POST":
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(body)
+            self.server.generations[path] = next(self.server.counter)
+            return self.reply(200, self.described(bucket, path))
+        path.unlink()
+        for folder in path.parents[: key.count("/")]:
             if not any(folder.iterdir()):  # A bucket has no empty folders.
                 folder.rmdir()
+        return self.reply(204)
+
+    do_GET = do_POST = do_DELETE = answer
 
 
-def install(setattr):
-    real = gpath._GPath._backend.fget
-    chosen = property(lambda path: StandIn() if path._uri_scheme else real(path))
-    setattr(gpath._GPath, "_backend", chosen)
-
-
-if __name__ == "__main__":
-    from idag_bench.cli import main
-
-    install(setattr)
-    main()
+@contextlib.contextmanager
+def serving(root, monkeypatch):
+    """Serves gs://bucket to this process and its children, which then use no credentials."""
+    assert os.environ["GCSFS_NO_TELEMETRY"] == "1" and os.environ["NO_GCE_CHECK"] == "true"
+    (root / "bucket").mkdir(parents=True)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.generations, server.counter = root, {}, itertools.count(2)
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

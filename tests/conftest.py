@@ -15,6 +15,7 @@ gc.set_threshold(100_000)  # Tracing makes many objects, and collecting them oft
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")  # Tolerances assume true float32.
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["GCSFS_NO_TELEMETRY"] = "1"  # Even an anonymous client may ask a metadata server.
 os.environ["HF_HUB_OFFLINE"] = "1"
 # The tests' time goes into compiling tiny programs, not into running them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 
 PACKAGES = ("idag_jax", "rice_jax", "idag_data", "idag_bench")
 SUBPACKAGES = ("idag_jax.dag", "idag_jax.backbones", "rice_jax.transforms", "rice_jax.cyclegan")
-SUBPACKAGES += ("idag_jax.testing",)
+SUBPACKAGES += ("idag_jax.testing", "idag_jax.nnx", "idag_jax.linen", "idag_jax.optim")
+SUBPACKAGES += ("idag_jax.invariance",)
 # The examples get exactly the names that the reference tells its readers to define.
 SETUP = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/index.md").read_text(), re.S)[1]
 
@@ -42,7 +43,7 @@ DOCTESTS = {
 def public_objects():
     for package in map(importlib.import_module, PACKAGES + SUBPACKAGES):
         exported = (getattr(package, name) for name in package.__all__)
-        yield from (each for each in exported if not inspect.ismodule(each))
+        yield from (each for each in exported if hasattr(each, "__qualname__"))
     yield from (Options, TrainedModel, TrainedModel.__call__, synthetic.random_dag)
     yield synthetic.planted_graph
     yield from (synthetic.cause_label_effect, synthetic.flipping_effects, synthetic.shifted_domains)

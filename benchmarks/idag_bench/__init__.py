@@ -1,13 +1,22 @@
-"""The `idag` command and its Python functions: fit, train, sweep, report, and open a model."""
+"""The `idag` command and its Python functions: fit, train, sweep, report, explain, open a model."""
 
 from typing import TYPE_CHECKING, Any
 
-from idag_bench.api import fit, load_run, report, sweep, train
+from idag_bench.api import explain, fit, load_run, report, sweep, train
 
 if TYPE_CHECKING:
     from idag_bench.estimators import DomainClassifier, DomainRegressor
 
-__all__ = ["DomainClassifier", "DomainRegressor", "fit", "load_run", "report", "sweep", "train"]
+__all__ = [
+    "DomainClassifier",
+    "DomainRegressor",
+    "explain",
+    "fit",
+    "load_run",
+    "report",
+    "sweep",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,22 +4,36 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_origin
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from idag_bench.explaining.run import Explanation
     from idag_bench.reports.notebook import RunResult
     from idag_bench.runs.trained_model import TrainedModel
 
 Assignments = Mapping[str, Any] | Sequence[str]
 
 
+def _hosts() -> Any:
+    """Gives the module that hosts talk through, if this process has joined others."""
+    if not (jax := sys.modules.get("jax")) or not jax.distributed.is_initialized():
+        return None
+    from idag_jax.training import hosts
+
+    return hosts
+
+
 def run_folder(path: str | os.PathLike[str], writing: bool = False) -> Any:
     """Gives a context with a run's folder, which for a `gs://` URL is a local copy."""
-    if not str(path).lower().startswith("gs:"):
+    is_url = str(path).lower().startswith("gs:")
+    if writing and (hosts := _hosts()):
+        hosts.check_same(lambda: {"whether --out is a bucket": is_url})
+    if not is_url:
         return contextlib.nullcontext(Path(path))
     from idag_jax.training.buckets import local_copy
 
@@ -46,16 +60,24 @@ def train(
     out: str | os.PathLike[str],
     config: str | os.PathLike[str] | None = None,
     set: Assignments = (),
+    optimizer: Any = None,
+    log: Callable[[dict[str, Any]], None] | None = None,
     **options: Any,
 ) -> "RunResult":
     """Trains one model into a run folder, as `idag train` does. The same call again resumes it.
 
     Args:
         data: A path or a named set; a pandas data frame, with `label` and `domain`; or arrays, as
-            `{"x": ..., "y": ..., "domain": ...}` or `(x, y, domain)`.
+            `{"x": ..., "y": ..., "domain": ...}` or `(x, y, domain)`. With your own `backbone`,
+            `x` may be integer token ids or a dict of arrays, which reach it unchanged.
         out: The run folder, which may be a `gs://` URL.
         config: A TOML file of settings, which the keywords override.
         set: Settings by key, such as `{"idag.temperature": 0.1}`. They override the keywords.
+        optimizer: In place of Adam, any Optax optimiser, such as `optax.sgd(0.1)`. Or a function
+            that builds one, such as `optax.adamw`, which is given the run's `learning_rate`, and
+            its `weight_decay` if it takes that. Resuming needs the same one; predicting, none.
+        log: Receives each record: `step` and the metrics' means and, where the step is validated,
+            scores such as `validation_accuracy`.
         **options: The command's options, such as `algorithm`, `test_domain` or `steps`, and any
             setting without a dot, such as `learning_rate`. `algorithm`, `backbone` and `views`
             also take the objects themselves: an `AlgorithmSpec`, a Flax module, functions.
@@ -75,11 +97,15 @@ def train(
         ('c', (300, 2))
     """
     with run_folder(out, writing=True) as folder:
-        resolved, dataset = _resolved(options | {"data": data}, folder, config, set)
+        options |= {"data": data, "optimizer": optimizer}
+        read = functools.partial(_resolved, options, folder, config, set)
+        resolved, dataset = hosts.together(read) if (hosts := _hosts()) else read()
         from idag_bench.reports.notebook import RunResult
         from idag_bench.runs.train import train as train_run
 
-        return RunResult(train_run(resolved, dataset, folder).result, out, folder, resolved)
+        return RunResult(
+            train_run(resolved, dataset, folder, log=log).result, out, folder, resolved
+        )
 
 
 def fit(
@@ -135,6 +161,8 @@ def sweep(
     devices_per_trial: int = 1,
     config: str | os.PathLike[str] | None = None,
     set: Assignments = (),
+    optimizer: Any = None,
+    log: Callable[[dict[str, Any]], None] | None = None,
     **options: Any,
 ) -> "pd.DataFrame":
     """Compares algorithms over seeds, settings and held-out domains, as `idag sweep` does.
@@ -147,7 +175,8 @@ def sweep(
         algorithm: A name or an `AlgorithmSpec`, or a list of them.
         draws: How many settings each seed tries, the defaults first. By default 20.
         seeds: How many seeds. By default 3.
-        selection: "validation", "leave-one-domain-out", "last" or "oracle".
+        selection: "validation", "leave-one-domain-out", "last" or "oracle". By default the first,
+            or the rule that the sweep in `out` already has.
         test_domain: The domain or domains to hold out. By default each in turn.
         search: The space to draw from, in place of the algorithms' own. By key: a list,
             "uniform(LOW, HIGH)" or "log10(LOW, HIGH)".
@@ -160,6 +189,10 @@ def sweep(
         devices_per_trial: How many devices share a trial's batches. The rest train other trials.
         config: A TOML file of settings, methods and a search space.
         set: Settings by key. Each method gets those that it reads.
+        optimizer: As for `train`. The learning rate is searched only if it is a function, such as
+            `optax.adamw`.
+        log: Receives each trial's records, as for `train`, with its `method`, `test_domain`,
+            `seed`, `draw` and `left_out`. With several devices, several threads call it.
         **options: As for `train`.
 
     Returns:
@@ -184,8 +217,9 @@ def sweep(
         for k, v in (own | {"test_domains": as_list(test_domain) or None}).items()
         if v is not None
     }
-    others = ("search", "shard", "batching", "keep_weights", "devices_per_trial")
-    overrides = settings_from(options | {"data": data}, set, {}, (*own, *others))
+    others = ("search", "shard", "batching", "keep_weights", "devices_per_trial", "log")
+    options |= {"data": data, "optimizer": optimizer}
+    overrides = settings_from(options, set, {}, (*own, *others))
     how = read_shard(shard), choose(batching, ("auto", "on", "off"), "batching")
     study = read_toml(Path(config), parse_study) if config else Study()
     study = dataclasses.replace(
@@ -197,7 +231,7 @@ def sweep(
     study = study.with_algorithms(references(algorithm))
     from idag_bench.sweeps.runner import run_sweep
 
-    run_sweep(study, Path(out), *how, keep_weights, devices_per_trial)
+    run_sweep(study, Path(out), *how, keep_weights, devices_per_trial, log)
     return report(out)
 
 
@@ -207,7 +241,7 @@ def report(
     selection: str | None = None,
     score: str | None = None,
     every_run: bool = False,
-    format: str = "text",
+    format: str | None = None,
     out: str | os.PathLike[str] | None = None,
     **unknown: Any,
 ) -> "pd.DataFrame":
@@ -220,8 +254,9 @@ def report(
         selection: For a sweep, another rule by which to choose among the draws.
         score: Which score to show. By default accuracy, from 0 to 1, or for regression the RMSE.
         every_run: For a sweep, a row for each trial, selected or not.
-        format: With `out`: "text", "markdown", "latex", "csv" or "html".
-        out: A file to write the report to as well.
+        format: With `out`: "text", "markdown", "latex", "csv" or "html". By default the file's
+            suffix chooses.
+        out: A file to write the report to as well. Only an earlier report is ever replaced.
         **unknown: Refused, with a suggestion.
 
     Returns:
@@ -236,9 +271,10 @@ def report(
         >>> list(idag_bench.report("reported").index)
         ['a', 'b', 'c', 'average', 'worst']
     """
-    from idag_bench.output.files import write_text
     from idag_bench.reports.notebook import data_frame
-    from idag_bench.reports.writing import rendered, table_of
+    from idag_bench.reports.saving import save_report
+    from idag_bench.reports.writing import data_of, table_of
+    from idag_bench.runs.sources import stored_data_folders
     from idag_data.errors import choose
 
     for key in unknown:
@@ -246,8 +282,62 @@ def report(
     with run_folder(folder) as local:
         table = table_of(local, selection, score, every_run)
         if out:
-            write_text(Path(out), rendered(table, format))
+            save_report(table, Path(out), format, stored_data_folders(data_of(local)))
     return data_frame(table)
+
+
+def explain(
+    run: "str | os.PathLike[str] | RunResult",
+    data: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    views: Any = (),
+    plugins: Sequence[Any] = (),
+    **options: Any,
+) -> "Explanation":
+    """Shows what a run left out and which pixels or columns it uses, as `idag explain` does.
+
+    Args:
+        run: A run folder, or what `train` or `fit` returned.
+        data: Labelled examples, in any form that `train` takes.
+        out: A file to write the page to. Only an earlier such page is ever replaced.
+        views: The views whose effect on the predictions to measure, as for `train`. By default
+            the run's own and, for pictures, "grey", "recolour" and "flip".
+        plugins: As for `load_run`.
+        **options: How to read the data, such as `label` or `data_dir`, if not as in training.
+
+    Returns:
+        A dictionary with a `summary`, the label's `children`, and the model's `columns`, `pixels`
+        and `views`. In a notebook it displays as the page, which is also its `html`.
+
+    Example:
+        >>> result = idag_bench.train(
+        ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="explained"
+        ... )
+        >>> explanation = idag_bench.explain(result, patients, out="explained.html")
+        >>> explanation["summary"]
+        'Nothing was removed: erm does not look for effects of the label.'
+        >>> sorted(each["column"] for each in explanation["columns"])
+        ['age', 'dose']
+    """
+    from idag_bench.explaining.run import explain as explain_run
+    from idag_bench.reports.notebook import RunResult
+    from idag_bench.settings.keywords import as_list, references
+    from idag_bench.settings.parsing import checked, kinds_of
+    from idag_data.errors import choose
+    from idag_data.options import Options
+
+    kinds, reading = kinds_of(Options), {}
+    for key, value in options.items():
+        key = choose(key, [*kinds, "out", "views", "plugins"], "keyword")
+        reading[key] = as_list(value) if get_origin(kinds.get(key)) is tuple else value
+    reading = checked({key: value for key, value in reading.items() if value is not None}, kinds)
+    if isinstance(data, tuple):
+        data = dict(zip(("x", "y", "domain"), data, strict=False))
+    with run_folder(run.path if isinstance(run, RunResult) else run) as folder:
+        model = run.model if isinstance(run, RunResult) else load_run(folder, plugins)
+        page = None if out is None else Path(out)
+        return explain_run(model, folder, data, reading, references(views), page)
 
 
 def load_run(path: str | os.PathLike[str], plugins: Sequence[Any] = ()) -> "TrainedModel":

@@ -1,6 +1,8 @@
 """The table model of `idag fit`, as scikit-learn estimators."""
 
+import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -18,7 +20,7 @@ from idag_data import fit_encoding
 from idag_data.arrays import as_rows
 from idag_data.novelty import Surprises, profile_of
 from idag_data.options import Options
-from idag_data.passes import input_batches
+from idag_data.pipeline.passes import input_batches
 from idag_data.scale import tamed
 from idag_data.tables.cells import Cells
 from idag_data.tables.reader import read_frame
@@ -31,9 +33,15 @@ class _DomainEstimator(BaseEstimator):
     __metadata_request__fit: ClassVar = {"groups": True}
 
     def __init__(
-        self, *, folds: int = 4, keep_shortcuts: bool = False, random_state: Any = 0
+        self,
+        *,
+        folds: int = 4,
+        keep: Sequence[str] = (),
+        keep_shortcuts: bool = False,
+        random_state: Any = 0,
     ) -> None:
         self.folds = folds
+        self.keep = keep
         self.keep_shortcuts = keep_shortcuts
         self.random_state = random_state
 
@@ -54,8 +62,13 @@ class _DomainEstimator(BaseEstimator):
             validate_data(self, X, reset=reset, skip_check_array=True)
         frame = read_frame(X.reset_index(drop=True), "X")
         if reset:
-            declared = Options(categorical=tuple(frame.select_dtypes("category")))
-            return feature_columns(Cells(frame, "X"), declared)[0]
+            rows = feature_columns(Cells(frame, "X"), Options(keep=tuple(self.keep)))[0]
+            if ids := [name for name in frame if name not in rows.frame]:
+                warnings.warn(
+                    f"Left out as identifiers: {', '.join(ids)}. To use one, name it in keep.",
+                    stacklevel=4,
+                )
+            return dataclasses.replace(rows, frame=rows.frame.reindex(columns=frame.columns))
         known = KnownColumns.of(self._encoding.columns)
         return known_columns(frame.set_axis(self._names, axis=1), "X", known, Options())
 
@@ -84,6 +97,12 @@ class _DomainEstimator(BaseEstimator):
                 f"Left out as likely shortcuts: {', '.join(self.shortcuts_)}. Each follows the "
                 "label and no other column, more strongly at some sites than at others. To use "
                 "them anyway, set keep_shortcuts=True.",
+                stacklevel=3,
+            )
+        if self._state.extra["shortcuts"].projection.size:
+            warnings.warn(
+                "Left out as a likely shortcut: a mixture of columns that follows the label more "
+                "strongly at some sites than at others. To use it anyway, set keep_shortcuts=True.",
                 stacklevel=3,
             )
         return self
@@ -120,6 +139,7 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
 
     Args:
         folds: With more groups than this, they are left out in so many sets.
+        keep: A data frame's columns to learn from though they look like ids or names.
         keep_shortcuts: Whether to use the columns in `shortcuts_`.
         random_state: Seeds the networks and the trees.
 
@@ -166,6 +186,7 @@ class DomainRegressor(RegressorMixin, _DomainEstimator):
 
     Args:
         folds: With more groups than this, they are left out in so many sets.
+        keep: A data frame's columns to learn from though they look like ids or names.
         keep_shortcuts: Whether to use the columns in `shortcuts_`.
         random_state: Seeds the networks and the trees.
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from idag_data.images import open_image
+from idag_data.images import pixel_view
 
 CROP_DRAWS = 4
 COLOUR_DRAWS = 6
@@ -64,10 +64,9 @@ def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> NDArray[
     return pixels
 
 
-def read_augmented(path: str, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """Crops an image file. If there are draws to spare, it flips and jitters it too."""
-    image = open_image(path, size)
+def augmented(image: Image.Image, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
+    """Crops an image. If there are draws to spare, it flips and jitters it too."""
     box = crop_box(*image.size, draws[:CROP_DRAWS])
     image = image.resize((size, size), Image.Resampling.BILINEAR, box)
     rest = draws[CROP_DRAWS:]
-    return flip_and_jitter(image, rest) if len(rest) else np.asarray(image)
+    return flip_and_jitter(image, rest) if len(rest) else pixel_view(image)

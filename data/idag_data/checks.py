@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from idag_data.dataset import Dataset, Rows
 from idag_data.errors import listed
 from idag_data.images import ImageFiles
-from idag_data.tables.checks import table_warnings
+from idag_data.nested import NestedRows, leaves
+from idag_data.structure import structure_of
+from idag_data.tables.checks import MOST_DOMAINS_NAMED, table_warnings
 from idag_data.tables.source import TableRows
 
 _WIDEST_GAP_IN_SHARES = 0.3
@@ -24,7 +26,10 @@ def class_counts(dataset: Dataset) -> NDArray[np.integer]:
 
 def _class_warnings(dataset: Dataset) -> Iterator[str]:
     counts, names = class_counts(dataset), list(dataset.domains)
-    for name, own in zip(names, counts, strict=True):
+    lacking = [name for name, own in zip(names, counts, strict=True) if not own.all()]
+    if is_many := len(lacking) > MOST_DOMAINS_NAMED:
+        yield f"{len(lacking):,} domains have no example of some class: {listed(lacking)}."
+    for name, own in () if is_many else zip(names, counts, strict=True):
         if absent := [dataset.classes[index] for index in np.flatnonzero(own == 0)]:
             yield f"Domain {name} has no example of class {listed(absent)}."
     shares = counts / counts.sum(axis=1, keepdims=True)
@@ -58,6 +63,11 @@ def content(x: Rows) -> bytes | NDArray[np.generic]:
         return "".join(x.digests).encode()
     if isinstance(x, TableRows):
         return x.frame.to_csv(index=False, header=False, lineterminator="\n").encode()
+    if isinstance(x, NestedRows):
+        digest = hashlib.sha256(repr(structure_of(x.tree)).encode())
+        for leaf in leaves(x.tree):
+            digest.update(np.ascontiguousarray(leaf).data)
+        return digest.digest()
     return np.ascontiguousarray(x)
 
 

@@ -12,7 +12,7 @@ from idag_data.errors import InputError
 
 
 class Rows(Protocol):
-    """Inputs that can be counted and subset: an array, `ImageFiles` or `TableRows`."""
+    """Inputs to count and subset: an array, `ImageFiles`, `TableRows` or `NestedRows`."""
 
     def __len__(self) -> int: ...
 
@@ -35,7 +35,7 @@ class Examples:
 
     Attributes:
         x: The inputs, [rows, ...]: an array, image files or a table's rows. Pixels may be uint8,
-            and then reach the model divided by 255.
+            and then reach the model divided by 255. `NestedRows` reach it unchanged.
         y: The labels, [rows]: positions in the list of classes, or numbers to regress on.
         views: Inputs paired with `x` row by row, each under the name of the domain whose style it
             has.
@@ -77,6 +77,9 @@ class Dataset:
         domains: Each domain's `Examples`, by name.
         classes: The classes' names, which the labels index. Empty for regression.
         notices: Sentences about anything that was left out or looked odd when loading.
+        keeps_copies: Whether `split` lets copies of test examples train, as the published protocols
+            of the named sets do.
+        as_released: Whether it was read for a run that began before run format 4.
 
     Example:
         >>> dataset = idag_data.load(patients, label="ill", domain="site")
@@ -87,6 +90,8 @@ class Dataset:
     domains: dict[str, Examples]
     classes: tuple[str, ...]
     notices: tuple[str, ...] = ()
+    keeps_copies: bool = False
+    as_released: bool = False
 
 
 def in_parts(domains: Mapping[str, Examples], *parts: Part) -> dict[str, Examples]:
@@ -100,7 +105,9 @@ def by_domain(
     examples: Examples, domain: NDArray[np.integer], names: tuple[str, ...]
 ) -> dict[str, Examples]:
     """Groups the examples by domain. A row whose domain is −1 is left out."""
-    rows = {name: np.flatnonzero(domain == index) for index, name in enumerate(names)}
+    order = np.argsort(domain, kind="stable")
+    starts = np.searchsorted(domain[order], np.arange(len(names)))
+    rows = dict(zip(names, np.split(order, starts)[1:], strict=True))
     domains = {name: examples.take(own) for name, own in rows.items() if len(own)}
     if not domains:
         raise InputError("No example has both a label and a domain.")

@@ -1,5 +1,7 @@
 """The benchmark sets that are made from digits. Each comes with paired views for RICE."""
 
+import itertools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,13 +22,22 @@ def _deal(parts: tuple[Digits, Digits], hands: int, rng: np.random.Generator) ->
     return [Digits(images[order[i::hands]], labels[order[i::hands]]) for i in range(hands)]
 
 
-def colored(parts: tuple[Digits, Digits], rng: np.random.Generator) -> Dataset:
+def _shifted_copies(digits: Digits) -> Digits:
+    """Gives each digit nine times, moved by up to a pixel each way."""
+    moves = itertools.product((-1, 0, 1), repeat=2)
+    images = np.concatenate([np.roll(digits.images, move, (1, 2)) for move in moves])
+    return Digits(images, np.tile(digits.labels, 9))
+
+
+def colored(parts: tuple[Digits, Digits], rng: np.random.Generator, few: bool = False) -> Dataset:
     """Builds iDAG's CMNIST. The label is "5 or more", flipped 25% of the time; colour follows.
 
-    The view is the same digit in the other colour.
+    The view is the same digit in the other colour. If the digits are `few`, each is used several
+    times, within one domain.
     """
     domains = {}
     hands = _deal(parts, len(_COLOUR_AGREEMENT), rng)
+    hands = list(map(_shifted_copies, hands)) if few else hands
     for (name, agreement), digits in zip(_COLOUR_AGREEMENT.items(), hands, strict=True):
         y = (digits.labels >= 5) ^ (rng.random(len(digits.labels)) < 0.25)
         colour = y ^ (rng.random(len(y)) >= agreement)

@@ -1,19 +1,31 @@
 """Folders of images: a user's own, and the benchmark sets as they are distributed."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_data.dataset import Dataset
+from idag_data.dataset import Dataset, Part
 from idag_data.errors import InputError, fold, listed
-from idag_data.images import check_images, images_under, is_hidden, is_image
+from idag_data.images import (
+    check_images,
+    files_under,
+    images_under,
+    is_hidden,
+    is_image,
+    leads_back,
+)
 from idag_data.labels import labelled
+from idag_data.names import name_key
 from idag_data.options import Options
+from idag_data.split_folders import Folder, Place, places_of
 
 _MOST_FILES_NAMED = 50
+_WORDS_LIKE_BLANKS = {"na", "null"}  # As folders they are classes: a syllable, or no object.
 
 
 class Entry(NamedTuple):
@@ -25,7 +37,8 @@ class Entry(NamedTuple):
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+    folders = (path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+    return sorted(path for path in folders if not leads_back(path))
 
 
 def _loose_images(folder: Path) -> list[Path]:
@@ -38,6 +51,14 @@ def _entries(folder: Path, domain: str) -> list[Entry]:
     ]
 
 
+def _side_by_side(folders: Iterable[tuple[object, str]]) -> set[str]:
+    """Takes folders as their parent and name. Gives the keys of names that two siblings share."""
+    spellings = defaultdict(set)
+    for parent, name in set(folders):
+        spellings[parent, name_key(name)].add(name)
+    return {key for (_, key), names in spellings.items() if len(names) > 1}
+
+
 def image_dataset(
     entries: Sequence[Entry],
     options: Options,
@@ -46,13 +67,16 @@ def image_dataset(
     *,
     numbers: NDArray[np.floating] | None = None,
     parts: NDArray[np.int8] | None = None,
+    are_folders: bool = False,
 ) -> Dataset:
     """Checks every file, and gives all domains one list of classes.
 
-    `numbers` are the entries' labels as numbers, and `parts` their places in a given split.
+    `numbers` are the entries' labels as numbers, and `parts` their places in a given split. If the
+    names `are_folders`, those that lie side by side are different, however alike they are spelled.
     """
     notes = list(notices)
-    files, problems = check_images([entry.path for entry in entries], options.image_size)
+    paths = [entry.path for entry in entries]
+    files, problems = check_images(paths, options.image_size, options.as_released)
     if problems:
         named = "\n  ".join(list(problems.values())[:_MOST_FILES_NAMED])
         count = f"{len(problems):,} of {len(entries):,} images"
@@ -65,6 +89,9 @@ def image_dataset(
         notes.append(f"Skipped {count}, which cannot be read:\n  {named}")
     kept = np.array([row for row in range(len(entries)) if row not in problems], int)
     labels, domains = ([getattr(entries[row], key) for row in kept] for key in ("label", "domain"))
+    if are_folders and not _WORDS_LIKE_BLANKS.isdisjoint(labels):
+        options = replace(options, keep=(*options.keep, "y"))
+    siblings = entries if are_folders else ()
     return labelled(
         files[kept],
         labels,
@@ -74,26 +101,79 @@ def image_dataset(
         parts=None if parts is None else parts[kept],
         notices=notes,
         training=training,
+        exact=_side_by_side((entry.domain, entry.label) for entry in siblings),
+        exact_domains=_side_by_side((None, entry.domain) for entry in siblings),
     )
 
 
+def _images_by_folder(root: Path, options: Options) -> tuple[dict[Folder, list[Path]], list[str]]:
+    """Lists the images under `root`. A link to nothing may stand for many, so it is refused."""
+    images, broken = defaultdict(list), []
+    for path in sorted(files_under(root)):
+        if is_image(path):
+            images[path.parts[len(root.parts) : -1]].append(path)
+        elif not (path.suffix or path.exists() or options.as_released):
+            broken.append(path)
+    problem = f"These links lead nowhere: {listed(broken)}."
+    if broken and not options.skip_unreadable:
+        raise InputError(f"{problem} Mend them, or pass --skip-unreadable.")
+    return images, [problem] if broken else []
+
+
+def _is_wrapping(root: Path) -> bool:
+    """Tests for an archive's folder around the domains."""
+    folders = _subfolders(root)
+    if len(folders) != 1 or not (inner := _subfolders(folders[0])):
+        return False
+    return not any(map(_loose_images, [folders[0], *inner]))
+
+
 def load_folder(root: Path, options: Options, training: bool) -> Dataset:
-    """Loads images laid out as `domain/class/image`, or as `class/image` for one domain."""
-    domains = {folder: _entries(folder, folder.name) for folder in _subfolders(root)}
-    if sum(map(len, domains.values())) < sum(len(_loose_images(folder)) for folder in domains):
-        domains = {root: _entries(root, root.resolve().name)}
-    entries = [entry for own in domains.values() for entry in own]
-    if not entries:
+    """Loads images laid out as `domain/class/image`, or as `class/image` for one domain.
+
+    Folders such as `train` and `test`, at any level, give a split. Above the classes of a single
+    domain, they are the domains too.
+    """
+    if _is_wrapping(root):
+        return load_folder(_subfolders(root)[0], options, training)
+    images, notices = _images_by_folder(root, options)
+    places = {f: Place(f, None) for f in images} if options.as_released else places_of(root, images)
+    depths = [len(places[folder].names) for folder, paths in images.items() for _ in paths]
+    depth = 1 if sum(each > 1 for each in depths) < depths.count(1) else 2
+    parts: dict[Entry, Part | None] = {}
+    loose, only_domain = [], root.resolve().name
+    first_ways: dict[tuple[object, ...], Folder] = {}
+    for folder, paths in images.items():
+        names, part = places[folder]
+        if len(names) < depth:
+            loose += paths
+            continue
+        below = (root.joinpath(*folder[: each + 1]) for each in range(depth, len(folder)))
+        if options.as_released and any(path.is_symlink() for path in below):
+            continue
+        if (
+            first_ways.setdefault((names[:depth], part, paths[0].parent.resolve()), folder)
+            == folder
+        ):
+            domain = folder[0] if folder[0] != names[0] else only_domain
+            label, domain = names[depth - 1], names[0] if depth == 2 else domain
+            parts |= {Entry(path, label, domain): part for path in paths}
+    if not (entries := sorted(parts)):
         raise InputError(f"{root} holds no images laid out as domain/class/image.")
-    only, *others = domains
-    if not others and only != root and not any(map(_loose_images, _subfolders(only))):
-        return load_folder(only, options, training)  # An archive's wrapping folder.
-    notices = [
-        f"{folder} holds no images in class folders." for folder, own in domains.items() if not own
-    ]
-    if loose := [path for folder in sorted({root, *domains}) for path in _loose_images(folder)]:
-        notices.append(f"Left out images that are in no class folder: {listed(loose)}.")
-    return image_dataset(entries, options, training, notices)
+    used = {entry.path.parts[len(root.parts)] for entry in entries}
+    empty = [folder for folder in _subfolders(root) if depth == 2 and folder.name not in used]
+    notices += [f"{folder} holds no images in class folders." for folder in empty]
+    if loose:
+        notices.append(f"Left out images that are in no class folder: {listed(sorted(loose))}.")
+    given = np.array([parts[entry] or Part.TRAIN for entry in entries], np.int8)
+    return image_dataset(
+        entries,
+        options,
+        training,
+        notices,
+        parts=given if given.any() else None,
+        are_folders=not options.as_released,
+    )
 
 
 class Benchmark(NamedTuple):

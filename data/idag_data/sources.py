@@ -1,5 +1,6 @@
 """Loads a `Dataset` from a name, a path, a data frame or arrays."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -24,12 +25,16 @@ from idag_data.tables.source import read_cells, table_dataset
 from idag_data.tfds_source import load_tfds
 from idag_data.wilds import load_camelyon17, load_waterbirds
 
-_FROM_MNIST = {
+_FROM_MNIST: dict[str, Callable[..., Dataset]] = {
     "colored-mnist": digit_sets.colored,
     "palette-mnist": digit_sets.palette,
     "rotated-mnist": digit_sets.rotated,
 }
-DIGIT_SETS = (*_FROM_MNIST, "palette-digits")
+_FROM_BUNDLED_DIGITS: dict[str, Callable[..., Dataset]] = {
+    "colored-digits": functools.partial(digit_sets.colored, few=True),
+    "palette-digits": digit_sets.palette,
+}
+DIGIT_SETS = (*_FROM_MNIST, *_FROM_BUNDLED_DIGITS)
 IMAGE_SETS: dict[str, Callable[[Options, bool], Dataset]] = {
     **{name: functools.partial(load_benchmark, name) for name in BENCHMARKS},
     "terra-incognita": load_terra_incognita,
@@ -60,8 +65,8 @@ def _digit_set(name: str, options: Options) -> Dataset:
     if options.positive or options.task == "regression":
         raise InputError(f"{name} has its own classes, so --positive and --task do not apply.")
     rng = np.random.default_rng(options.seed)
-    if name == "palette-digits":
-        return digit_sets.palette(load_bundled_digits(), rng)
+    if name in _FROM_BUNDLED_DIGITS:
+        return _FROM_BUNDLED_DIGITS[name](load_bundled_digits(), rng)
     folder = None if options.data_dir is None else Path(options.data_dir).expanduser()
     return _FROM_MNIST[name](load_mnist(folder), rng)
 
@@ -92,7 +97,7 @@ def _in_memory(data: Any, options: Options, kinds: Mapping[str, Kind] | None) ->
     if isinstance(data, Mapping) and not options.label:
         if kinds is None and not any(isinstance(each, pd.DataFrame) for each in data.values()):
             _refuse_table_options(options, "a mapping of arrays")
-        return load_arrays(data, "the arrays", options, training=kinds is None)
+        return load_arrays(data, "the arrays", options, kinds is None, kinds)
     if not isinstance(data, pd.DataFrame | Mapping):
         raise InputError(
             "The data must be a name, a path, a pandas data frame, or arrays as "
@@ -110,6 +115,13 @@ def _in_memory(data: Any, options: Options, kinds: Mapping[str, Kind] | None) ->
 
 def read_source(data: Source, options: Options, kinds: Mapping[str, Kind] | None = None) -> Dataset:
     """Reads any source. For a trained model, `kinds` gives its columns (none for images)."""
+    dataset = _read(data, options, kinds)
+    is_named = isinstance(data, str | os.PathLike) and set_name(os.fspath(data), options)
+    keeps_copies = bool(is_named) or options.as_released
+    return dataclasses.replace(dataset, keeps_copies=keeps_copies, as_released=options.as_released)
+
+
+def _read(data: Source, options: Options, kinds: Mapping[str, Kind] | None) -> Dataset:
     if not isinstance(data, str | os.PathLike):
         return _in_memory(data, options, kinds)
     data = os.fspath(data)
@@ -138,7 +150,7 @@ def load(data: Source, **options: Any) -> Dataset:
     Args:
         data: The name of a built-in set, `tfds:NAME`, a folder of images, a table's file, an
             `.npz`, a pandas data frame, or a mapping of arrays `x`, `y` and `domain`. A table or
-            a data frame may list image files.
+            a data frame may list image files. `x` may be a dict of arrays, which keep their types.
         **options: The fields of `idag_data.options.Options`, such as `label` and `domain`.
 
     Returns:
@@ -152,7 +164,7 @@ def load(data: Source, **options: Any) -> Dataset:
         >>> sum(len(examples) for examples in dataset.domains.values())
         300
     """
-    for key in ("positive", "ignore", "categorical", "missing"):
+    for key in ("positive", "ignore", "keep", "categorical", "missing"):
         if isinstance(options.get(key), str):
             options[key] = (options[key],)
         elif options.get(key) is not None:

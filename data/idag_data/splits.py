@@ -1,14 +1,18 @@
 """Which examples train, which select, and which test."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_data.copies import copies_of
 from idag_data.dataset import Dataset, Examples, Part, in_parts, without_views
 from idag_data.errors import InputError, choose, listed
+from idag_data.images import ImageFiles, fit_ranges
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Split:
         validation: The examples to select a model on: held out of the training domains, or those
             that the data marks for it.
         test: The whole test domain, or without one the examples that the data marks for testing.
+        notices: Sentences about the examples that were left out as copies of test examples.
 
     Example:
         >>> parts = idag_data.split(idag_data.load(patients, label="ill", domain="site"))
@@ -30,11 +35,13 @@ class Split:
     train: dict[str, Examples]
     validation: dict[str, Examples]
     test: dict[str, Examples]
+    notices: tuple[str, ...] = ()
 
     def map(self, function: Callable[[Examples], Examples]) -> "Split":
         """Returns a split with `function` applied to every domain of every part."""
         parts = (self.train, self.validation, self.test)
-        return Split(*({name: function(each) for name, each in part.items()} for part in parts))
+        train, validation, test = ({n: function(each) for n, each in p.items()} for p in parts)
+        return Split(train, validation, test, self.notices)
 
 
 def held_out(name: str, examples: Examples, share: float, seed: int) -> NDArray[np.bool_]:
@@ -85,6 +92,49 @@ def roles(
     return trained, tested
 
 
+def _without_copies(parts: Split) -> Split:
+    """Leaves the copies of test examples out of training and validation, and counts them."""
+    kept = Split({}, {}, parts.test)
+    sides = (kept.train, parts.train), (kept.validation, parts.validation)
+    seen = [(new, name, each) for new, old in sides for name, each in old.items()]
+    flags = copies_of(list(parts.test.values()), [each for _, _, each in seen])
+    counts, example = Counter[str](), ""
+    for (new, name, examples), is_copy in zip(seen, flags, strict=True):
+        if not is_copy.all():
+            new[name] = examples.take(np.flatnonzero(~is_copy)) if is_copy.any() else examples
+        if is_copy.any():
+            counts[name] += int(is_copy.sum())
+            if isinstance(examples.x, ImageFiles):
+                example = example or f", such as {examples.x.paths[is_copy][0]}"
+    if not kept.train:
+        raise InputError(
+            f"Every training example is a copy of a test example in {listed(parts.test)}, which "
+            "leaves nothing to train on."
+        )
+    where = listed(f"{count:,} of {name}" for name, count in counts.items())
+    notice = f"Left out {counts.total():,} copies of test examples ({where}){example}."
+    if emptied := [name for name in parts.train if name not in kept.train]:
+        notice += f" Nothing is left to train on in {listed(emptied)}."
+    return replace(kept, notices=(notice,)) if counts else parts
+
+
+def _with_training_ranges(parts: Split) -> Split:
+    """Has all the image files read with the black and white that the training ones have."""
+    files = [each.x for each in parts.train.values() if isinstance(each.x, ImageFiles)]
+    if not files:
+        return parts
+    ranges = fit_ranges(files)
+
+    def read(x: Any) -> Any:
+        return x.read_with(ranges) if isinstance(x, ImageFiles) else x
+
+    return parts.map(
+        lambda each: replace(
+            each, x=read(each.x), views={n: read(v) for n, v in each.views.items()}
+        )
+    )
+
+
 def split(
     dataset: Dataset,
     *,
@@ -100,6 +150,9 @@ def split(
 
     Data that comes with a split keeps it. Its training examples are held out only if it has none
     for validation. With a `test_domain`, the other domains' test examples are not used.
+
+    Copies of test examples neither train nor validate, unless chance explains them or the data set
+    `keeps_copies`. Image files of more than 8 bits take their range from the training examples.
 
     Args:
         dataset: The result of `load`.
@@ -133,4 +186,6 @@ def split(
         result.train[name] = examples.take(np.flatnonzero(~held))
         if held.any():
             result.validation[name] = examples.take(np.flatnonzero(held))
-    return result
+    if result.test and not dataset.keeps_copies:
+        result = _without_copies(result)
+    return _with_training_ranges(result)

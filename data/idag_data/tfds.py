@@ -1,24 +1,10 @@
-"""Access to TensorFlow and TensorFlow Datasets."""
+"""Access to TensorFlow Datasets."""
 
-import functools
-import os
 from pathlib import Path
 from typing import Any
 
 from idag_data.errors import InputError
-
-
-@functools.cache
-def tensorflow() -> Any:
-    """Imports TensorFlow at first use, because that takes seconds, and keeps it off the GPUs."""
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":  # Importing JAX sets it to 1.
-        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Of no use here, and it announces itself.
-    import tensorflow as tf
-
-    if tf.config.get_visible_devices("GPU"):
-        tf.config.set_visible_devices([], "GPU")
-    return tf
+from idag_data.pipeline.runtime import tensorflow
 
 
 def library() -> Any:

@@ -1,8 +1,7 @@
-"""`tfds:NAME`: any classification set of TensorFlow Datasets, with all its splits pooled."""
+"""`tfds:NAME`: any classification set of TensorFlow Datasets."""
 
 import dataclasses
-import hashlib
-import json
+import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,15 +10,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from idag_data.cache import cache_folder
-from idag_data.dataset import Dataset
+from idag_data.dataset import Dataset, Part
 from idag_data.errors import InputError, choose, listed
 from idag_data.folders import Entry, image_dataset
 from idag_data.labels import labelled
 from idag_data.options import Options
+from idag_data.split_folders import part_in
 from idag_data.tables.cells import Kind
 from idag_data.tables.source import table_dataset
 from idag_data.tfds import declared_configs, library, prepared
+from idag_data.tfds_configs import PICTURES_COMPARED, check_names, check_pictures
+from idag_data.tfds_shards import image_places
 
 _ADVICE = "If you have it already, pass its TensorFlow Datasets folder as --data-dir."
 _LARGEST_IN_MEMORY = 64 * 64 * 3
@@ -45,6 +46,10 @@ def _configs(name: str, folder: Path | None) -> list[str]:
     return sorted(started | declared_configs(name))
 
 
+def _are_domains_by_default(options: Options) -> bool:
+    return options.domain is None and not options.as_released
+
+
 def _builders(name: str, options: Options) -> list[Any]:
     """Returns the set's builder or, when its configs are the domains, one for each config."""
     if not (match := re.fullmatch(r"(\w+)(/[\w.=,-]+)?(:[\d.*]+)?", name)):
@@ -52,6 +57,8 @@ def _builders(name: str, options: Options) -> list[Any]:
     base, config, version = match.groups("")
     folder = None if options.data_dir is None else Path(options.data_dir).expanduser()
     configs = _configs(base, folder) if not config and options.domain in (None, _BY_CONFIG) else []
+    if _are_domains_by_default(options):
+        check_names(base, configs)
     advice = f"{_ADVICE} Every config is a domain; tfds:{base}/CONFIG takes one alone."
     builders = [prepared(f"{base}/{each}{version}", folder, advice) for each in configs]
     return builders or [prepared(name, folder, _ADVICE)]
@@ -65,8 +72,11 @@ def _cells(feature: Any, values: Any) -> list[Any]:
     ]
 
 
-def _batches(builder: Any, names: list[str], undecoded: str | None = None) -> Any:
-    decoders = {undecoded: library().decode.SkipDecoding()} if undecoded else None
+def _batches(builder: Any, names: list[str]) -> Any:
+    features = _leaves(builder.info.features).items()
+    images = [name for name, feature in features if isinstance(feature, library().features.Image)]
+    unwanted = [name for name in images if name not in names and "/" not in name]
+    decoders = dict.fromkeys(unwanted, library().decode.SkipDecoding())
     for split in sorted(builder.info.splits):
         examples = builder.as_dataset(split=split, decoders=decoders)
         wanted = examples.map(lambda example: {name: _leaves(example)[name] for name in names})
@@ -87,20 +97,19 @@ def _frame(builder: Any, names: list[str]) -> pd.DataFrame:
     return pd.concat(parts).assign(**{_BY_CONFIG: getattr(builder.builder_config, "name", "all")})
 
 
-def _exported(builder: Any, image: str) -> list[Path]:
-    """Copies the encoded images to the cache once, since TFRecords cannot be read at random."""
-    files = sorted(Path(builder.data_dir).iterdir())
-    stamp = json.dumps([image, *([str(f), f.stat().st_size, f.stat().st_mtime_ns] for f in files)])
-    folder = cache_folder() / f"tfds-{hashlib.sha256(stamp.encode()).hexdigest()[:16]}"
-    count = builder.info.splits.total_num_examples
-    paths = [folder / str(row // 1000) / str(row) for row in range(count)]
-    if not (folder / "complete").exists():
-        encoded = (each for batch in _batches(builder, [image], image) for each in batch[image])
-        for path, content in zip(paths, encoded, strict=True):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-        (folder / "complete").touch()
-    return paths
+def _first_pictures(builder: Any, feature: str) -> list[Any]:
+    splits = (builder.as_dataset(split=name) for name in sorted(builder.info.splits))
+    examples = itertools.chain.from_iterable(each.as_numpy_iterator() for each in splits)
+    return [_leaves(each)[feature] for each in itertools.islice(examples, PICTURES_COMPARED)]
+
+
+def _parts(builders: list[Any], options: Options) -> Any:
+    """Gives each example's `Part`, or None unless the set has both a training split and another."""
+    splits = [each for builder in builders for each in sorted(builder.info.splits.items())]
+    parts = np.array([part_in(name) or Part.TRAIN for name, _ in splits], np.int8)
+    if options.as_released or parts.all() or not parts.any():
+        return None
+    return np.repeat(parts, [split.num_examples for _, split in splits])
 
 
 def load_tfds(name: str, options: Options, kinds: Mapping[str, Kind] | None) -> Dataset:
@@ -121,19 +130,25 @@ def load_tfds(name: str, options: Options, kinds: Mapping[str, Kind] | None) -> 
         raise InputError(f"Feature {nested[0]!r} must have one value for each example.")
 
     images = [key for key, feature in features.items() if isinstance(feature, types.Image)]
+    parts = _parts(builders, options)
     if not images:
         fixed = [key for key, feature in features.items() if None not in feature.shape]
         frame = pd.concat([_frame(builder, fixed) for builder in builders], ignore_index=True)
         frame = frame if domain == _BY_CONFIG else frame.drop(columns=_BY_CONFIG)
         options = dataclasses.replace(options, label=label, domain=domain)
+        if parts is not None and "split" not in frame:
+            frame["split"] = np.array(["train", "val", "test", "id_val"])[parts]
         return table_dataset(frame, f"tfds:{name}", options, kinds)
 
     image = next(key for key in (*supervised[:1], "image", *images) if key in images)
+    if len(builders) > 1 and _are_domains_by_default(options):
+        samples = {each.builder_config.name: _first_pictures(each, image) for each in builders}
+        check_pictures(name.partition(":")[0], samples)
     frame = pd.concat([_frame(builder, named) for builder in builders]).astype(str)
     shape, training = features[image].shape, kinds is None
     if None not in shape and np.prod(shape) <= _LARGEST_IN_MEMORY:
         x = np.concatenate([batch[image] for b in builders for batch in _batches(b, [image])])
-        return labelled(x, frame[label], frame[domain], options, training=training)
-    paths = [path for builder in builders for path in _exported(builder, image)]
+        return labelled(x, frame[label], frame[domain], options, parts=parts, training=training)
+    paths = [path for builder in builders for path in image_places(builder, image)]
     entries = list(map(Entry, paths, frame[label], frame[domain]))
-    return image_dataset(entries, options, training)
+    return image_dataset(entries, options, training, parts=parts)

@@ -1,7 +1,6 @@
 """MkDocs hooks: the README is the front page, and the reference lists each `__all__`."""
 
 import importlib
-import inspect
 import re
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 def _entries(match: re.Match[str]) -> str:
     package = importlib.import_module(match[1])
     public = [getattr(package, name) for name in sorted(package.__all__, key=str.lower)]
-    defined = [each for each in public if not inspect.ismodule(each)]
+    defined = [each for each in public if hasattr(each, "__qualname__")]  # No module or spec.
     return "\n\n".join(f"::: {each.__module__}.{each.__qualname__}" for each in defined)
 
 

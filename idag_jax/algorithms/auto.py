@@ -19,8 +19,8 @@ class AutoConfig:
 
     Attributes:
         folds: With more training domains than this, they are left out in so many groups.
-        keep_shortcuts: Whether a table's model may read a column that looks like an effect of the
-            label, and whose strength differs between the training domains.
+        keep_shortcuts: Whether the model may read the label's children: columns or directions that
+            look like its effects, and whose strength differs between the training domains.
 
     Example:
         >>> idag_jax.AutoConfig(folds=8).folds
@@ -47,6 +47,7 @@ def auto(
     On a backbone's features the candidates are the heads of `linear_probe`, also on whitened square
     roots of the features. With views they include RICE, and with `class_embeddings` zero-shot and
     heads pulled toward it. On a table they are the mean, linear models, networks and boosted trees.
+    Either way, the label's children are left out first.
 
     Args:
         task: `Classification(n)` or `Regression()`. Standardise a regression's target.
@@ -65,14 +66,27 @@ def auto(
     """
     config = config or AutoConfig()
     if columns is None:
-        return heads.blend_of_heads(task, config.folds, class_embeddings)
+        probe = heads.ProbeConfig(folds=config.folds, keep_shortcuts=config.keep_shortcuts)
+        return heads.blend_of_heads(task, probe, class_embeddings)
     return tables.blend_for_table(task, columns, config.folds, config.keep_shortcuts)
 
 
 def _report(state: State, columns: list[str]) -> dict[str, Any]:
-    return (heads.report if "heads" in state.extra else tables.report)(state, columns)
+    if "heads" in state.extra:
+        return heads.report(state, columns, "auto")
+    return tables.report(state, columns)
+
+
+def _children(state: State) -> tuple[Any, bool]:
+    return (heads.children if "heads" in state.extra else tables.children)(state)
 
 
 SPEC = AlgorithmSpec(
-    name="auto", factory=auto, config=AutoConfig, solved=True, takes_tables=True, report=_report
+    name="auto",
+    factory=auto,
+    config=AutoConfig,
+    solved=True,
+    takes_tables=True,
+    children=_children,
+    report=_report,
 )

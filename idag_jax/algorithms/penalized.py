@@ -1,16 +1,30 @@
 """`penalized`: a whole algorithm from one function."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
+import jax
+import numpy as np
 from jaxtyping import Array, Scalar
 
 from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Hyper, State
 from idag_jax.core.method import Method
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import FROZEN_BOTTLENECK, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
+
+
+def _reads_features(penalty: Callable[..., Scalar], hyper: dict[str, float]) -> bool:
+    """Traces the penalty on stand-ins. If they do not suit it, it is taken to read the features."""
+    features, rows = np.zeros((4, 3, 8), np.float32), (4, 3)
+    batch = {"x": features, "y": np.zeros(rows, np.int32), "mask": np.ones(rows, bool)}
+    try:
+        jaxpr = jax.make_jaxpr(penalty)(features, features[..., :2], batch, hyper).jaxpr
+    except Exception:
+        return True
+    return any(each is jaxpr.invars[0] for equation in jaxpr.eqns for each in equation.invars)
 
 
 def penalized(
@@ -18,7 +32,8 @@ def penalized(
 ) -> AlgorithmSpec:
     """Makes an algorithm that is ERM plus a penalty.
 
-    Its loss is `mean(loss(outputs, y)) + penalty(features, outputs, batch, hyper)`.
+    Its loss is `mean(loss(outputs, y)) + penalty(features, outputs, batch, hyper)`. Frozen features
+    cannot change, so there a penalty that reads them gets a bottleneck to train, as CORAL does.
 
     Args:
         name: What tables call it, and the prefix of its settings.
@@ -67,6 +82,16 @@ def penalized(
     )
     powers = {key: math.log10(value) for key, value in hyper.items() if value > 0}
     search = {key: f"log10({power - 1:.4g}, {power + 1:.4g})" for key, power in powers.items()}
+
+    @functools.cache
+    def width(_: int) -> int:
+        return FROZEN_BOTTLENECK if _reads_features(penalty, hyper) else 0
+
     return AlgorithmSpec(
-        name=name, factory=Penalized.build, config=config, search=search, batchable=True
+        name=name,
+        factory=Penalized.build,
+        config=config,
+        defaults={"frozen": {"bottleneck": width}},
+        search=search,
+        batchable=True,
     )

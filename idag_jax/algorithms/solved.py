@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from idag_jax.algorithms.linear.solver import Rows
+from idag_jax.algorithms.shortcuts import Shortcuts, child_values, without_children
 from idag_jax.core.conformal import Conformal
 from idag_jax.core.contract import Algorithm, Batch, Metrics, State
+from idag_jax.core.meshes import for_any_mesh
 from idag_jax.core.model import MAX_FEATURES
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.tasks import Classification, Task
@@ -39,6 +41,8 @@ def solved(
     blank: Callable[[int, Any], dict[str, Any]],
     find: Callable[[Rows, int], dict[str, Any]],
     predict: Callable[[State, Array], Array],
+    features: Callable[[State, Array], Array] = without_children,
+    finds_children: bool = True,
 ) -> Algorithm:
     """Builds an algorithm whose `solve` puts what `find(rows, seed)` gives into `state.extra`.
 
@@ -46,12 +50,15 @@ def solved(
     """
 
     def init(key: PRNGKeyArray, batch: Batch) -> State:
+        if not hasattr(batch["x"], "shape"):
+            raise ValueError("This method takes one array of features as x, not a pytree.")
         x = jax.lax.collapse(jnp.asarray(batch["x"]), 2)
         if x.shape[-1] > MAX_FEATURES:
             raise ValueError(
                 f"This method takes at most {MAX_FEATURES:,} features, not {x.shape[-1]:,}."
             )
-        extra = {"conformal": Conformal()} | blank(x.shape[-1], jnp.promote_types(x.dtype, "f"))
+        extra = blank(x.shape[-1], jnp.promote_types(x.dtype, "f"))
+        extra |= {"conformal": Conformal(), "shortcuts": Shortcuts()}
         step, extra = jnp.zeros((), jnp.int32), jax.tree.map(jnp.asarray, extra)
         return State({}, {}, (), {}, step, jax.random.key_data(key), extra)
 
@@ -68,4 +75,14 @@ def solved(
         )
         return state.replace(extra=state.extra | jax.device_put(typed))
 
-    return Algorithm(task=task, init=init, step=step, predict=predict, solve=solve)
+    return for_any_mesh(
+        Algorithm(
+            task=task,
+            init=init,
+            step=step,
+            predict=predict,
+            features=features,
+            children=child_values if finds_children else None,
+            solve=solve,
+        )
+    )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -19,14 +20,23 @@ def _in_place(local: Array, axis_name: str) -> Array:
     return lax.dynamic_update_slice_in_dim(empty, local, lax.axis_index(axis_name) * len(local), 0)
 
 
-def gather(local: Array, axis_name: str) -> Array:
+def gather(tree: Any, axis_name: str | None) -> Any:
     """All devices' rows. Unlike `all_gather`'s, a sum is known to `shard_map` to be replicated."""
-    return lax.psum(_in_place(local, axis_name), axis_name).astype(local.dtype)
+    if axis_name is None:
+        return tree
+    return jax.tree.map(
+        lambda local: lax.psum(_in_place(local, axis_name), axis_name).astype(local.dtype), tree
+    )
 
 
-def own_rows(rows: Array, axis_name: str) -> Array:
-    size = len(rows) // lax.axis_size(axis_name)
-    return lax.dynamic_slice_in_dim(rows, lax.axis_index(axis_name) * size, size)
+def own_rows(tree: Any, axis_name: str) -> Any:
+    """This device's share of each leaf's rows."""
+
+    def share(rows: Array) -> Array:
+        size = len(rows) // lax.axis_size(axis_name)
+        return lax.dynamic_slice_in_dim(rows, lax.axis_index(axis_name) * size, size)
+
+    return jax.tree.map(share, tree)
 
 
 def on_global_rows(layer: Callable[[Array], Array], local: Array, axis_name: str) -> Array:

@@ -11,7 +11,8 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from idag_jax.core import collectives
-from idag_jax.core.contract import Batch, ExtraLoss, Metrics, State
+from idag_jax.core.batches import flat_rows, leading_shape
+from idag_jax.core.contract import Batch, ExtraLoss, Inputs, Metrics, State
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.optimizer import with_hyper, without_moments
 
@@ -60,8 +61,8 @@ class Descent:
     def _averaged(self, tree: Any) -> Any:
         return jax.lax.pmean(tree, self.axis_name) if self.axis_name else tree
 
-    def _features(self, state: State, x: Array, key: PRNGKeyArray) -> tuple[Array, Any]:
-        rows, axis_name = jax.lax.collapse(x, 0, 2), self.axis_name
+    def _features(self, state: State, x: Inputs, key: PRNGKeyArray) -> tuple[Array, Any]:
+        rows, axis_name = self.method.cleaned(state, flat_rows(x)), self.axis_name
         with collectives.global_layers(axis_name) if axis_name else contextlib.nullcontext():
             flat, model_state = self.method.network.apply(
                 {"params": state.params["network"], **state.model_state},
@@ -70,8 +71,8 @@ class Descent:
                 rngs={"params": key, "dropout": key},  # Flax serves other streams from "params".
                 mutable=list(state.model_state),
             )
-        flat = collectives.gather(flat, axis_name) if axis_name else flat
-        return flat.reshape(*x.shape[:2], -1), dict(model_state)
+        flat = collectives.gather(flat, axis_name)
+        return flat.reshape(*leading_shape(x), -1), dict(model_state)
 
     def loss(self, state: State, batch: Batch) -> tuple[Scalar, Report]:
         """Computes the method's objective and the extra losses, with the network in training."""
@@ -81,7 +82,7 @@ class Descent:
         outcome = self.method.objective(state, features, batch)
         outputs = outcome.head(features)
 
-        def forward(x: Array) -> Array:
+        def forward(x: Inputs) -> Array:
             return (
                 outputs if x is inputs else outcome.head(self._features(state, x, network_key)[0])
             )

@@ -8,11 +8,13 @@ import jax
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
+from idag_jax.core.batches import as_arrays
 from idag_jax.core.config import ErmConfig
-from idag_jax.core.contract import Algorithm, Batch, Metrics, State
+from idag_jax.core.contract import Algorithm, Batch, Inputs, Metrics, State
 from idag_jax.core.descent import Descent
+from idag_jax.core.meshes import for_any_mesh
 from idag_jax.core.model import Backbone, Featurizer, init_linear
-from idag_jax.core.step import Features, Head, Outcome, Shared, assemble
+from idag_jax.core.step import Features, Head, Outcome, Shared, assemble, evaluated
 from idag_jax.core.tasks import Classification, Task
 
 
@@ -70,14 +72,29 @@ class Method:
         """Completes the first state, for example with a copy of the starting weights."""
         return state
 
+    def start(self, state: State, batch: Batch, features: Features) -> State:
+        """Like `first_state`, for a state that depends on the shapes of a batch or its features."""
+        return state
+
     @staticmethod
     def step_key(state: State) -> PRNGKeyArray:
         """Returns a random key that follows the seed and the step."""
         return jax.random.fold_in(jax.random.fold_in(state.key, state.step), 2**31 - 1)
 
-    def network_inputs(self, state: State, batch: Batch) -> Array:
+    def network_inputs(self, state: State, batch: Batch) -> Inputs:
         """Returns what the backbone is run on, for `objective`."""
         return batch["x"]
+
+    def cleaned(self, state: State, x: Inputs) -> Inputs:
+        """Changes [rows, ...] before the backbone sees them, in training and in prediction."""
+        return x
+
+    def predict(self, state: State, x: Inputs) -> Array:
+        return self.head(state)(evaluated(self.network, state, self.cleaned(state, as_arrays(x))))
+
+    def selected_features(self, state: State, features: Array) -> Array:
+        """Returns what `Algorithm.features` gives. Override it if the head masks its input."""
+        return features
 
     def head(self, state: State) -> Head:
         """Returns the function from features to outputs with which the model predicts."""
@@ -115,4 +132,4 @@ class Method:
             "steps_per_dispatch": getattr(backbone, "steps_per_dispatch", 1)
         }
         fields = declared | method.algorithm_fields()
-        return dataclasses.replace(assemble(method, **shared), **fields)
+        return for_any_mesh(dataclasses.replace(assemble(method, **shared), **fields))

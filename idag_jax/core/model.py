@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from idag_jax.core.batches import leading_shape
+from idag_jax.core.contract import Inputs
+
 if TYPE_CHECKING:
     from flax import nnx
 
@@ -54,7 +57,8 @@ class Featurizer(nn.Module):
     Args:
         backbone: Maps `[rows, ...]` to features. It is a Linen module; an NNX module, whose present
             weights are the start; or an NNX class or a `functools.partial` of one, built from the
-            seed as `Net(input_shape, rngs=rngs)` with one example's shape. It is passed `train`,
+            seed as `Net(input_shape, rngs=rngs)` with one example's shape, or a pytree of shapes if
+            the inputs are a pytree. It is passed `train`,
             `training`, `is_training` or `deterministic` if it takes one. An NNX module is also
             switched by its `train()` and `eval()`, and is passed `rngs` if it takes that.
         bottleneck: Its width. 0 is none; None is 512 behind a wider backbone, and otherwise none.
@@ -80,9 +84,9 @@ class Featurizer(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, x: Array, train: bool) -> Float[Array, "rows features"]:
+    def __call__(self, x: Inputs, train: bool) -> Float[Array, "rows features"]:
         backbone: Any = self.backbone
-        features = backbone(x, **mode_flags(backbone, train)).reshape(x.shape[0], -1)
+        features = backbone(x, **mode_flags(backbone, train)).reshape(*leading_shape(x, 1), -1)
         features = features.astype(jnp.promote_types(features.dtype, jnp.float32))
         width = self.bottleneck
         if width is None and features.shape[-1] > _WIDEST_WITHOUT_BOTTLENECK:

@@ -17,7 +17,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from idag_jax.core import collectives
 
-Shape = tuple[int, ...]
+Shape = tuple[Any, tuple[tuple[int, ...], ...]]
+"""One example's structure and its leaves' shapes, in a form that can be hashed."""
 Mode = Callable[[Any, bool], dict[str, Any]]
 
 
@@ -32,7 +33,7 @@ def as_linen(backbone: Any, mode: Mode) -> nn.Module:
         _check_class(backbone)
 
         def build(shape: Shape, key: PRNGKeyArray) -> nnx.Module:
-            return _with_arrays_as_data(backbone(shape, rngs=nnx.Rngs(key)))
+            return _with_arrays_as_data(backbone(jax.tree.unflatten(*shape), rngs=nnx.Rngs(key)))
 
     @functools.cache
     def outline(shape: Shape) -> tuple[Any, Any]:
@@ -124,11 +125,12 @@ class _NnxBackbone(nn.Module, collectives.AxisAware):
         value: Any = self.get_variable(_collection(variable), first)
         return functools.reduce(lambda tree, name: tree[name], rest, value)
 
-    def __call__(self, x: Array, train: bool) -> Array:
+    def __call__(self, x: Any, train: bool) -> Array:
+        shape = jax.tree.structure(x), tuple(leaf.shape[1:] for leaf in jax.tree.leaves(x))
         if self.is_initializing():
-            self._store(self.build(x.shape[1:], self.make_rng("params")), lambda place: True)
+            self._store(self.build(shape, self.make_rng("params")), lambda place: True)
         key = self.make_rng("dropout") if train else jax.random.key(0)
-        graph, outline = self.outline(x.shape[1:])
+        graph, outline = self.outline(shape)
         filled, changing = [], set()
         for index, (path, like) in enumerate(nnx.to_flat_state(outline), 1):
             if isinstance(like, nnx.RngKey):

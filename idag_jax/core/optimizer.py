@@ -38,6 +38,19 @@ def coupled_adam(
     return optax.inject_hyperparams(build)(learning_rate, weight_decay)
 
 
+def followed_by(
+    first: optax.GradientTransformation, stateless: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
+    """Like `optax.chain`, but the state is the first's alone, which is what checkpoints hold."""
+    chained = optax.chain(first, stateless)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        updates, (state, _) = chained.update(updates, (state, optax.EmptyState()), params, **extra)
+        return updates, state
+
+    return optax.GradientTransformationExtraArgs(first.init, update)
+
+
 def _map_injected(change: Callable[[str, Scalar], Scalar], opt_state: Any) -> Any:
     """Applies `change(name, value)` to each injected number that no schedule sets, at any depth.
 

@@ -9,6 +9,8 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Algorithm, State
 
 KINDS_OF_DATA = ("table", "images", "frozen", "fine-tuned")
+FROZEN_BOTTLENECK = 512
+"""The width that trains behind a frozen backbone, for a method that acts on features."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,6 +79,9 @@ class AlgorithmSpec(Component):
         graph: If it learns one, `graph(state)` gives the [n, n] adjacency matrix, with the label
             last, and the [n − 1] mask on the features; and optionally True, if the nodes are the
             inputs. Runs then summarise and draw them.
+        children: If it looks for the label's children, `children(state)` gives them as
+            `invariance.Children`, and True if they are directions in the inputs, as opposed to a
+            network's features. Runs then report them, and `idag explain` draws them.
         report: `report(state, columns)` gives a dictionary for `result.json`, where it goes under
             the section's name. `columns` names a table's inputs. Its "summary" is printed.
         view_loss: The term that it adds for views, if it needs them.
@@ -99,6 +104,7 @@ class AlgorithmSpec(Component):
     takes_tables: bool = False
     least_batch_size: int = 1
     graph: Callable[[State], tuple[Any, ...]] | None = None
+    children: Callable[[State], tuple[Any, bool]] | None = None
     report: Callable[[State, list[str]], dict[str, Any]] | None = None
     view_loss: Component | None = None
 

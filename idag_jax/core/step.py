@@ -10,11 +10,11 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from idag_jax.core import collectives
+from idag_jax.core.batches import as_arrays, check_batch, flat_rows, leading_shape, with_mask
 from idag_jax.core.config import Config, hyper_fields
-from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Metrics, State
+from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Inputs, Metrics, State
 from idag_jax.core.descent import Descent
 from idag_jax.core.optimizer import coupled_adam, injected
-from idag_jax.core.tasks import Classification, Task
 
 if TYPE_CHECKING:
     from idag_jax.core.method import Method
@@ -63,45 +63,17 @@ class Shared(TypedDict, total=False):
     extra_losses: Sequence[ExtraLoss]
 
 
-def _check(batch: Batch, task: Task, num_domains: int | None) -> None:
-    if "x" not in batch or "y" not in batch:
-        raise ValueError(f"A training batch needs 'x' and 'y', but has {sorted(batch)}.")
-    x, y = batch["x"], batch["y"]
-    rows = x.shape[:2]
-    y_shapes = [rows] if isinstance(task, Classification) else [rows, (*rows, 1)]
-    if x.ndim < 3 or y.shape not in y_shapes:
-        raise ValueError(
-            f"x must be [batch, domain, ...] and y [batch, domain], not {x.shape} and {y.shape}. "
-            "With one domain, add the axis: x[:, None]."
-        )
-    if num_domains not in (None, rows[1]):
-        raise ValueError(f"num_domains is {num_domains}, but axis 1 of the batch has {rows[1]}.")
-    if isinstance(task, Classification) and not jnp.issubdtype(y.dtype, jnp.integer):
-        raise ValueError(f"Class labels must be integers, not {y.dtype}.")
-
-
-def _without_padding(batch: Batch) -> dict[str, Array]:
-    """Adds `mask` if absent, and blanks masked rows so that a NaN in one reaches no gradient."""
-    arrays = {name: jnp.asarray(value) for name, value in batch.items()}
-    if "mask" not in arrays:
-        return arrays | {"mask": jnp.ones(arrays["x"].shape[:2], bool)}
-    mask = arrays["mask"].astype(bool)
-    for name in ("x", "y"):
-        where = jnp.expand_dims(mask, range(2, arrays[name].ndim))
-        arrays[name] = jnp.where(where, arrays[name], 0)
-    return arrays | {"mask": mask}
-
-
-def evaluated(network: nn.Module, state: State, x: Array) -> Any:
+def evaluated(network: nn.Module, state: State, x: Inputs) -> Any:
     """Returns the features of [rows, ...] outside training: no dropout, stored statistics."""
-    return network.apply({"params": state.params["network"], **state.model_state}, x, False)
+    variables = {"params": state.params["network"], **state.model_state}
+    return network.apply(variables, as_arrays(x), False)
 
 
 def features_in_use(network: nn.Module, state: State, batch: Batch) -> tuple[Features, Batch]:
     """Returns the features as `predict` sees them, and the batch with a `mask`."""
-    batch = _without_padding(batch)
-    flat = evaluated(network, state, jax.lax.collapse(batch["x"], 0, 2))
-    return flat.reshape(*batch["x"].shape[:2], -1), batch
+    batch = with_mask(batch)
+    flat = evaluated(network, state, flat_rows(batch["x"]))
+    return flat.reshape(*batch["mask"].shape, -1), batch
 
 
 def first_hyper(config: Config, extra_losses: Sequence[ExtraLoss]) -> dict[str, float]:
@@ -126,7 +98,7 @@ def assemble(
     axis_name: str | None = None,
     extra_losses: Sequence[ExtraLoss] = (),
 ) -> Algorithm:
-    """Builds `init`, `step` and `predict` around a method and its network."""
+    """Builds `init`, `step`, `predict` and `features` around a method and its network."""
     task, config, network = method.task, method.config, method.network
     transform = optax.with_extra_args_support(method.optimizer(optimizer or coupled_adam()))
     descent = Descent(method, transform, axis_name, extra_losses)
@@ -135,8 +107,9 @@ def assemble(
     def init(key: PRNGKeyArray, batch: Batch) -> State:
         network_key, method_key, step_key = jax.random.split(key, 3)
         x = batch["x"]
-        flat, variables = network.init_with_output(network_key, jax.lax.collapse(x, 0, 2), False)
-        groups, extra = method.init(method_key, flat.reshape(*x.shape[:2], -1))
+        flat, variables = network.init_with_output(network_key, flat_rows(x), False)
+        features = flat.reshape(*leading_shape(x), -1)
+        groups, extra = method.init(method_key, features)
         model_state = dict(variables)
         params = {"network": model_state.pop("params", {}), **groups}
         opt_state = transform.init(params)
@@ -151,16 +124,21 @@ def assemble(
             key=jax.random.key_data(step_key),
             extra=extra,
         )
-        return method.first_state(state)
+        return method.first_state(method.start(state, batch, features))
 
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
-        _check(batch, task, num_domains)
-        if axis_name:
-            batch = jax.tree.map(lambda local: collectives.gather(local, axis_name), dict(batch))
-        after, metrics = method.take_step(state, _without_padding(batch), descent)
+        check_batch(batch, task, num_domains)
+        batch = collectives.gather(dict(batch), axis_name)
+        after, metrics = method.take_step(state, with_mask(batch), descent)
         return after.replace(step=state.step + 1), metrics
 
-    def predict(state: State, x: Array) -> Array:
-        return method.head(state)(evaluated(network, state, jnp.asarray(x)))
+    def predict(state: State, x: Inputs) -> Array:  # A function of its own, which `jit` can hash.
+        return method.predict(state, x)
 
-    return Algorithm(task=task, init=init, step=step, predict=predict)
+    def features(state: State, x: Inputs) -> Array:
+        found = evaluated(network, state, method.cleaned(state, as_arrays(x)))
+        return method.selected_features(state, found)
+
+    return Algorithm(
+        task=task, init=init, step=step, predict=predict, features=features, num_domains=num_domains
+    )

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 class Classification:
     """Describes a task whose labels are integers from 0 and whose outputs are logits.
 
-    The loss is the cross-entropy, `−log softmax(outputs)[y]`.
+    The loss is the cross-entropy, `−log softmax(outputs)[y]`, or NaN for a label that is no class.
 
     Attributes:
         num_classes: The number of classes, at least 2.
@@ -42,6 +42,7 @@ class Classification:
         return self.num_classes
 
     def loss(self, outputs: Float[Array, "*rows classes"], y: Array) -> Float[Array, "*rows"]:
+        y = jnp.where(y < 0, self.num_classes, y)  # Then it gives NaN, and is not the last class.
         losses = optax.softmax_cross_entropy_with_integer_labels(outputs, y)
         return (
             losses * jnp.array(self.class_weights, losses.dtype)[y]

@@ -32,6 +32,8 @@ _SHORTFALL = (0.22, 0.65, 1.0)  # The share of the terms 15, 16 and 17 that the 
 _TERMS = _ORDERS[-1] + len(_SHORTFALL) + 1
 _SHORT_SERIES = 8
 _MAX_SQUARINGS = 12  # A matrix that asks for more overflows.
+_MOST_FOR_TRACE = 4
+_LEAST_TRACE = 1e-8  # A smaller h need not keep its digits.
 _MOST_NODES_FIXED = 600  # Up to here a product should cost a GPU no more than a stall does.
 
 # Float32 products would otherwise run in TF32 on GPUs and in bfloat16 on TPUs.
@@ -93,24 +95,41 @@ def _tolerance(values: Array) -> float:
     return 128 * float(jnp.finfo(values.dtype).eps)
 
 
+def _errors(walks: Array) -> Float[Array, "squarings n"]:
+    """Gives the error in ``exp(X)·1`` for each X = M / 2ˢ, times the 2ˢ of the squarings."""
+    s, powers = np.arange(_MAX_SQUARINGS)[:, None], np.arange(_TERMS)[-len(_SHORTFALL) :]
+    lacking = np.ldexp(_SHORTFALL, s - s * powers)
+    return _matmul(lacking.astype(walks.dtype), walks[-len(_SHORTFALL) :])
+
+
 def _squarings(walks: Array) -> Count:
-    """Counts the squarings needed to bring every row's sum within the tolerance.
-
-    With X = M / 2ˢ, the squarings multiply the polynomial's relative error in ``exp(X)·1`` by 2ˢ.
-    """
-    s = np.arange(_MAX_SQUARINGS)[:, None]
-    scales = np.ldexp(1.0, -s * np.arange(_TERMS))
-    lacking = np.ldexp(scales[:, -len(_SHORTFALL) :] * _SHORTFALL, s)
-    errors = _matmul(lacking.astype(walks.dtype), walks[-len(_SHORTFALL) :])
+    """Counts the squarings needed to bring every row's sum within the tolerance."""
+    scales = np.ldexp(1.0, -np.arange(_MAX_SQUARINGS)[:, None] * np.arange(_TERMS))
     sums = _matmul((scales * _tolerance(walks)).astype(walks.dtype), walks)
-    return _largest_in_batch(jnp.sum(jnp.any(errors > sums, axis=1), dtype=jnp.int32))
+    return _largest_in_batch(jnp.sum(jnp.any(_errors(walks) > sums, axis=1), dtype=jnp.int32))
 
 
-def _polynomial(M: Matrix, M2: Matrix, walks: Array) -> Count:
+def _squarings_for_trace(M2: Matrix, walks: Array, least_trace: Array) -> Count:
+    """Counts those that also bring the trace within it, which may be far smaller than a row's sum.
+
+    All of the error may lie on long cycles, and grow on the way round as fast as the longest walks
+    do. But a few more squarings than the rows need are enough for any cycle that does not overflow.
+    """
+    growth = jnp.max((_TERMS - 1) * walks[-1] / jnp.where(walks[-2] > 0, walks[-2], 1))
+    allowed = _tolerance(walks) * jnp.maximum(least_trace, _LEAST_TRACE) * jnp.exp(-growth)
+    # A cycle is a walk, and also a walk two edges shorter that one entry of M² closes.
+    totals, lengths = walks.sum(1, keepdims=True), np.arange(2, _TERMS)[:, None]
+    closed = totals[:-2] * lax.stop_gradient(M2).max() / (lengths * (lengths - 1)).astype(M2.dtype)
+    errors, for_rows = _errors(saturate(jnp.minimum(totals[2:], closed))), _squarings(walks)
+    needed = jnp.sum(errors > 2 * allowed, dtype=jnp.int32)
+    most = jnp.minimum(for_rows + _MOST_FOR_TRACE, _MAX_SQUARINGS)
+    return _largest_in_batch(jnp.clip(needed, for_rows, most))
+
+
+def _polynomial(walks: Array, least_trace: Array) -> Count:
     """Picks the cheapest polynomial whose missing terms are negligible beside the trace."""
-    least_trace = lax.stop_gradient(trace(M) + trace(M2) / 2)
     missing = jnp.stack([walks[order + 1 :].sum() for order in _ORDERS[:-1]])
-    too_low = missing > _tolerance(M) * jnp.minimum(least_trace, 1)
+    too_low = missing > _tolerance(walks) * jnp.minimum(least_trace, 1)
     return _largest_in_batch(jnp.sum(too_low, dtype=jnp.int32))
 
 
@@ -199,12 +218,13 @@ def _expm1_adaptive(M: Matrix) -> Matrix:
         return lambda: saturate(polynomial(M, saturate(M2)))
 
     def scaled_and_squared() -> Matrix:
+        squarings = _squarings_for_trace(saturate(M2), walks, least_trace)
         F = saturate(_degree_16(*_scaled(M, saturate(M2), squarings)))
         return lax.fori_loop(0, squarings, lambda _, F: _square(F), F)
 
-    squarings = _squarings(walks)
+    least_trace = lax.stop_gradient(trace(M) + trace(M2) / 2)
     branches = [*map(unscaled, (_degree_2, _degree_4, _degree_8)), scaled_and_squared]
-    return lax.switch(_polynomial(M, M2, walks), branches)
+    return lax.switch(_polynomial(walks, least_trace), branches)
 
 
 def _expm1_transposable(M: Matrix) -> Matrix:

@@ -4,24 +4,22 @@ A bucket cannot append to a file or rename a folder at once, and the local code 
 """
 
 import contextlib
+import functools
 import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-from idag_jax.training import hosts
+from idag_jax.training import hosts, leases
+from idag_jax.training.gcs import ABSENT, BucketError, BucketFolder
 
 _COMMIT = "_CHECKPOINT_METADATA"
 """A checkpoint's file that goes up last and is deleted first, so that it marks a whole one."""
 
 _open: dict[Path, "_Copy"] = {}
-
-
-class BucketError(OSError):
-    """Raised when object storage cannot be read or written."""
 
 
 def url_of(path: object) -> str | None:
@@ -30,12 +28,12 @@ def url_of(path: object) -> str | None:
     return found and "gs://" + found[1].replace("\\", "/").rstrip("/")
 
 
-def _files(folder: Any) -> Iterator[PurePosixPath]:
+def _files(folder: Path) -> Iterator[PurePosixPath]:
     for entry in folder.iterdir():
         own = PurePosixPath(entry.name)
         if entry.is_dir():
             yield from (own / inner for inner in _files(entry))
-        elif entry.name != "..":
+        else:
             yield own
 
 
@@ -47,9 +45,8 @@ def _is_finished(name: PurePath) -> bool:
 
 class _Copy:
     def __init__(self, url: str, local: Path) -> None:
-        from etils import epath  # Orbax's path library.
-
-        self.url, self.remote, self.local = url, epath.Path(url), local
+        self.remote, self.local = BucketFolder(url), local
+        self.lease = leases.Lease(self.remote)
         self._uploaded: dict[PurePosixPath, object] = {}
         self._uploading = threading.Lock()
 
@@ -57,48 +54,46 @@ class _Copy:
         stat = (self.local / name).stat()
         return stat.st_size, stat.st_mtime_ns, stat.st_ino
 
-    @contextlib.contextmanager
-    def _failing_to(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Each of epath's backends fails in its own way.
-            cause = str(error).strip().partition("\n")[0][:300]
-            raise BucketError(f"Could not {verb} {self.url}: {cause}") from error
-
     def download(self, sign: str) -> None:
         """Copies nothing unless the folder has the file `sign`, so it leaves others' data alone."""
-        with self._failing_to("read"):
-            names = set(_files(self.remote)) if (self.remote / sign).exists() else set()
-            for name in filter(_is_finished, names):
-                self._uploaded[name] = None
-                steps = [folder for folder in name.parents if folder.name.isdecimal()]
-                if not steps or steps[-1] / _COMMIT in names:
-                    (self.local / name).parent.mkdir(parents=True, exist_ok=True)
-                    with (self.remote / name).open("rb") as a, (self.local / name).open("wb") as b:
-                        shutil.copyfileobj(a, b, 2**24)
-                    self._uploaded[name] = self._stamp(name)
+        if sign and sign not in self.remote.generations(sign):
+            return
+        # An object's name may be no path at all, such as a folder's placeholder.
+        paths = {name: PurePosixPath(name) for name in self.remote.generations()}
+        names = {path for name, path in paths.items() if str(path) == name and not path.root}
+        for name in filter(_is_finished, names):
+            self._uploaded[name] = None
+            steps = [folder for folder in name.parents if folder.name.isdecimal()]
+            if not steps or steps[-1] / _COMMIT in names:
+                (self.local / name).parent.mkdir(parents=True, exist_ok=True)
+                self.remote.download(str(name), self.local / name)
+                self._uploaded[name] = self._stamp(name)
 
-    def check_writable(self) -> None:
-        with self._failing_to("write to"):
-            self.remote.mkdir(parents=True, exist_ok=True)
-            (probe := self.remote / ".writable").write_bytes(b"")
-            probe.unlink()
-
-    def _send(self, name: PurePosixPath) -> None:
-        if (stamp := self._stamp(name)) != self._uploaded.get(name):
-            (self.remote / name).parent.mkdir(parents=True, exist_ok=True)
-            with (self.local / name).open("rb") as a, (self.remote / name).open("wb") as b:
-                shutil.copyfileobj(a, b, 2**24)
-            self._uploaded[name] = stamp
+    def _change(self, change: Callable[[str, int], None], name: str, generation: int) -> None:
+        """The generation was read before the lease is confirmed, so a request that stalls cannot
+        replace what a later holder has written.
+        """
+        self.lease.confirm()
+        try:
+            change(name, generation)
+        except FileExistsError:  # A request that was sent twice also finds another generation.
+            generation = self.remote.generations(name).get(name, ABSENT)
+            self.lease.confirm()
+            change(name, generation)
 
     def upload(self) -> None:
         """Sends what has changed, and only then deletes what has gone."""
-        with self._uploading, self._failing_to("write to"):
+        with self._uploading:
+            generations = self.remote.generations(verb="write to")
             names = set(filter(_is_finished, _files(self.local)))
             for name in sorted(names, key=lambda name: (name.name == _COMMIT, len(name.parts))):
-                self._send(name)
+                if (stamp := self._stamp(name)) != self._uploaded.get(name):
+                    send = functools.partial(self.remote.upload, self.local / name)
+                    self._change(send, str(name), generations.get(str(name), ABSENT))
+                    self._uploaded[name] = stamp
             for name in sorted(self._uploaded.keys() - names, key=lambda n: n.name != _COMMIT):
-                (self.remote / name).unlink(missing_ok=True)
+                if str(name) in generations:
+                    self._change(self.remote.remove, str(name), generations[str(name)])
                 del self._uploaded[name]
 
 
@@ -121,32 +116,40 @@ def upload(path: Path) -> None:
 def local_copy(path: Any, sign: str = "", writing: bool = False) -> Iterator[Any]:
     """Yields a local folder for a `gs://` URL, and any other path as it is.
 
-    When `writing`, every process must call it, and the first uploads its copy at the end.
+    When `writing`, every process must call it. The first holds the folder's lease throughout, and
+    uploads its copy at the end.
     """
     if not (url := url_of(path)):
         yield path
         return
+    copy, unsent, held = None, False, contextlib.ExitStack()
     local = Path(tempfile.mkdtemp(prefix="idag-")).resolve()
-    copy = _open[local] = _Copy(url, local)
-    uploads, unsent = writing and hosts.is_first(), False
 
-    def begin() -> None:
-        if uploads:
-            copy.check_writable()
-        copy.download(sign)
+    def claim() -> _Copy:
+        copy = _Copy(url, local)
+        if writing and hosts.is_first():
+            held.enter_context(leases.holding(copy.lease, local))
+        return copy
 
     try:
-        hosts.from_all_or_raise(begin) if writing else begin()
-        unsent = uploads
+        if writing:  # No host reads before the lease is held: the last writer may still be at work.
+            hosts.check_same(lambda: {"the bucket's folder": url})
+            copy = _open[local] = hosts.together(claim)
+            hosts.together(functools.partial(copy.download, sign))
+        else:
+            copy = _open[local] = claim()
+            copy.download(sign)
+        unsent = writing and hosts.is_first()
         yield local
     except ValueError as error:
         error.args = tuple(str(each).replace(str(local), url) for each in error.args)
         raise
     finally:
-        del _open[local]
-        try:
-            if unsent:
-                copy.upload()
-        except BucketError as error:
-            raise BucketError(f"{error}\nThe work is kept in {local}.") from error
+        _open.pop(local, None)
+        with held:
+            try:
+                if copy and unsent:
+                    copy.upload()
+            except (BucketError, leases.LeaseLostError) as error:
+                raise type(error)(f"{error}\nThe work is kept in {local}.") from error
         shutil.rmtree(local, ignore_errors=True)

@@ -3,6 +3,7 @@
 A checkpoint is a flat dictionary from a leaf's path, such as `params.graph.positive`, to its array.
 """
 
+import json
 import re
 import shutil
 import zlib
@@ -16,12 +17,14 @@ import numpy as np
 
 from idag_jax.core.contract import State
 from idag_jax.core.optimizer import injected
-from idag_jax.training import buckets, hosts
+from idag_jax.training import buckets, hosts, leases
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 T = TypeVar("T")
 
+# Notes only inform reports. An orientation of zeros has no child and looks for none.
+_ZERO_IF_ABSENT = ("extra.notes.", "extra.orientation.")
 _LEFTOVERS = ("*.discarded", "*.orbax-checkpoint-tmp*")
 
 
@@ -97,6 +100,16 @@ def _load(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"The checkpoint {path} needs a newer release of idag-jax.")
     if version > 1 and saved.get("checksum") != _checksum(saved):
         raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its checksum differs.")
+    return saved if version > 2 else _from_version_2(saved)
+
+
+def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """`idag-drift` kept its corrected head beside the trained one, and corrected it anew later."""
+    if saved.get("extra.feature_directions", 0) > 0:
+        for part in ("kernel", "bias"):
+            saved[f"params.classifier.{part}"] = saved[f"extra.stable_head.{part}"]
+        if "model_state.drift.cleaning.matrix" not in saved:
+            saved["extra.orientation.passes_left"] = np.array(2, np.int32)
     return saved
 
 
@@ -134,10 +147,17 @@ class Checkpoints:
         except FileNotFoundError:
             return []
 
-    def save(self, state: State, selection: Selection, keep: Iterable[int] | None = None) -> None:
+    def save(
+        self,
+        state: State,
+        selection: Selection,
+        keep: Iterable[int] | None = None,
+        domains: tuple[int | str, ...] | None = None,
+    ) -> None:
         """Copies the state to the host. The first process then writes it in the background.
 
-        With `keep`, that then deletes all checkpoints but this one and those steps.
+        With `keep`, that then deletes all checkpoints but this one and those steps. `domains` are
+        the values of the flat batches' `domain` column, in the order of the domain axis.
         """
         hosts.from_all_or_raise(self.wait)
         if not hosts.is_first():
@@ -149,6 +169,8 @@ class Checkpoints:
             "selection.step": int(selection.step),
             "selection.score": float(selection.score),
         }
+        if domains:
+            contents["domains"] = np.frombuffer(json.dumps(domains).encode(), np.uint8)
         writer = ThreadPoolExecutor(1)
         kept = None if keep is None else {step, *keep}
         self._saving = writer.submit(self._write, self.folder / str(step), contents, kept)
@@ -161,6 +183,7 @@ class Checkpoints:
             saving.result()
 
     def _write(self, path: Path, contents: dict[str, Any], keep: set[int] | None) -> None:
+        leases.check(path)
         try:
             _store(path, contents)
         except (OSError, ValueError) as error:  # A full disk is a ValueError to TensorStore.
@@ -191,6 +214,7 @@ class Checkpoints:
             self.wait()
 
     def _sweep_up(self) -> None:
+        leases.check(self.folder)
         for pattern in _LEFTOVERS:
             for path in self.folder.glob(pattern):
                 shutil.rmtree(path, ignore_errors=True)
@@ -199,6 +223,7 @@ class Checkpoints:
         """Renames the chosen checkpoints. That is atomic, so a kill leaves none half deleted."""
         is_own = hosts.is_first() or buckets.is_copy(self.folder)
         for step in filter(chosen, self.steps()) if is_own else ():
+            leases.check(self.folder)
             shutil.rmtree(self.folder / f"{step}.{suffix}", ignore_errors=True)
             (self.folder / str(step)).rename(self.folder / f"{step}.{suffix}")
 
@@ -228,6 +253,11 @@ class Checkpoints:
     def selection(self, step: int) -> Selection:
         saved = self._read(step)
         return Selection(int(saved["selection.step"]), float(saved["selection.score"]))
+
+    def domains(self, step: int) -> tuple[int | str, ...] | None:
+        """Returns the domains that were saved with a checkpoint, if it was fed flat batches."""
+        saved = self._read(step).get("domains")
+        return None if saved is None else tuple(json.loads(saved.tobytes()))
 
     def last_usable(self) -> tuple[int | None, list[str]]:
         """Returns the latest usable step, and what is wrong with any later ones.
@@ -267,8 +297,7 @@ class Checkpoints:
         saved |= self._read(step)
 
         def leaf_at(path: Any, leaf: Any) -> Any:
-            # `extra["notes"]` only informs reports, so a method may add to it between releases.
-            optional = not leaf.size or _name(path).startswith("extra.notes.")
+            optional = not leaf.size or _name(path).startswith(_ZERO_IF_ABSENT)
             value = saved.get(_name(path), np.zeros(leaf.shape, leaf.dtype) if optional else None)
             # An empty leaf stands for one whose size only solving decides, such as a forest's.
             if not isinstance(value, np.ndarray) or (leaf.size and value.shape != leaf.shape):

@@ -1,17 +1,22 @@
 """Outputs and scores for held-out data, with every example counted once."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 import numpy as np
+from flax.errors import FlaxError
 from numpy.typing import NDArray
 
-from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.batches import check_labels
+from idag_jax.core.contract import Algorithm, Batch, Inputs, State
 from idag_jax.training import hosts
+from idag_jax.training.loaders import as_arrays, as_batch, iterate
 from idag_jax.training.pixels import as_floats
+from idag_jax.training.regrouping import has_domain_axis
 from idag_jax.training.scores import scores
 from idag_jax.training.sharding import Layout
 
@@ -31,6 +36,13 @@ def _computed(function: Callable[[Any], Any], inputs: Iterable[Any], threads: in
     return [each.result() for each in outputs]
 
 
+def _padded(x: Inputs, size: int) -> Inputs:
+    """Repeats the last row. A row of zeros could be invalid, as an empty attention mask is."""
+    return jax.tree.map(
+        lambda leaf: np.pad(leaf, [(0, size - len(leaf))] + [(0, 0)] * (leaf.ndim - 1), "edge"), x
+    )
+
+
 def predict_all(
     predict: Callable[[Any, Any], Any],
     state: Any,
@@ -40,8 +52,9 @@ def predict_all(
     pixels: bool = False,
     threads: int = 1,
 ) -> NDArray[np.floating]:
-    """Applies ``predict(state, x)`` to a stream of [rows, ...] arrays, and joins the outputs.
+    """Applies ``predict(state, x)`` to a stream of inputs, and joins the outputs.
 
+    Each is an array or a tensor, [rows, ...], or a pytree of them.
     Short arrays are padded to the longest so far, so that a last, smaller one compiles nothing.
     With `pixels`, uint8 arrays are scaled to [0, 1] once they are on the device.
     With several `threads`, that many arrays are under way at once.
@@ -53,21 +66,48 @@ def predict_all(
 
     def sent() -> Iterator[Any]:
         size, count = 0, len(layout.local_devices)
-        for x in inputs:
-            size = max(size, -(-max(len(x), least_rows) // count) * count)
-            lengths.append(len(x))
-            placed = layout.shard(np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)))
-            yield as_floats(placed) if pixels and x.dtype == np.uint8 else placed
+        for x in map(as_arrays, inputs):
+            if not (rows := len(jax.tree.leaves(x)[0])):
+                continue
+            size = max(size, -(-max(rows, least_rows) // count) * count)
+            lengths.append(rows)
+            placed = layout.shard(_padded(x, size))
+            yield as_floats(placed) if pixels and getattr(x, "dtype", None) == np.uint8 else placed
 
     outputs = _computed(functools.partial(predict, state), sent(), threads)
     pairs = zip(outputs, lengths, strict=True)
-    return hosts.joined([np.asarray(values)[:rows] for values, rows in pairs if rows])
+    return hosts.joined([np.asarray(values)[:rows] for values, rows in pairs])
+
+
+def _takes(algorithm: Algorithm, state: State, x: Inputs) -> bool:
+    try:
+        jax.eval_shape(algorithm.predict, state, x)
+    except (TypeError, ValueError, FlaxError):
+        return False
+    return True
+
+
+def _real_rows(algorithm: Algorithm, state: State, batch: Batch) -> tuple[Inputs, NDArray[Any]]:
+    """Returns the inputs and labels of the rows that are not masked, with no domain axis."""
+    if absent := [name for name in ("x", "y") if name not in batch]:
+        raise ValueError(f"A batch to evaluate needs {absent[0]!r}, but has {sorted(batch)}.")
+    x, y = jax.tree.map(np.asarray, batch["x"]), np.asarray(batch["y"])
+    # Labels of [rows, 1] may be a column, or those of one domain. Only the model can tell.
+    grouped = has_domain_axis(batch) and (y.shape[1] > 1 or not _takes(algorithm, state, x))
+    rows = y.shape[: 1 + grouped]
+    if y.size != math.prod(rows) or any(len(leaf) != len(y) for leaf in jax.tree.leaves(x)):
+        raise ValueError(
+            "y must hold one label for each row of x, as [rows] or [batch, domain], but x is "
+            f"{jax.tree.map(np.shape, x)} and y is {y.shape}."
+        )
+    kept = np.asarray(batch["mask"], bool).reshape(rows) if "mask" in batch else np.ones(rows, bool)
+    return jax.tree.map(lambda leaf: leaf[kept], x), y.reshape(rows)[kept]
 
 
 def evaluate(
     algorithm: Algorithm,
     state: State,
-    batches: Iterable[Batch],
+    batches: Iterable[Any],
     *,
     devices: Sequence[Any] | None = None,
 ) -> dict[str, float]:
@@ -78,8 +118,10 @@ def evaluate(
     Args:
         algorithm: The algorithm that trained the state.
         state: The state to predict with, such as `FitResult.selected`.
-        batches: Batches with no domain axis: `x` is [rows, ...], and `y` and an optional `mask`
-            are [rows].
+        batches: An iterable that ends, such as a `tf.data.Dataset`, a PyTorch `DataLoader` or
+            Grain's. A batch is a dict, `(x, y)` or `(x, y, domain)`. `x` is [rows, ...], or a
+            pytree of such arrays, and `y` and an optional `mask` are [rows]. They may also be
+            [batch, domain, ...]. All domains are scored together.
         devices: The devices to use, if not all.
 
     Returns:
@@ -93,14 +135,17 @@ def evaluate(
         >>> first_domain = {"x": batch["x"][:, 0], "y": batch["y"][:, 0]}
         >>> idag_jax.evaluate(algorithm, state, [first_domain])["examples"]
         8
+        >>> idag_jax.evaluate(algorithm, state, [batch])["examples"]
+        16
     """
     labels = []
 
     def inputs() -> Iterable[Any]:
-        for batch in batches:
-            kept = np.asarray(batch["mask"], bool) if "mask" in batch else slice(None)
-            labels.append(np.asarray(batch["y"])[kept])
-            yield np.asarray(batch["x"])[kept]
+        for batch in map(as_batch, iterate(batches)):
+            x, y = _real_rows(algorithm, state, batch)
+            labels.append(y)
+            yield x
 
     outputs = predict_all(algorithm.predict, state, inputs(), devices)
-    return scores(algorithm.task, outputs, hosts.joined(labels))
+    y = check_labels(algorithm.task, {"y": hosts.joined(labels)})["y"]
+    return scores(algorithm.task, outputs, y)

@@ -3,10 +3,11 @@
 Every process must make the same calls in the same order.
 """
 
+import hashlib
 import pickle
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,10 @@ import numpy as np
 T = TypeVar("T")
 
 _SECONDS_TO_APPEAR = 10.0  # A network file system may be slow to show a new file.
+
+
+class HostsDifferError(ValueError):
+    """Raised in every process when they do not all hold the same data or settings."""
 
 
 def is_first() -> bool:
@@ -55,6 +60,42 @@ def from_all_or_raise(action: Callable[[], T]) -> list[T]:
         if isinstance(each, Exception):
             raise each
     return outcomes
+
+
+def together(action: Callable[[], T]) -> T:
+    """Is `from_all_or_raise` for a result that stays in its process."""
+    if jax.process_count() == 1:
+        return action()
+    results: list[T] = []
+    from_all_or_raise(lambda: results.append(action()))
+    return results[0]
+
+
+def digest(tree: Any) -> str:
+    """Computes a short digest of the values of a pytree's arrays."""
+    hashed = hashlib.sha256()
+    for leaf in jax.tree.leaves(local(tree)):
+        hashed.update(np.asarray(leaf).tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def check_same(describe: Callable[[], Mapping[str, object]]) -> None:
+    """Raises `HostsDifferError` in all processes unless all describe the same values, by name."""
+    if jax.process_count() == 1:
+        return
+    first, *others = from_all_or_raise(lambda: {k: repr(v) for k, v in describe().items()})
+    for index, other in enumerate(others, 1):
+        differences = [
+            f"{name} is {first.get(name, 'not set')[:80]} in process 0 and "
+            f"{other.get(name, 'not set')[:80]} in process {index}"
+            for name in first | other
+            if first.get(name) != other.get(name)
+        ]
+        if differences:
+            raise HostsDifferError(
+                f"The hosts differ, so nothing was trained: {'; '.join(differences[:4])}. Give "
+                "every host the same settings and the same data, in the same order."
+            )
 
 
 def share(folder: Path) -> bool:

@@ -4,29 +4,28 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from idag_jax.core.batches import check_labels
 from idag_jax.core.contract import Algorithm, Batch, State
-from idag_jax.training import hosts
+from idag_jax.training import hosts, leases
 from idag_jax.training.averaging import Averager, MovingAverage, init_moving_average
-from idag_jax.training.checkpoint import CheckpointError
+from idag_jax.training.checkpoint import CheckpointError, Checkpoints
+from idag_jax.training.feed import Batches, Feed, FullPass, with_stand_in_pass
 from idag_jax.training.monitor import FitResult, Monitor, NonFiniteError, Trial
 from idag_jax.training.pixels import unpacked
-from idag_jax.training.refit import Pass, needs_pass, refitted
+from idag_jax.training.refit import Pass, is_due, needs_pass, refitted
 from idag_jax.training.sharding import Layout
 from idag_jax.training.signals import deferred_stops
 from idag_jax.training.stepper import Stepper, Taken, copied, pick, shapes, stack
 from idag_jax.training.swad import Averages, SwadConfig, init_averages
 
-Batches = Callable[[int], Iterable[Batch]] | Iterable[Batch]
-
 _MOST_DISPATCHES_IN_FLIGHT = 4  # Each holds its batches in device memory.
-_STAND_IN_BATCHES = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,8 @@ class Plan:
     steps: int | None = None
     seed: int = 0
     validate_every: int = 100
-    full_pass: Pass | None = None
+    domains: int | Sequence[Any] | None = None
+    full_pass: FullPass | None = None
     checkpoint_every: int = 500
     log_every: int = 10
     devices: Sequence[Any] | None = None
@@ -45,19 +45,14 @@ class Plan:
     shard_state: bool = False
 
 
-def _with_stand_in_pass(batches: Batches) -> tuple[Batches, Pass]:
-    if callable(batches):
-        return batches, lambda: itertools.islice(batches(0), _STAND_IN_BATCHES)
-    rest = iter(batches)
-    first = list(
-        itertools.islice(rest, None if isinstance(batches, Sequence) else _STAND_IN_BATCHES)
-    )
-    return itertools.chain(first, rest), lambda: first
+def _checkpoints(trial: Trial) -> Checkpoints | None:
+    folder = trial.checkpoint_dir
+    return folder if isinstance(folder, Checkpoints | None) else Checkpoints(folder)
 
 
-def _saved_step(monitors: list[Monitor]) -> int | None:
+def _saved_step(folders: list[Checkpoints | None]) -> int | None:
     warn = functools.partial(warnings.warn, stacklevel=5)
-    (common,) = {m.checkpoints.step_to_resume(warn) if m.checkpoints else None for m in monitors}
+    (common,) = {folder.step_to_resume(warn) if folder else None for folder in folders}
     return common
 
 
@@ -83,6 +78,22 @@ def _first_state(algorithm: Algorithm, trial: Trial, plan: Plan, batch: Batch | 
     if plan.swad and not trial.validate:
         raise ValueError("SWAD needs `validate`, to give minus the validation loss.")
     return state.replace(valley=_first_averages(algorithm, plan, state))
+
+
+def _common_to_hosts(plan: Plan, trial: Trial, state: State) -> dict[str, object]:
+    """Describes what every process must start from. Each has its own part of the batches."""
+    facts = {k: v for k, v in vars(plan).items() if k not in ("domains", "full_pass", "devices")}
+    facts |= {name: np.asarray(value).tolist() for name, value in hosts.local(state.hyper).items()}
+    facts |= {"whether it validates": bool(trial.validate), "select_by": trial.select_by}
+    for path, leaf in jax.tree.leaves_with_path(state.params):
+        facts[f"the shape of {jax.tree_util.keystr(path, simple=True, separator='.')}"] = leaf.shape
+    if trial.state is not None:
+        facts["the digest of the given parameters"] = hosts.digest(state.params)
+    return facts
+
+
+def _validated_as_is(algorithm: Algorithm, state: State) -> bool:
+    return algorithm.for_validation(own := hosts.local(state)) is own
 
 
 class _Loop:
@@ -121,12 +132,20 @@ class _Loop:
 
     def refit(self, state: State, monitor: Monitor) -> State:
         assert self.full_pass
-        return refitted(self.algorithm, state, self.full_pass, monitor.layout)
+        algorithm = self.algorithm
+        new = refitted(algorithm, state, self.full_pass, monitor.layout)
+        if _validated_as_is(algorithm, state) and not _validated_as_is(algorithm, new):
+            monitor.forget_selection()  # Earlier scores are of another thing.
+            averages = _first_averages(algorithm, self.plan, hosts.local(new.replace(valley=None)))
+            new = copied(new.replace(valley=monitor.layout.replicate(averages)))
+        return new
 
     def read_metrics(self, leave: int) -> None:
         """Reads pending metrics. Leaving the latest unread keeps the device busy meanwhile."""
         while len(self.unread) > leave:
             self.record(*self.unread.pop(0))
+            if self.unread:  # The latest record waits for any validation of its step.
+                self.each(lambda _, monitor: monitor.log())
 
     def record(self, step: int, window: list[Taken]) -> None:
         window = jax.device_get(window)
@@ -145,11 +164,14 @@ class _Loop:
         on_schedule = step % self.plan.validate_every == 0
 
         def attend(state: State, monitor: Monitor) -> State:
-            monitor.check(state)
-            if self.full_pass and not self.algorithm.refit_every:
-                state = self.refit(state, monitor)
-            if last or on_schedule:
-                state = monitor.validate(state, on_schedule, step > self.algorithm.warmup_steps)
+            try:
+                monitor.check(state)
+                if self.full_pass and not self.algorithm.refit_every:
+                    state = self.refit(state, monitor)
+                if last or on_schedule:
+                    state = monitor.validate(state, on_schedule, step > self.algorithm.warmup_steps)
+            finally:
+                monitor.log()
             if saving:
                 monitor.save(state)
             return state
@@ -174,6 +196,16 @@ class _Loop:
                 yield chunk, following is None
                 chunk = []
 
+    def is_stopping(self, signals: list[int]) -> bool:
+        """Tests whether any process was told to stop. If the lease is lost, all of them raise."""
+
+        def is_told() -> bool:
+            for checkpoints in filter(None, (monitor.checkpoints for monitor in self.monitors)):
+                leases.raise_if_lost(checkpoints.folder)
+            return bool(signals)
+
+        return any(hosts.from_all_or_raise(is_told))
+
     def run(self, states: State, stream: Iterator[Batch], step: int, stepper: Stepper) -> State:
         plan, every = self.plan, self.algorithm.refit_every
         validates = any(monitor.trial.validate for monitor in self.monitors)
@@ -183,7 +215,8 @@ class _Loop:
             for checkpoints in filter(None, (monitor.checkpoints for monitor in self.monitors)):
                 at_the_end.callback(checkpoints.wait)
             for batches, last in self.chunks(stepper.sent_ahead(stream), step, stepper.most_steps):
-                if self.full_pass and (step % every == 0 if every else step == 0):
+                on_schedule = step % every == 0 if every else step == 0
+                if self.full_pass and on_schedule and is_due(self.algorithm, states):
                     states = self.changed(states, self.refit)
                 states, taken = stepper(states, batches)
                 window.append(taken)
@@ -194,7 +227,7 @@ class _Loop:
 
                 logging = step % plan.log_every == 0
                 asked = jax.process_count() == 1 or logging  # Processes must stop at one step.
-                stopping = saves and asked and any(hosts.from_all(bool(received)))
+                stopping = saves and asked and self.is_stopping(received)
                 saving = saves and (last or stopping or step % plan.checkpoint_every == 0)
                 attending = last or saving or (validates and step % plan.validate_every == 0)
                 if logging or attending:
@@ -225,14 +258,11 @@ def fit_together(
         raise ValueError(f"average_from must not be negative, but is {plan.average_from}.")
     if plan.swad and plan.average_from:
         raise ValueError("swad and average_from are two ways to average the weights. Choose one.")
-    stand_in: Pass = tuple
+    stand_in: FullPass = ()
     if plan.swad or plan.average_from or (needs_pass(algorithm) and plan.full_pass is None):
-        batches, stand_in = _with_stand_in_pass(batches)
-    full_pass = (plan.full_pass or stand_in) if needs_pass(algorithm) else None
-    layout = Layout(plan.devices, plan.shard_state)
-    averager = Averager(algorithm, layout, stand_in, full_pass)
-    monitors = [Monitor(trial, averager, plan.swad) for trial in trials]
-    saved = _saved_step(monitors)
+        batches, stand_in = with_stand_in_pass(batches)
+    layout, folders = Layout(plan.devices, plan.shard_state), list(map(_checkpoints, trials))
+    saved = _saved_step(folders)
     given = 0 if trials[0].state is None else int(trials[0].state.step)
     step = given if saved is None else saved
     if plan.steps is not None and plan.steps < step:
@@ -240,22 +270,33 @@ def fit_together(
             f"Training has already reached step {step}, which is past {plan.steps}."
         )
 
-    stream = (
-        iter(batches(step)) if callable(batches) else itertools.islice(batches, step - given, None)
+    feed = Feed(
+        algorithm.num_domains if plan.domains is None else plan.domains,
+        folders[0].domains(saved) if folders[0] and saved is not None else None,
+        len(layout.local_devices),
     )
-    first = next(stream, None)
+    whole = stand_in if plan.full_pass is None else plan.full_pass
+    full_pass = feed.passes(whole) if needs_pass(algorithm) else None
+    first, stream = feed.training(batches, step, step - given)
     if first is None and trials[0].state is None:
         raise ValueError(f"There is no batch for step {step + 1}.")
+    averager = Averager(algorithm, layout, feed.passes(stand_in, in_step=True), full_pass)
+    monitors = [
+        Monitor(trial, folder, averager, plan.swad, feed.domains)
+        for trial, folder in zip(trials, folders, strict=True)
+    ]
 
     def start(monitor: Monitor) -> State:
         state = _first_state(algorithm, monitor.trial, plan, first)
+        if not layout.replicated.is_fully_addressable:
+            hosts.check_same(lambda: _common_to_hosts(plan, monitor.trial, state))
         return copied(layout.replicate(state) if saved is None else monitor.restored(saved, state))
 
     states = layout.spread(stack([start(monitor) for monitor in monitors]))
     loop = _Loop(algorithm, plan, monitors, full_pass)
     if first is not None and step != plan.steps:
-        stream = itertools.chain([first], stream)
         stream = itertools.islice(stream, None if plan.steps is None else plan.steps - step)
+        stream = map(functools.partial(check_labels, algorithm.task), stream)
         states = loop.run(states, stream, step, Stepper(algorithm, layout, states, first))
     states = layout.gathered(states)
     results = loop.failures | loop.each(lambda index, monitor: monitor.result(pick(states, index)))

@@ -1,6 +1,6 @@
 """The host's side of the loop, for one model: its records, its selection and its checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,12 @@ from idag_jax.core.contract import State
 from idag_jax.training import hosts, swad
 from idag_jax.training.averaging import Averager, MovingAverage
 from idag_jax.training.checkpoint import CheckpointError, Checkpoints, Selection
+from idag_jax.training.domains import Domains
+from idag_jax.training.scores import LOWER_IS_BETTER
 from idag_jax.training.stepper import copied
 
 Record = dict[str, float]
+Validate = Callable[[State], float | Mapping[str, float]]
 
 
 class NonFiniteError(FloatingPointError):
@@ -43,6 +46,7 @@ class FitResult:
         history: The logged records of the steps that this call took.
         averaged_steps: The steps whose parameters were averaged into `selected`, if any were.
         last_average: With `average_from`, the moving average after the last step.
+        domains: For flat batches, the values of their `domain` in the order of the domain axis.
 
     Example:
         >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
@@ -56,14 +60,34 @@ class FitResult:
     history: list[Record]
     averaged_steps: range | None = None
     last_average: State | None = None
+    domains: Domains | None = None
+
+
+class OutOfDataError(ValueError):
+    """Raised when the batches end before `steps`. What was trained is checkpointed as usual.
+
+    Attributes:
+        result: The `FitResult` of the steps that were taken.
+
+    Example:
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> try:
+        ...     idag_jax.fit(algorithm, [batch] * 3, steps=10)
+        ... except idag_jax.OutOfDataError as error:
+        ...     print(error.result.state.step)
+        3
+    """
+
+    result: FitResult
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """Holds one model's options when several train together. `fit` describes the first four."""
+    """Holds one model's options when several train together. `fit` describes the first five."""
 
     state: State | None = None
-    validate: Callable[[State], float] | None = None
+    validate: Validate | None = None
+    select_by: str | None = None
     checkpoint_dir: str | Path | Checkpoints | None = None
     log: Callable[[Record], None] | None = None
     hyper: dict[str, float] | None = None
@@ -79,21 +103,37 @@ def _is_moving(state: State) -> bool:
     return isinstance(state.valley, MovingAverage)
 
 
+def _merit(scores: Mapping[str, float], name: str | None) -> float:
+    """Returns the score that selects, with its sign turned if lower is better."""
+    name = name or ("accuracy" if "accuracy" in scores else "loss")
+    if name not in scores:
+        raise ValueError(
+            f"validate gave no {name!r} to select by. Set select_by to one of {sorted(scores)}."
+        )
+    return float(scores[name]) * (-1 if name in LOWER_IS_BETTER else 1)
+
+
 class Monitor:
     """Logs, validates and saves one model. Its methods raise `NonFiniteError` on a bad state.
 
     With a moving average, it selects and saves the whole state, and makes the model from that.
     """
 
-    def __init__(self, trial: Trial, averager: Averager, config: swad.SwadConfig | None) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        checkpoints: Checkpoints | None,
+        averager: Averager,
+        config: swad.SwadConfig | None,
+        domains: Domains | None,
+    ) -> None:
         self.trial, self.averager, self.swad_config = trial, averager, config
-        self.layout = averager.layout
-        folder = trial.checkpoint_dir
-        self.checkpoints = folder if isinstance(folder, Checkpoints | None) else Checkpoints(folder)
+        self.layout, self.checkpoints, self.domains = averager.layout, checkpoints, domains
         self.history: list[Record] = []
         self.selected: State | None = None
         self.selection = self._saved_selection = Selection()
         self._saved_step = -1
+        self._logged = 0
 
     def restored(self, step: int, like: State) -> State:
         assert self.checkpoints
@@ -112,7 +152,7 @@ class Monitor:
         return self.layout.replicate(state)
 
     def record(self, step: int, metrics: dict[str, NDArray[Any]]) -> None:
-        """Logs a record from `metrics`, which has a row for each step since the last one."""
+        """Makes a record from `metrics`, which has a row for each step since the last one."""
         finite = {name: np.isfinite(v).reshape(len(v), -1).all(1) for name, v in metrics.items()}
         if broken := [(rows.argmin(), name) for name, rows in finite.items() if not rows.all()]:
             row = min(broken)[0]
@@ -125,8 +165,13 @@ class Monitor:
             summary = values.max() if name.startswith("peak_") else values.mean(dtype=np.float64)
             record[name] = float(summary)
         self.history.append(record)
+
+    def log(self) -> None:
+        """Hands the new records to the user's `log`."""
+        new, self._logged = self.history[self._logged :], len(self.history)
         if self.trial.log:
-            self.trial.log(record)
+            for record in new:
+                self.trial.log(record)
 
     def check(self, state: State) -> None:
         """Checks that the parameters are finite, since a finite loss can have a NaN gradient."""
@@ -137,11 +182,23 @@ class Monitor:
                     f"Training stopped at step {state.step}: {name} is not finite."
                 )
 
+    def _score(self, scores: float | Mapping[str, float]) -> float:
+        """Adds what `validate` gave to this step's record, and returns the score that selects."""
+        record = self.history[-1]
+        if isinstance(scores, Mapping):
+            record.update({f"validation_{name}": float(score) for name, score in scores.items()})
+            scores = _merit(scores, "loss" if self.swad_config else self.trial.select_by)
+        record["validation"] = float(scores)
+        return record["validation"]
+
+    def forget_selection(self) -> None:
+        self.selected, self.selection = None, Selection()
+
     def validate(self, state: State, on_schedule: bool, selectable: bool) -> State:
         if not self.trial.validate:
             return state
         model = self.averager.moving(state)[0] if _is_moving(state) else state
-        step, score = int(state.step), float(self.trial.validate(model))
+        step, score = int(state.step), self._score(self.trial.validate(model))
         score = score if selectable else np.nan
         if self.swad_config and on_schedule:  # So that a continued run equals a longer one.
             averages = swad.observe(hosts.local(state.valley), -score, step, self.swad_config)
@@ -157,15 +214,17 @@ class Monitor:
             return
         step = int(state.step)
         if self.selected is not None and self._saved_step < self.selection.step < step:
-            self.checkpoints.save(self.layout.gathered(self.selected), self.selection)
+            self.checkpoints.save(
+                self.layout.gathered(self.selected), self.selection, domains=self.domains
+            )
         keep = self.selection.step, self._saved_step, self._saved_selection.step
-        self.checkpoints.save(state, self.selection, keep)
+        self.checkpoints.save(state, self.selection, keep, self.domains)
         self._saved_step, self._saved_selection = step, self.selection
 
     def result(self, state: State) -> FitResult:
         selected = state if self.selected is None else self.layout.gathered(self.selected)
         if state.valley is None:
-            return FitResult(state, selected, self.history)
+            return FitResult(state, selected, self.history, domains=self.domains)
         steps: range | None
         if self.swad_config:
             params, steps = swad.chosen(state)
@@ -176,4 +235,4 @@ class Monitor:
             last = average if is_last else self.averager.moving(state)[0]
         if self.checkpoints:
             self.checkpoints.averages.save_alone(average.replace(opt_state=None))
-        return FitResult(state, average, self.history, steps, last)
+        return FitResult(state, average, self.history, steps, last, self.domains)

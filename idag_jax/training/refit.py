@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from idag_jax.core.batches import check_labels
 from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts
 from idag_jax.training.pixels import unpacked
 from idag_jax.training.sharding import Layout
+from idag_jax.training.signals import prompt_stops
 
 Pass = Callable[[], Iterable[Batch]]
 
@@ -32,24 +34,83 @@ def _on_the_host(batch: Batch) -> Batch:
 def _solved(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
     """Joins all processes' batches into one, on which each process calls `solve`."""
     assert algorithm.solve
-    own = list(map(_on_the_host, full_pass()))
+    own = [check_labels(algorithm.task, _on_the_host(batch)) for batch in full_pass()]
     batches = [batch for each in hosts.from_all(own) for batch in each]
     if not batches:
         raise ValueError("The pass over the training data had no batch.")
-    return algorithm.solve(hosts.local(state), jax.tree.map(lambda *x: np.concatenate(x), *batches))
+    with prompt_stops():
+        whole = jax.tree.map(lambda *x: np.concatenate(x), *batches)
+        return algorithm.solve(hosts.local(state), whole)
 
 
-def refitted(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> State:
-    """Sums `summarize` over all processes' batches in float64, and calls `refit` on the sum."""
-    if algorithm.solve:
-        return layout.replicate(_solved(algorithm, state, full_pass)) if state.step == 0 else state
+def _summed(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> Any:
+    """Sums `summarize` over all processes' batches, in float64."""
     assert algorithm.summarize
-    own = layout.local()
-    summarize, state, sums = jax.jit(algorithm.summarize), own.replicate(state), None
+    summarize, sums = jax.jit(algorithm.summarize), None
     for batch in full_pass():
-        part = summarize(state, unpacked(own.shard(batch)))
+        part = summarize(state, unpacked(layout.shard(batch)))
         sums = _added(sums, jax.tree.map(lambda x: np.asarray(x, np.float64), part))
     sums = functools.reduce(_added, hosts.from_all(sums))
     if sums is None:
         raise ValueError("The pass over the training data had no batch.")
-    return layout.replicate(algorithm.refit(state, sums))
+    return sums
+
+
+def is_due(algorithm: Algorithm, state: State) -> bool:
+    """Tests whether a refit that is on schedule is needed, by any of a stack of states."""
+    return not algorithm.refit_due or bool(np.any(algorithm.refit_due(hosts.local(state))))
+
+
+def refit(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
+    """Makes any passes over the training data that a method needs now, for a loop of your own.
+
+    Call it before the first step and then after every `algorithm.refit_every` steps, outside `jit`
+    and with one copy of the state. For `idag` this is the search for the label's children, and it
+    returns at once when none is due. Under `jax.distributed` every process calls it, with its own
+    part of the data.
+
+    Args:
+        algorithm: Any algorithm. One that needs no pass leaves the state as it is.
+        state: The present state.
+        full_pass: A function that gives every training example once, in [batch, domain, ...]
+            batches, such as `lambda: idag_data.full_pass(split.train)`.
+
+    Returns:
+        The state to go on with, on the devices that the given one was on.
+
+    Example:
+        >>> x, y, _ = idag_bench.synthetic.flipping_effects([1.0, 3.0], 1000, rng, classes=2)
+        >>> algorithm = idag_jax.idag(idag_jax.backbones.MLP((8,)), task=idag_jax.Classification(2))
+        >>> state = algorithm.init(jax.random.key(0), {"x": x, "y": y})
+        >>> state = idag_jax.refit(algorithm, state, lambda: [{"x": x, "y": y}])
+        >>> state.extra["orientation"].children.count
+        1
+    """
+    if not (needs_pass(algorithm) and is_due(algorithm, state)):
+        return state
+    own = jax.device_get(hosts.local(state))
+    with jax.set_mesh(None):  # The passes run on one device, whatever mesh the steps use.
+        new = jax.device_get(refitted(algorithm, own, full_pass, Layout(jax.local_devices()[:1])))
+
+    def placed(leaf: Any, old: Any) -> Any:
+        is_spread = isinstance(old, jax.Array) and old.committed
+        return (
+            jax.make_array_from_callback(leaf.shape, old.sharding, np.asarray(leaf).__getitem__)
+            if is_spread
+            else leaf
+        )
+
+    return jax.tree.map(placed, new, state)
+
+
+def refitted(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> State:
+    """Makes the passes that are due, and calls `refit` on each one's sum."""
+    if algorithm.solve:
+        return layout.replicate(_solved(algorithm, state, full_pass)) if state.step == 0 else state
+    own = layout.local()
+    while is_due(algorithm, state):
+        state = own.replicate(state)
+        state = layout.replicate(algorithm.refit(state, _summed(algorithm, state, full_pass, own)))
+        if not algorithm.refit_due:
+            break
+    return state

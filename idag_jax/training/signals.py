@@ -12,6 +12,9 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 relayed = contextvars.ContextVar[list[int]]("relayed")
 """In a thread that the main one passes its signals to, the list that they arrive in."""
 
+_deferred = contextvars.ContextVar[tuple[dict[Any, Any], list[int]]]("deferred")
+"""The handlers that are set aside, and the signals that wait for them."""
+
 
 @contextlib.contextmanager
 def deferred_stops(enabled: bool) -> Iterator[list[int]]:
@@ -28,13 +31,29 @@ def deferred_stops(enabled: bool) -> Iterator[list[int]]:
 
     heeded = [each for each in _STOPS if signal.getsignal(each) is not signal.SIG_IGN]
     before = {each: signal.signal(each, note) for each in heeded}
+    token = _deferred.set((before, received))
     try:
         yield received
     finally:
+        _deferred.reset(token)
         for each, handler in before.items():
             signal.signal(each, handler or signal.SIG_DFL)
     if received:
         signal.raise_signal(received[0])
+
+
+@contextlib.contextmanager
+def prompt_stops() -> Iterator[None]:
+    """Lets signals through at once, for long work within `deferred_stops` that cannot be saved."""
+    before, received = _deferred.get(({}, []))
+    noting = {each: signal.signal(each, own or signal.SIG_DFL) for each, own in before.items()}
+    try:
+        if received:
+            signal.raise_signal(received.pop(0))
+        yield
+    finally:
+        for each, handler in noting.items():
+            signal.signal(each, handler)
 
 
 def stop_if_relayed() -> None:

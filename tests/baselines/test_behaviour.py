@@ -1,8 +1,6 @@
-"""The further baselines keep the contract, explain bad settings, and load only when chosen."""
+"""The further baselines keep the contract, and explain bad settings."""
 
 import functools
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -96,11 +94,5 @@ def test_partners_are_a_shuffle_within_each_group(seed):
 
 def test_the_registry_and_the_package_name_the_same_baselines():
     assert [getattr(idag_jax, name).name for name in NAMES] == list(BASELINES)
-    assert set(dir(idag_jax)) - set(vars(idag_jax)) == set(NAMES)
+    assert set(NAMES) <= set(idag_jax.__all__)
     assert not hasattr(idag_jax, "fisher")
-
-
-@pytest.mark.slow
-def test_importing_the_package_imports_none_of_them():
-    code = "import sys, idag_jax; sys.exit(any('.baselines.' in name for name in sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -28,8 +28,10 @@ def test_the_wheel_runs_the_demo(tmp_path):
         text=True,
     )
     assert "small demonstration" in output
-    for name in ("ERM", "iDAG", "RICE"):
-        result = json.loads((tmp_path / "idag-demo" / name.lower() / "result.json").read_text())
+    runs = [("colored", "ERM"), ("colored", "iDAG"), ("palette", "ERM"), ("palette", "RICE")]
+    for data, name in runs:
+        run = tmp_path / "idag-demo" / f"{data}-digits" / name.lower()
+        result = json.loads((run / "result.json").read_text())
         row = [name, f"{result['validation_accuracy']:.1%}", f"{result['test_accuracy']:.1%}"]
-        assert row in [line.split() for line in output.splitlines()]
+        assert row in [line.split()[-3:] for line in output.splitlines()]
     assert imread(tmp_path / "idag-demo" / "demo.png").std() > 0.1

@@ -18,6 +18,7 @@ PICTURES = ("--data=pictures", "--set=image_size=8")
         ("reproduce", "synthetic", "--out"),
         ("demo", "--out"),
         ("report", "run", "--out"),
+        ("explain", "run", "--data=pictures", "--out"),
         ("bench", "dag", "--json"),
     ],
     ids=lambda command: command[0],

@@ -262,7 +262,10 @@ def test_the_features_are_ours_to_the_bit(runs):
     write(model, path := Path("model.onnx"))
     g = Graph(frame.columns)
     g.output(
-        "x", encoded(g, model.preparation.encoding.columns), "f", *model.preparation.encoding.shape
+        "x",
+        encoded(g, model.preparation.encoding.columns, {}),
+        "f",
+        *model.preparation.encoding.shape,
     )
     run = session(g).run
     with pytest.warns(UserWarning, match="taken as blank|unlike every"):
@@ -278,7 +281,12 @@ def test_onnx_runtime_predicts_from_raw_columns_without_jax(runs, idag):
     patients = pd.read_csv(write_hospitals(Path("patients.csv"))).replace({"chol": {0: np.nan}})
     stored = [path.parent for path in sorted(ROOT.glob("tests/fixtures/**/result.json"))]
     cases = [(runs / "kind", strange_visits()), (runs / "price", strange_visits())]
-    cases += [(shutil.copytree(run, f"stored{n}"), patients) for n, run in enumerate(stored)]
+    clinics = pd.read_csv(
+        ROOT / "tests/fixtures/clinics.csv", parse_dates=["born"], date_format="%d/%m/%y"
+    )
+    for number, run in enumerate(stored):
+        on_clinics = json.loads((run / "config.json").read_text())["config"]["label"] == "outcome"
+        cases.append((shutil.copytree(run, f"stored{number}"), clinics if on_clinics else patients))
     jobs = []
     for number, (run, frame) in enumerate(cases):
         outcome = idag("export", run, "--out", path := f"new/{number}.ONNX")
@@ -335,7 +343,7 @@ def test_jax_alone_opens_the_other_form(runs, idag, tiny_backbones):
 @pytest.mark.parametrize("name", ["convnet", "resnet50", "dinov2-small", "siglip-base"])
 def test_image_backbones_take_a_symbolic_row_count(name, tiny_backbones):
     network = ConvNet() if name == "convnet" else pretrained(name, weights=None, image_size=32)
-    _, x = for_any_rows(lambda x: x, (28, 28, 1))
+    _, x = for_any_rows(lambda x: x, np.zeros((28, 28, 1), np.float32))
     assert jax.eval_shape(network.init_with_output, jax.random.key(0), x)[0].shape[0] == x.shape[0]
 
 
@@ -352,11 +360,11 @@ def test_a_plugin_is_exported_only_when_named(idag):
 
 
 def test_mistakes_get_a_sentence_and_lose_nothing(runs, idag, monkeypatch):
-    (old := Path("old.onnx")).write_text("kept")
-    model = idag_bench.load_run(runs / "kind")
+    write(model := idag_bench.load_run(runs / "kind"), old := Path("old.onnx"))
+    kept = old.read_bytes()
     with pytest.raises(InputError, match="'sort'"):
         write(replace(model, _standardised=lambda x: jnp.sort(x)[:, :3]), old)
     assert "is a folder" in idag("export", runs / "kind", "--out=.").err
     monkeypatch.setitem(sys.modules, "onnx", None)
     outcome = idag("export", runs / "kind", "--out", old)
-    assert (outcome.code, "pip install onnx" in outcome.err, old.read_text()) == (1, True, "kept")
+    assert (outcome.code, "pip install onnx" in outcome.err, old.read_bytes()) == (1, True, kept)

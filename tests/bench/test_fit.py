@@ -78,7 +78,8 @@ def test_the_command_says_what_to_expect_and_which_columns_change(idag):
 
 def test_the_page_stands_alone_and_keeps_names_as_text(idag):
     page = Path("run/report.html").read_text()
-    assert page.count('src="data:image/png') == 2 and "http" not in page.replace("http-equiv", "")
+    assert page.count('src="data:image/png') >= 2 and "://" not in page
+    assert "Which columns the model uses" in page
     assert "<b>" not in page and "&lt;b&gt;$x^{$" in page
     assert idag("report", "run", "--format=html").out == page
     assert idag_bench.report("run").loc["the mean", "mean"] == 0.5

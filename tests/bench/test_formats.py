@@ -93,3 +93,58 @@ def test_a_version_1_discovery_serves_as_the_truth_of_a_new_one(run, idag):
     assert (outcome.code, old.keys() - new.keys()) == (0, set())
     assert new["parents"] == old["parents"] == ["age"]
     assert new["comparison"]["hamming_distance"] == 0
+
+
+CLINICS = ("--label=outcome", "--domain=site")
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Copies a fixture, beside the table that it was made from."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests/fixtures/clinics.csv", ".")
+    return lambda name: Path(shutil.copytree(ROOT / "tests/fixtures" / name, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("run-format-3", []), ("run-format-2-cell-errors", ["--ignore=born"])]
+)
+def test_a_run_on_cells_that_are_now_read_otherwise_scores_as_it_did_and_continues(
+    stored, idag, name, options
+):
+    run = stored(name)
+    before, result = (json.loads((run / f).read_text()) for f in ("config.json", "result.json"))
+    idag("evaluate", run, "--data=clinics.csv", "--json=again.json")
+    again = json.loads(Path("again.json").read_text())["scores"]["c"]
+    assert again["loss"] == pytest.approx(result["test_loss"], rel=1e-4)
+    outcome = idag(
+        *("train", "--data=clinics.csv", *CLINICS, *options, "--algorithm=erm", "--out", run),
+        *("--backbone=linear", "--test-domain=c", "--steps=20"),
+    )
+    assert (outcome.code, "Resuming at step 10" in outcome.err) == (0, True)
+    after = json.loads((run / "config.json").read_text())
+    assert after["classes"] == before["classes"]
+    columns = (each["encoding"]["columns"] for each in (before, after))
+    assert all(old.items() <= new.items() for old, new in zip(*columns, strict=True))
+
+
+def test_a_version_1_fit_is_reported_predicts_and_is_not_fitted_again(stored, idag):
+    run = stored("fit-format-1")
+    findings = (run / "fit.json").read_text()
+    assert "Expect accuracy" in idag("report", run).out
+    assert len(idag("predict", run, "clinics.csv").out.splitlines()) == 55
+    assert idag("fit", "clinics.csv", *CLINICS, "--out", run).code == 0
+    assert (run / "fit.json").read_text() == findings
+
+
+def test_a_version_2_discovery_serves_as_the_truth_of_a_new_one(stored, idag):
+    folder = stored("discovery-format-2")
+    ignored = ("id", "smoker", "gene", "stay", "born", "grade", "split", "outcome")
+    outcome = idag(
+        *("discover", "clinics.csv", "--domain=site", "--target=level", "--bootstrap=0"),
+        *(f"--ignore={name}" for name in ignored),
+        *("--truth", folder / "edges.csv", "--out=new"),
+    )
+    old, new = (json.loads((each / "discovery.json").read_text()) for each in (folder, Path("new")))
+    assert (outcome.code, old.keys() - new.keys()) == (0, set())
+    assert new["comparison"]["hamming_distance"] == 0

@@ -103,6 +103,8 @@ def test_rice_with_only_a_failed_view_is_erm(capsys):
 def test_a_run_with_an_earlier_default_resumes(idag):
     rice = ("train", *COMMON, "--frozen", "--algorithm=rice", "--views=grey", "--out=run")
     idag(*rice, "--steps=2", "--set=rice.supervise=both", "--set=rice.consistency_weight=0.5")
+    stored = json.loads((path := Path("run/config.json")).read_text())
+    path.write_text(json.dumps(stored | {"first_version": 3}))
     assert "Resuming at step 2" in idag(*rice, "--steps=4").err
 
 

@@ -84,7 +84,7 @@ def test_a_run_records_its_plugins_and_executes_none_unasked(idag, monkeypatch):
     assert not Path("executed").exists()
 
     outcome = idag("evaluate", "run", DATA[0], *BOTH)
-    assert (outcome.code, "has changed since training" in outcome.err) == (0, True)
+    assert (outcome.code, "has changed since training" in outcome.err) == (1, True)
     assert "small_logits was another" in idag(*train, "--views=method.py:jitter").err
 
 

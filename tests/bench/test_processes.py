@@ -10,10 +10,20 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import idag_bench
 from idag_jax.training.checkpoint import Checkpoints
-from tests.support import ROOT, assert_trees_close, assert_trees_equal, sets, write_pictures
+from tests import buckets
+from tests.support import (
+    ROOT,
+    assert_trees_close,
+    assert_trees_equal,
+    sets,
+    write_hospitals,
+    write_pictures,
+)
 from tests.tiny_backbones import write_tiny_config, write_tiny_weights
 
 pytestmark = pytest.mark.slow
@@ -39,8 +49,8 @@ def start(tmp_path, monkeypatch):
     monkeypatch.chdir(write_pictures(tmp_path / "pictures").parent)
     started = []
 
-    def run(out, *arguments, devices=1, program="idag_bench", train=TRAIN, **variables):
-        command = [sys.executable, "-m", program, *train, f"--out={out}", *arguments]
+    def run(out, *arguments, devices=1, train=TRAIN, **variables):
+        command = [sys.executable, "-m", "idag_bench", *train, f"--out={out}", *arguments]
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
         environment |= {"PYTHONPATH": str(ROOT)} | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -112,11 +122,40 @@ def coordinator():
         return f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    with buckets.serving(tmp_path / "buckets", monkeypatch):
+        yield "gs://bucket"
+
+
 def test_hosts_that_share_no_folder_are_refused_before_training(start, coordinator, tmp_path):
     pair = [start(f"own{i}", "--algorithm=erm", coordinator, f"--process={i}/2") for i in (0, 1)]
     for process in pair:
         assert "Error: The hosts do not share" in finished(process, 1)[1]
     assert not list(tmp_path.glob("own*"))
+
+
+def test_hosts_with_other_data_all_stop_before_the_first_step(start, coordinator, tmp_path):
+    header, *rows = write_hospitals(tmp_path / "0.csv").read_text().splitlines()
+    (tmp_path / "1.csv").write_text("\n".join([header, *reversed(rows)]))
+    train = ["train", "--label=num", "--domain=dataset", "--algorithm=erm", coordinator]
+    for other, message in ("1.csv", "the digest of the examples and"), ("absent.csv", "absent.csv"):
+        pair = [
+            start("run", f"--data={data}", f"--process={i}/2", train=train)
+            for i, data in enumerate(("0.csv", other))
+        ]
+        first, second = (finished(each, 1)[1].partition("Error: ")[2] for each in pair)
+        assert message in first and first.splitlines()[0] == second.splitlines()[0]
+        assert not (tmp_path / "run").exists()
+
+
+def test_a_fit_on_three_devices_equals_one_on_two(start, idag, tmp_path):
+    table = write_hospitals(tmp_path / "patients.csv")
+    fit = ["fit", str(table), "--label=num", "--domain=dataset"]
+    finished(start("three", devices=3, train=fit))
+    assert idag(*fit, "--out=two").code == 0
+    three, two = (idag_bench.load_run(run)(pd.read_csv(table)) for run in ("three", "two"))
+    np.testing.assert_allclose(three, two, atol=1e-3)
 
 
 def test_two_processes_and_two_devices_equal_one(start, idag, coordinator, tmp_path):
@@ -140,16 +179,16 @@ def test_two_processes_and_two_devices_equal_one(start, idag, coordinator, tmp_p
     assert_trees_close(outcome("devices"), outcome("one"), 1e-3)
 
 
-def test_two_hosts_split_features_and_state_and_share_only_a_bucket(start, coordinator, tmp_path):
+def test_two_hosts_split_features_and_state_and_share_only_a_bucket(
+    start, coordinator, bucket, tmp_path
+):
     weights = write_tiny_weights("dinov2-base", tmp_path / "w.safetensors")
     write_tiny_config("dinov2-base", tmp_path)
     train = ["train", "--data=pictures", "--test-domain=sketch", "--frozen", "--algorithm=erm"]
     train += ["--backbone=dinov2-base", f"--weights={weights}", "--steps=6"]
     train += sets(image_size=28, batch_size=4, shard_state=True, **{"model.widths": 512})
-    (tmp_path / "buckets/b").mkdir(parents=True)
-    hosts = {"program": "tests.buckets", "train": train, "BUCKETS": str(tmp_path / "buckets")}
     pair = [
-        start("gs://b/run", coordinator, f"--process={i}/2", IDAG_CACHE=f"cache{i}", **hosts)
+        start(f"{bucket}/run", coordinator, f"--process={i}/2", IDAG_CACHE=f"cache{i}", train=train)
         for i in (0, 1)
     ]
     for process in pair:
@@ -157,7 +196,7 @@ def test_two_hosts_split_features_and_state_and_share_only_a_bucket(start, coord
     finished(start("one", train=train))
     ours, alone = (
         {k: v for k, v in saved(tmp_path / run).items() if k.startswith("params")}
-        for run in ("buckets/b/run", "one")
+        for run in ("buckets/bucket/run", "one")
     )
     assert max(each.size for each in ours.values()) >= 2**12  # Large enough to be split.
     assert_trees_close(ours, alone, 1e-3)

@@ -18,7 +18,7 @@ from idag_bench.reports.tables import Table, sweep_table
 from idag_bench.reports.writing import rendered
 from idag_bench.sweeps.folder import SweepFolder
 from idag_bench.sweeps.study import Trial
-from idag_data.tfds import tensorflow
+from idag_data.pipeline.runtime import tensorflow
 from tests.support import ROOT, write_hospitals
 
 NASTY = r"<script>x</script> $\frac{ | *a* _b_ [c](d) & 5% `e` #~^"

@@ -13,7 +13,7 @@ from tests.support import TINY_GAN, sets, write_pictures
 
 pytestmark = pytest.mark.usefixtures("tiny_backbones")
 
-NO_SWEEPS = ("triangle", "synthetic", "planted", "tables", "leaderboard")
+NO_SWEEPS = ("triangle", "synthetic", "planted", "tables", "leaderboard", "shortcuts")
 SWEEPS = [name for name in PRESETS if name not in NO_SWEEPS]
 DIGITS = ("colored-mnist", "colored-mnist-oracle", "palette-mnist", "learned-views")
 

@@ -19,16 +19,14 @@ BASE |= {"dann.gradient_penalty": 0.1, "dann.discriminator_width": 4, "weight_de
 ONLY_WITH = {"rice.sharpness": {"rice.maximum": "batch"}}
 OTHER = {"idag.required_progress": 1e9, "idag.max_penalty": 2, "rice.all_views_up_to": 1}
 OTHER |= {"drift.noise_margin": 1e4}
-TESTED_APART = {"drift.least_ratio"}  # It needs other data: see test_drift.py.
-BASE |= {"inputs.least_variation": 0.01, "inputs.least_reliance": 0}
 OTHER |= {f"inputs.{name}": 1e4 for name in ("noise_margin", "least_variation", "least_reliance")}
 OTHER |= {"inputs.slope_margin": 1e4}
 
 
 def batch_at(step, regression):
     """Feature 4 is an effect of the label that differs between the domains."""
-    batch = make_batch(step, size=64, views=True)
-    batch["x"][..., 4] += batch["y"] * np.array([2, -1])
+    batch = make_batch(step, size=128, views=True)
+    batch["x"][..., 4] += (batch["y"] - 1) * np.array([2, -1])
     return batch | {"y": batch["x"][..., 0]} if regression else batch
 
 
@@ -62,7 +60,7 @@ def trainer(model):
         state = state.replace(hyper=state.hyper | jax.tree.map(np.float32, hyper))
         for index in range(4):
             state = outer(step(state, batch_at(index, False))[0])
-        if algorithm.summarize:
+        for _ in range(2 if algorithm.summarize else 0):  # The test for children takes two passes.
             state = algorithm.refit(state, algorithm.summarize(state, batch_at(0, False)))
         learned = state.params, state.extra, state.model_state
         return np.concatenate(list(map(np.ravel, jax.tree.leaves(learned))))
@@ -97,7 +95,7 @@ def test_every_setting_changes_the_step(name):
             programs[kind] = programs.get(kind) or traced(*kind)
             same = programs[kind] == traced(new, kind[1])
         idle += [key] * same
-    assert set(idle) <= TESTED_APART
+    assert idle == []
 
 
 def test_generic_code_names_no_algorithm():
@@ -116,4 +114,5 @@ def test_generic_code_names_no_algorithm():
     batching = {(name, "auto") for name in ("api.py", "training.py", "runner.py")}  # Its value.
     mechanisms = {(name, "auto") for name in ("discovery.py", "run.py")}  # Likewise.
     image_column, command = ("resolve.py", "auto"), ("__init__.py", "idag")
-    assert set(found) == {command, image_column, *batching, *mechanisms}
+    migration = "resuming.py", "idag"
+    assert set(found) == {command, image_column, migration, *batching, *mechanisms}

@@ -5,7 +5,7 @@ import pytest
 
 import idag_jax
 from idag_bench import load_run
-from idag_bench.output import figures
+from idag_bench.output import diagram, figures
 from idag_data import InputError
 from tests.support import assert_trees_equal, stream, write_hospitals
 
@@ -49,7 +49,7 @@ def test_a_run_leaves_a_whole_folder(train, tmp_path, algorithm, data, test_doma
     assert f"{result['test_accuracy']:.1%}" in outcome.out
     assert "step 20/20  loss" in outcome.err
     assert (result["graph"] is not None) == algorithm.startswith("idag")
-    assert description["format_version"] == 3
+    assert description["format_version"] == 4
     assert description["versions"]["jax"]
     assert set(result["accuracy"]) == {*description["train_domains"], test_domain}
 
@@ -150,7 +150,7 @@ def test_a_domain_of_one_row_trains_with_a_notice(idag, tmp_path):
     assert "is not validated: Oslo" in idag("train", *options, "--out", tmp_path / "run").err
     assert "Oslo" in read(tmp_path / "run" / "result.json")["train_domains"]
     outcome = idag("sweep", *options, "--draws=1", "--seeds=1", "--out", tmp_path / "sweep")
-    assert (outcome.code, "missing" in outcome.out) == (0, False)
+    assert (outcome.code, "missing" in outcome.out.replace("--missing", "")) == (0, False)
 
 
 def test_the_folder_that_fit_wrote_says_how_to_open_it(tmp_path):
@@ -163,6 +163,8 @@ def test_the_folder_that_fit_wrote_says_how_to_open_it(tmp_path):
 
 
 def test_the_plot_of_a_graph_names_its_nodes():
-    figure = figures.learned_graph(np.eye(3, k=-1), np.ones(2), ["age", "$cost$"], [])
-    for labels in (figure.axes[1].get_xticklabels(), figure.axes[1].get_yticklabels()):
-        assert [label.get_text() for label in labels] == ["age", "$cost$", "label"]
+    names, mask = ["age", "$cost$"], np.ones(2)
+    graph = diagram.around_label(np.eye(3, k=-1), mask, names, "label")
+    drawn, bars = figures.learned_graph(graph, mask, names, []).axes
+    assert {*names, "label"} <= {text.get_text() for text in drawn.texts}
+    assert [label.get_text() for label in bars.get_yticklabels()] == names

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,6 +127,7 @@ def test_resampling_a_column_makes_the_model_ignore_it(idag, tmp_path):
     outcome = idag(
         *("train", "--data", table, "--label=num", "--positive=>0", "--domain=dataset"),
         *("--algorithm=rice", "--views=resample:CP,id", "--backbone=linear", "--steps=300"),
+        "--keep=id",
         *(*sets(**{"rice.consistency_weight": 1, "selection": "last"}), "--out", tmp_path / "run"),
     )
     assert outcome.code == 0
@@ -157,4 +159,7 @@ def test_a_wrong_view_is_one_sentence(train, tmp_path, view, message):
 
 def test_one_domain_cannot_train_a_cyclegan_and_other_files_are_safe(train, idag):
     assert "needs two domains" in idag(*LEARN, "--train-domain=photo").err
-    assert "holds other files" in idag(*LEARN, "--out=pictures").err
+    assert "is inside the data" in idag(*LEARN, "--out=pictures").err
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("Mine.")
+    assert "holds other files" in idag(*LEARN, "--out=mine").err

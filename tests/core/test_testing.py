@@ -106,6 +106,8 @@ BREACHES = [
     (testing.resumed_equals_uninterrupted, differs_with_each_build, "resumed.*params.* differs"),
     (testing.two_devices_under_jit, counts_devices, "under jit.*params.classifier.bias differs"),
     (testing.two_devices_under_shard_map, uses_local_rows, "shard_map.*classifier.bias differs"),
+    (testing.two_devices_on_explicit_axes, counts_devices, "explicit.*classifier.bias differs"),
+    (testing.two_devices_under_pmap, uses_local_rows, "pmap.*classifier.bias differs"),
 ]
 
 

@@ -67,7 +67,7 @@ def test_random_graphs_match_scipy(schedule, x64, radius, dtype, tolerance):
 
 
 @pytest.mark.parametrize("target", [1e-2, 1e-5, 1e-8])
-@pytest.mark.parametrize("length", [2, 3, 4, 5, 8, 9, 12, 14])
+@pytest.mark.parametrize("length", [2, 3, 4, 5, 8, 9, 12, 14, 15, 18, 30, 60])
 @pytest.mark.parametrize("background", [0.0, 0.1, 1.0])
 @on_both_schedules
 def test_near_dags_keep_their_digits(schedule, target, length, background):
@@ -81,6 +81,27 @@ def test_near_dags_keep_their_digits(schedule, target, length, background):
     F = series(A)
     h, gradient = SCHEDULES[schedule](A)
     assert np.trace(F) == pytest.approx(target, rel=0.01)
+    assert relative(h, np.trace(F)) < 1e-4
+    assert relative(gradient, 2 * A * F.T) < 1e-4
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    length=st.integers(2, 64),
+    power=st.floats(-8, 4),
+    short=st.sampled_from([0, 1e-4, 0.1]),
+)
+@on_both_schedules
+def test_a_cycle_of_any_length_has_its_whole_weight(schedule, seed, length, power, short):
+    """Its edges are uneven, and it may lie beside a DAG and a cycle of two."""
+    rng, ring = np.random.default_rng(seed), np.arange(length)
+    A, logs = np.zeros((72, 72)), rng.normal(0, 0.3, length)
+    logs += (power * math.log(10) + math.lgamma(length)) / (2 * length) - logs.mean()
+    A[ring, np.roll(ring, 1)], A[length:70, length:70] = np.exp(logs), random_dag(70 - length, seed)
+    A[70, 71], A[71, 70] = 1, short
+    A = A.astype(np.float32)
+    F = series(A)
+    h, gradient = SCHEDULES[schedule](A)
     assert relative(h, np.trace(F)) < 1e-4
     assert relative(gradient, 2 * A * F.T) < 1e-4
 

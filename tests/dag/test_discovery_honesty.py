@@ -83,10 +83,32 @@ def test_confident_edges_are_real_outside_the_assumptions(setting):
     assert real >= 0.85 * sure > 0
 
 
-@pytest.mark.parametrize(("rate", "kept"), [(0.01, 1), (0.06, 2), (0.2, 2), (0.28, 4)])
+@pytest.mark.parametrize(("rate", "kept"), [(0.01, 1), (0.1, 2), (0.4, 2), (0.5, 3)])
 def test_the_false_discovery_rate_by_hand(rate, kept):
-    confidence = np.array([1, 0.9, 0.5, 0.5])  # Expected shares: 0, 0.05, and 0.275 with the tie.
-    assert within_rate(confidence, np.ones(4, bool), rate).tolist() == [i < kept for i in range(4)]
+    confidence, doubted = np.zeros((5, 5)), np.arange(5) == 4
+    confidence[0, 1:] = 1, 0.9, 0.5, 1
+    found = within_rate(confidence, confidence > 0, rate, doubted)
+    assert np.flatnonzero(found).tolist() == list(range(1, kept + 1))
+
+
+def test_no_rate_is_promised_where_the_model_fails_its_test():
+    a, b, e, g, h = np.random.default_rng(0).normal(size=(5, 3000))
+    X = pd.DataFrame(
+        {"a": a, "b": b, "c": a + b + 2 * np.tanh(a) * np.tanh(b) + e, "g": g, "h": g + h}
+    )
+    with pytest.warns(UserWarning, match="fails its own test at c"):
+        graph = learn_dag(
+            X, false_discovery_rate=0.1, bootstrap=10, forbidden=[("c", "a"), ("c", "b")]
+        )
+    assert [set(edge) for edge in graph.to_networkx().edges] == [{"g", "h"}]
+
+
+@pytest.mark.parametrize("seed", [0, 2, 7])
+@pytest.mark.parametrize("curve", [np.square, np.cos])
+def test_a_curve_that_no_line_fits_points_from_its_cause(curve, seed):
+    cause, noise, other = np.random.default_rng(seed).normal(size=(3, 1500))
+    X = np.column_stack([curve(cause) + 0.3 * noise, cause, other])
+    assert np.argwhere(learn_dag(X).adjacency).tolist() == [[0, 1]]
 
 
 def test_a_false_discovery_rate_drops_the_doubtful_edge():

@@ -82,7 +82,9 @@ def test_spellings_give_the_same_data(table, load, tmp_path, monkeypatch):
 
 def test_a_table_that_merely_names_files_stays_a_table(table, load):
     with_age = table.assign(age=np.arange(len(table)) % 7)
-    assert list(load(with_age).domains["a"].x.frame) == ["file", "split", "age"]
+    assert list(load(with_age).domains["a"].x.frame) == ["age"]
+    kept = load(with_age, keep=["file", "split"])
+    assert list(kept.domains["a"].x.frame) == ["file", "split", "age"]
     assert "--set image_column='file'" in load(with_age).notices[0]
     assert load(with_age.assign(file="elsewhere.png")).notices == ()
     assert is_table(load(table, categorical="file"))

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import idag_data
 from idag_data import InputError
+from idag_data.cache import cache_folder
 from idag_data.tfds import library
 
 
@@ -35,7 +38,7 @@ def test_a_wrong_npz_is_explained(tmp_path, arrays, message):
         idag_data.load(tmp_path / "a.npz")
 
 
-def store(folder, features, examples, config=None, version="1.0.0"):
+def store(folder, features, examples, config=None, version="1.0.0", shards=None):
     tfds = library()
     features = features | {"label": tfds.features.ClassLabel(names=["dark", "light"])}
     tfds.dataset_builders.store_as_tfds_dataset(
@@ -45,7 +48,7 @@ def store(folder, features, examples, config=None, version="1.0.0"):
         {"train": list(enumerate(examples[2:])), "test": list(enumerate(examples[:2]))},
         config=config,
         data_dir=folder,
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=shards),
     )
 
 
@@ -67,10 +70,51 @@ def assert_labels_match_shades(dataset, sizes):
 def test_tfds_configs_as_domains(tmp_path):
     for config, size in (("photo", 9), ("sketch", 12)):
         store(tmp_path, {"image": library().features.Image()}, shaded(size), config)
-    for _ in ("copied to the cache", "read from it"):
+    for _ in ("the shards are indexed", "the index is in the cache"):
         dataset = idag_data.load("tfds:made_up", data_dir=tmp_path, image_size=8)
         assert_labels_match_shades(dataset, {"photo": 8, "sketch": 8})
     assert list(idag_data.load("tfds:made_up/photo", data_dir=tmp_path).domains) == ["photo"]
+
+
+@pytest.mark.parametrize(
+    ("configs", "cause"),
+    [(("160px-v2", "full-size"), "named as sizes"), (("plain", "fine"), "the same pictures")],
+)
+def test_tfds_sizes_are_not_domains(tmp_path, configs, cause):
+    noise = np.random.default_rng(0).integers(256, size=(8, 12, 12, 3), dtype=np.uint8)
+    for zoom, config in enumerate(configs, 1):
+        pictures = noise.repeat(zoom, 1).repeat(zoom, 2)
+        examples = [{"image": image, "label": i % 2} for i, image in enumerate(pictures)]
+        store(tmp_path, {"image": library().features.Image()}, examples, config)
+    with pytest.raises(InputError, match=f"{cause}.*Choose one"):
+        idag_data.load("tfds:made_up", data_dir=tmp_path)
+    assert len(idag_data.load("tfds:made_up", data_dir=tmp_path, domain="config").domains) == 2
+    one = idag_data.load(f"tfds:made_up/{configs[0]}", data_dir=tmp_path, image_size=12)
+    tested = idag_data.split(one).test[configs[0]].x.pixels()
+    assert {each.tobytes() for each in tested} == {each.tobytes() for each in noise[:2]}
+
+
+def test_tfds_images_stream_from_their_shards_in_the_sets_own_order(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(50, 40, 40, 3), dtype=np.uint8)
+    examples = [{"scan": {"front": image}, "label": i % 2} for i, image in enumerate(noise)]
+    store(tmp_path, {"scan": {"front": library().features.Image()}}, examples, shards=2)
+    builder = library().builder("made_up", data_dir=tmp_path, try_gcs=False)
+    splits = [builder.as_dataset(split=name).as_numpy_iterator() for name in ("test", "train")]
+    expected = np.stack([each["scan"]["front"] for split in splits for each in split])
+
+    domains = idag_data.load("tfds:made_up", data_dir=tmp_path, image_size=40).domains
+    np.testing.assert_array_equal(domains["all"].x.pixels(), expected)
+    batch = next(iter(idag_data.tf_dataset(domains, 50, augmented=False, as_bytes=True)))
+    pairs = zip(batch["pixels"].numpy(), batch["y"].numpy()[:, 0], strict=True)
+    assert {pixels.tobytes(): y for pixels, y in pairs} == {
+        image.tobytes(): i % 2 for i, image in enumerate(noise)
+    }
+    cached = sum(path.stat().st_size for path in cache_folder().rglob("*") if path.is_file())
+    assert cached < noise.nbytes / 10
+
+    next(Path(builder.data_dir).glob("*train.tfrecord-00001*")).write_bytes(b"")
+    with pytest.raises(InputError, match=r"become unreadable: .*train\.tfrecord-00001"):
+        next(idag_data.training_batches(domains, 50)(0))
 
 
 def test_a_tfds_version_has_all_its_configs(tmp_path):

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from idag_data import Examples, evaluation_batches, full_pass, training_batches
-from idag_data.order import Order, epoch_order
-from idag_data.tfds import tensorflow
+from idag_data.pipeline.order import Order, epoch_order
+from idag_data.pipeline.runtime import tensorflow
 from tests.support import assert_trees_equal
 
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 import idag_data
 from idag_data import InputError, labels
 from idag_data.checks import fingerprint, warnings_about
-from idag_data.tables import source
 from idag_data.tables.cells import Cells
 from tests.support import write_hospitals
 
@@ -134,8 +133,9 @@ def test_limits_are_refused(load, monkeypatch):
     monkeypatch.setattr(labels, "MAX_CLASSES", 1)
     with pytest.raises(InputError, match="2 classes, and the limit is 1"):
         load(CLEAN)
-    monkeypatch.setattr(source, "MAX_CATEGORIES", 2)
-    with pytest.raises(InputError, match="'colour' has 3 categories"):
+    monkeypatch.setattr(labels, "MAX_CLASSES", 2)
+    monkeypatch.setattr(labels, "MAX_DOMAINS", 1)
+    with pytest.raises(InputError, match=r"2 domains, and the limit is 1\. Give --domain a column"):
         load(CLEAN)
 
 

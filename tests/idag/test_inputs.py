@@ -10,18 +10,23 @@ import pytest
 import idag_bench
 import idag_jax
 from idag_bench.synthetic import planted_graph
-from idag_jax import Classification, dag
-from idag_jax.algorithms.idag.input_graph import Limits, Verdict, solve_graph
+from idag_jax import Classification, Regression, dag
+from idag_jax.algorithms.idag import inputs
+from idag_jax.algorithms.idag.input_graph import InputGraph, Verdict
 from idag_jax.backbones import MLP
 
-LIMITS = Limits(*(getattr(idag_jax.InputsConfig, name) for name in Limits._fields))
 
-
-def solved(x, y, limits=LIMITS):
-    """x is [rows, domain, inputs]. The sums are in float32, as `summarize`'s are."""
-    label = np.eye(y.max() + 1)[y] if y.dtype.kind == "i" else y[..., None]
-    rows = np.concatenate([x, label, np.ones((*y.shape, 1))], -1).astype("f")
-    graph = solve_graph(np.einsum("bdf,bdg->dfg", rows, rows).astype(float), x.shape[-1], limits)
+def solved(x, y, passes=1, **config):
+    """x is [rows, domain, inputs]."""
+    task = Classification(int(y.max()) + 1) if y.dtype.kind == "i" else Regression()
+    algorithm = idag_jax.idag_inputs(MLP(()), task=task, config=idag_jax.InputsConfig(**config))
+    batch = {"x": x.astype("f"), "y": y}
+    state = jax.jit(algorithm.init)(jax.random.key(0), batch)
+    for _ in range(passes):
+        assert algorithm.refit_due(state)
+        state = algorithm.refit(state, jax.jit(algorithm.summarize)(state, batch))
+    assert not algorithm.refit_due(state)
+    graph = InputGraph(**jax.device_get(state.model_state["inputs"]["graph"]))
     assert dag.is_acyclic(graph.adjacency)
     return graph
 
@@ -53,6 +58,22 @@ def test_mixed_latents_get_a_basis_that_passes_causes_and_not_effects():
     assert passed[planted.roles == "parent"].min() > 5 * passed[planted.roles == "effect"].max()
 
 
+def test_two_passes_find_what_one_does(monkeypatch):
+    planted = planted_graph(1000, np.random.default_rng(101))
+    x, y = planted.latents[:, :-1] @ planted.mixing + 3, planted.y[:, :-1]
+    once = solved(x, y)
+    monkeypatch.setattr(inputs, "_MOST_PRODUCTS", 0)
+    twice = solved(x, y, passes=2)
+    assert once.verdict == twice.verdict == Verdict.BASIS
+    seen = [np.abs((x - each.centre) @ each.basis * each.mask) for each in (once, twice)]
+    np.testing.assert_allclose(*seen, atol=0.02)
+
+
+def test_children_that_hold_too_little_are_kept():
+    graph = solved(*chain(1000, [0.5, 1.5, 3]), least_reliance=0.99)
+    assert graph.verdict == Verdict.MINOR and graph.mask.all() and 0.5 < graph.reliance < 0.99
+
+
 @pytest.mark.parametrize(("rows", "domains"), [(1000, 3), (12, 200)])
 def test_regression_with_one_hot_constant_and_repeated_columns(rows, domains):
     x, y = chain(rows, np.linspace(0.5, 3, domains))
@@ -62,7 +83,7 @@ def test_regression_with_one_hot_constant_and_repeated_columns(rows, domains):
     assert np.flatnonzero(graph.adjacency[:-1, -1]).tolist() == [2, 8]
     assert np.flatnonzero(graph.mask).tolist() == [0, 1]
     assert graph.adjacency[-1, 1] > 0
-    everything_else = solved(x, y, LIMITS._replace(slope_margin=0)).mask
+    everything_else = solved(x, y, slope_margin=0).mask
     assert np.flatnonzero(everything_else == 0).tolist() == [2, 7, 8]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 from scipy.optimize import approx_fprime
@@ -112,15 +113,17 @@ def test_a_view_that_lies_gets_no_share():
 
 
 def test_auto_trusts_good_class_names_and_not_bad_ones():
-    few, new = {name: batch_of(2)[name] for name in "xy"}, batch_of(200, seed=1)
+    few = [{name: batch_of(2, seed)[name] for name in "xy"} for seed in range(100, 110)]
+    new = batch_of(200, seed=1)
 
-    def accuracy(batch, names):
+    def accuracy(batches, names):
         algorithm = idag_jax.auto(task=TASK, class_embeddings=names)
-        state = fit(algorithm, [batch]).state
-        return np.mean(algorithm.predict(state, new["x"][:, 1]).argmax(1) == new["y"][:, 1])
+        states = (algorithm.solve(algorithm.init(jax.random.key(0), b), b) for b in batches)
+        predicted = [algorithm.predict(state, new["x"][:, 1]).argmax(1) for state in states]
+        return np.mean(np.array(predicted) == new["y"][:, 1])
 
     assert accuracy(few, 10 * np.eye(3, 6)) > accuracy(few, None) + 0.1
-    assert accuracy(batch_of(100), 10 * np.eye(3, 6)[::-1]) > 0.8
+    assert accuracy([batch_of(100)], 10 * np.eye(3, 6)[::-1]) > 0.8
 
 
 def test_regression_one_domain_and_resuming(tmp_path):

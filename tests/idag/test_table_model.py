@@ -133,7 +133,7 @@ def test_only_an_effect_of_differing_strength_is_a_shortcut(classes, seed):
     rows = sites(1500, classes, seed)
 
     def found(column):
-        return find_shortcuts(with_column(rows, column), np.arange(4)).tolist()
+        return find_shortcuts(with_column(rows, column), np.arange(4))[0].tolist()
 
     assert found(echo(rows, [1, 2, 3], seed + 9)) == [False, False, False, True]
     assert found(echo(rows, [2, -1, 1], seed + 9)) == [False, False, False, True]
@@ -145,14 +145,14 @@ def test_a_cause_is_kept_though_its_effect_differs_by_domain():
     rows = sites(3000)
     cause = np.random.default_rng(1).normal(size=3000)
     rows = Rows(rows.x, rows.y + (1 + rows.domain) * cause, rows.domain)
-    assert not find_shortcuts(with_column(rows, cause), np.arange(4)).any()
+    assert not find_shortcuts(with_column(rows, cause), np.arange(4))[0].any()
 
 
 def test_a_category_that_echoes_the_label_goes_as_a_whole():
     rows = sites(3000, 2)
     agrees = np.random.default_rng(1).random(3000) < np.array([0.75, 0.85, 0.95])[rows.domain]
     colour = np.eye(2)[(rows.y == agrees).astype(int)]
-    found = find_shortcuts(with_column(rows, colour), np.array([0, 1, 2, 3, 3]))
+    found, _ = find_shortcuts(with_column(rows, colour), np.array([0, 1, 2, 3, 3]))
     assert found.tolist() == [False, False, False, True, True]
 
 

@@ -22,13 +22,11 @@ URL = "gs://bucket/run"
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """The folder that stands for `URL`."""
-    (tmp_path / "buckets/bucket").mkdir(parents=True)
     (tmp_path / "scratch").mkdir()
-    monkeypatch.setenv("BUCKETS", str(tmp_path / "buckets"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
     monkeypatch.chdir(tmp_path)
-    buckets.install(monkeypatch.setattr)
-    return tmp_path / "buckets/bucket/run"
+    with buckets.serving(tmp_path / "buckets", monkeypatch):
+        yield tmp_path / "buckets/bucket/run"
 
 
 def test_each_checkpoint_goes_up_during_training_and_old_ones_are_deleted(stored):

@@ -82,21 +82,6 @@ def test_it_keeps_the_rule(battery, rule):
     rule(battery)
 
 
-def test_two_devices_equal_one_under_pmap(name, battery):
-    if name in ("irm", "vrex", "groupdro", "dann", "mtl", "coral"):
-        pytest.skip("`shard_map` checks the same collectives, and ERM checks them under `pmap`")
-    algorithm = battery.build(axis_name="devices")
-    results = battery.run(
-        jax.pmap(algorithm.step, "devices", devices=battery.devices),
-        jax.pmap(algorithm.outer, devices=battery.devices),
-        jax.tree.map(lambda leaf: np.stack([leaf, leaf]), battery.start()),
-        lambda step: jax.tree.map(lambda a: a.reshape(2, -1, *a.shape[1:]), battery.batch(step)),
-    )
-    for device in range(2):
-        copy = jax.tree.map(lambda leaf: np.asarray(leaf)[device], results)  # noqa: B023
-        assert_trees_close(copy, battery.reference)
-
-
 def test_summaries_skip_masked_rows(battery):
     if not battery.algorithm.summarize:
         pytest.skip("needs no pass over the data")

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from idag_jax import Classification, dag
-from idag_jax.algorithms.idag.contrastive import contrastive_loss
+from idag_jax import Classification, contrastive_loss, dag
 from idag_jax.backbones import MLP, ConvNet
 from idag_jax.backbones.resnet import ResNet
 from tests.support import CLASSES, make_batch
@@ -80,6 +79,6 @@ def test_only_a_cpu_gets_convolutions_by_matrix_products(network):
 
 
 def test_logits_over_a_temperature_ask_for_full_precision():
-    features, members = jnp.ones((4, 2, 5)), jnp.ones((4, 2, 3))
-    found = products(lowered(contrastive_loss, features, jnp.ones((1, 3, 5)), members, 0.07))
+    features, labels = jnp.ones((4, 2, 5)), jnp.ones((4, 2), int)
+    found = products(lowered(contrastive_loss, features, jnp.ones((3, 5)), labels))
     assert found and all("HIGHEST" in line for line in found)

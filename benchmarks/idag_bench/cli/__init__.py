@@ -8,9 +8,9 @@ from typing import Any
 
 import typer
 
-from idag_bench.cli import discovery, doctor, export, finished_runs, fit, process, training
+from idag_bench.cli import discovery, doctor, explain, export, finished_runs, fit, process, training
 from idag_bench.cli.bench import bench
-from idag_bench.output.console import say
+from idag_bench.output.console import printable_output, say
 
 app = typer.Typer(
     help="Train models that work on domains they never saw, with iDAG and RICE.",
@@ -26,6 +26,7 @@ for command in (
         training.train,
         finished_runs.predict,
         finished_runs.evaluate,
+        explain.explain,
         export.export,
         training.sweep,
         finished_runs.report,
@@ -44,8 +45,9 @@ def _mistakes() -> tuple[type[Exception], ...]:
         return InputError, OSError
     from idag_jax.backbones.weights import WeightsError
     from idag_jax.training.checkpoint import CheckpointError
+    from idag_jax.training.hosts import HostsDifferError
 
-    return InputError, WeightsError, CheckpointError, OSError
+    return InputError, WeightsError, CheckpointError, HostsDifferError, OSError
 
 
 def _stop(number: int, _: Any) -> None:
@@ -64,7 +66,9 @@ def main() -> None:
             gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
             process.reuse_memory()
             process.keep_compiled_programs()
-        app(prog_name="idag")
+            process.keep_the_cpu(sys.argv[1])
+        with printable_output():
+            app(prog_name="idag")
     except Exception as error:
         if not isinstance(error, _mistakes()):
             raise

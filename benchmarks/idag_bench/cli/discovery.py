@@ -54,6 +54,7 @@ def discover(
     ] = True,
     seed: Annotated[int, Option(min=0, help="Seeds the search and the bootstrap.")] = 0,
     ignore: flags.Ignore = None,
+    keep: flags.Keep = None,
     categorical: flags.Categorical = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,
@@ -69,6 +70,7 @@ def discover(
     from idag_jax.dag.discovery.inputs import MAX_VARIABLES, SCORES
     from idag_jax.dag.discovery.learn import MECHANISMS
 
+    run.check_destination(out, [table])
     given = flags.given(context.params | {"label": target})
     variables = read_variables(table, data_options(given), MAX_VARIABLES)
     run.discover(

@@ -3,6 +3,7 @@
 import typer
 
 from idag_bench.cli import flags
+from idag_bench.cli.process import has_nvidia_gpu
 from idag_bench.output.console import say, show_table
 
 
@@ -16,8 +17,11 @@ def doctor(
 
     join(distributed, coordinator, process)
     from idag_bench.speed import agreement, machine
+    from idag_jax.training import hosts
 
+    machine.check_starts()
     show_table(["found", ""], machine.facts(), text_columns=2)
+    hosts.together(lambda: machine.check_not_fallen_back(has_nvidia_gpu()))
     rows, failed = [], []
     for name, (check, limit) in agreement.CHECKS.items():
         say(f"Checking {name}")

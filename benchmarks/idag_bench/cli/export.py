@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from idag_bench import api
 from idag_bench.cli import flags
 from idag_bench.cli.finished_runs import opened
-from idag_bench.output.console import console, show_table
+from idag_bench.output.console import show_table
 
 _MOST_SHOWN = 40
 
@@ -27,7 +28,7 @@ def export(
     out: Annotated[
         Path,
         Option(
-            help="FILE.onnx takes a table's raw columns. Any other name, such as FILE.jax, gets "
+            help="FILE.onnx takes a table's raw columns. FILE.jax gets "
             "the form of jax.export, which suits every run.",
             metavar="FILE",
         ),
@@ -36,10 +37,13 @@ def export(
 ) -> None:
     """Write a run's model as one file, for ONNX Runtime or for JAX alone."""
     from idag_bench.export.writing import write
+    from idag_bench.runs.folder import RunFolder
 
-    written, show = write(opened(run, plugin), out), console(stderr=False).print
-    show(f"Wrote {out} ({written['form']}; {out.stat().st_size:,} bytes).")
+    with api.run_folder(run) as folder:
+        RunFolder(folder).check_finished()
+        written = write(opened(folder, plugin), out)
+    print(f"Wrote {out} ({written['form']}; {out.stat().st_size:,} bytes).")
     rows = _rows("input", written["inputs"]) + _rows("output", written["outputs"])
     show_table(["", "name", "type", "meaning"], rows, text_columns=4)
     if written["classes"]:
-        show(f"Classes, in order: {', '.join(written['classes'])}")
+        print(f"Classes, in order: {', '.join(written['classes'])}")

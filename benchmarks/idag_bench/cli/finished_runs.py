@@ -21,7 +21,7 @@ def opened(run: Path, plugins: list[str] | None) -> Any:
     return model
 
 
-def _reading(context: typer.Context) -> dict[str, Any]:
+def reading_options(context: typer.Context) -> dict[str, Any]:
     """The options that the user gave on how to read the data."""
     from idag_bench.settings.parsing import checked, kinds_of
     from idag_data.options import Options
@@ -54,7 +54,7 @@ def predict(
     from idag_bench.runs import predict
 
     model = opened(run, plugin)
-    options = _reading(context)
+    options = reading_options(context)
     shares = predict.read_shares(model, class_shares or [])
     predict.predict(model, inputs, options, shares, probabilities, coverage)
 
@@ -87,14 +87,21 @@ def evaluate(
     positive: flags.Positive = None,
 ) -> None:
     """Score a run on labelled data, by domain. A table is read as it was for training."""
-    from idag_bench.output.files import write_json
+    from idag_bench.output.destinations import check_file, is_versioned
+    from idag_bench.output.files import named_by_user, write_json
     from idag_bench.output.summaries import show_scores, show_worst_group
     from idag_bench.runs import predict
     from idag_bench.runs.folder import RunFolder
+    from idag_bench.runs.sources import data_folders
 
+    def is_scores(path: Path) -> bool:
+        return is_versioned(path, "step", "scores") and not is_versioned(path, "algorithm")
+
+    if json:
+        check_file(json, "evaluate", is_scores, data_folders(data), "--json")
     with api.run_folder(run) as folder:
         model, trained = opened(folder, plugin), RunFolder(folder).description()["train_domains"]
-    options = _reading(context)
+    options = reading_options(context)
     shares = predict.read_shares(model, class_shares or [])
     found = predict.evaluate(model, data or "", test_domain or [], options, shares, split)
     roles = {name: "trained on" if name in trained else "" for name in found["scores"]}
@@ -102,12 +109,16 @@ def evaluate(
     show_scores(found["scores"], roles if whole else dict.fromkeys(roles, found["split"]))
     show_worst_group(found["groups"])
     if json:
-        write_json(json, {"format_version": 1, "step": int(model.state.step), **found})
+        scores = {"format_version": 1, "step": int(model.state.step), **found}
+        write_json(named_by_user(json), scores)
 
 
 def report(
     folder: Annotated[Path, Argument(metavar="RUN_OR_SWEEP")],
-    format: Annotated[str, Option(help="text, markdown, latex, csv or html.")] = "text",
+    format: Annotated[
+        str | None,
+        Option(help="text, markdown, latex, csv or html. Default: by the suffix of --out."),
+    ] = None,
     out: Annotated[Path | None, Option(help="Write it to this file, and not to stdout.")] = None,
     selection: flags.Selection = None,
     score: Annotated[str | None, Option(help="Default: accuracy, or for regression rmse.")] = None,
@@ -124,4 +135,5 @@ def report(
         from idag_bench.reports.writing import rendered, table_of
 
         with api.run_folder(folder) as local:
-            print(rendered(table_of(local, selection, score, every_run), format), end="")
+            table = table_of(local, selection, score, every_run)
+            print(rendered(table, format or "text"), end="")

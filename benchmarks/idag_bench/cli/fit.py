@@ -19,6 +19,7 @@ def fit(
     label: flags.Label = None,
     domain: flags.Domain = None,
     ignore: flags.Ignore = None,
+    keep: flags.Keep = None,
     categorical: flags.Categorical = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,

@@ -25,6 +25,10 @@ DataDir = Annotated[str | None, _text("Where a named set's files are.", "DIR")]
 Label = Annotated[str | None, _text("The table's column to predict.", "COLUMN")]
 Domain = Annotated[str | None, _text("The table's column that names the domain.", "COLUMN")]
 Ignore = Annotated[list[str] | None, _text("Leave a column out; repeatable.", "COLUMN")]
+Keep = Annotated[
+    list[str] | None,
+    _text("Learn from a column that looks like an id or a split; repeatable.", "COLUMN"),
+]
 Categorical = Annotated[
     list[str] | None,
     _text("Read a column of numbers or dates as categories; repeatable.", "COLUMN"),

@@ -6,8 +6,12 @@ import os
 import platform
 from pathlib import Path
 
+from idag_bench.cli.damaged_programs import replace_damaged_programs
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From glibc's malloc.h.
 _MOST_COMPILED_BYTES = 2**29
+_NVIDIA_DEVICES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # Where JAX looks for a GPU.
+_TRAINING_COMMANDS = ("bench", "demo", "fit", "reproduce", "sweep", "train", "views")
 
 
 def reuse_memory() -> None:
@@ -43,3 +47,27 @@ def keep_compiled_programs() -> None:
     trim(folder := cache_location() / "compiled", _MOST_COMPILED_BYTES)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    replace_damaged_programs(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]))
+
+
+def keep_the_cpu(command: str) -> None:
+    """Adds the CPU, which has float64, after the platforms that JAX_PLATFORMS names.
+
+    Discovery uses nothing else. Call it before importing JAX. Given both, JAX passes over an
+    absent GPU without a word, so a command that trains checks for one first.
+    """
+    platforms = os.environ.get("JAX_PLATFORMS", "")
+    if not platforms or "cpu" in platforms.split(","):
+        return
+    if platforms == "cuda" and command in _TRAINING_COMMANDS and not has_nvidia_gpu():
+        from idag_data import InputError
+
+        raise InputError(
+            "JAX_PLATFORMS=cuda, but this machine shows no NVIDIA GPU. To train on the CPU, "
+            "unset it."
+        )
+    os.environ["JAX_PLATFORMS"] = "cpu" if command == "discover" else f"{platforms},cpu"
+
+
+def has_nvidia_gpu() -> bool:
+    return any(Path(device).exists() for device in _NVIDIA_DEVICES)

@@ -57,6 +57,7 @@ def train(
     label: flags.Label = None,
     domain: flags.Domain = None,
     ignore: flags.Ignore = None,
+    keep: flags.Keep = None,
     categorical: flags.Categorical = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,
@@ -119,6 +120,7 @@ def sweep(
     label: flags.Label = None,
     domain: flags.Domain = None,
     ignore: flags.Ignore = None,
+    keep: flags.Keep = None,
     categorical: flags.Categorical = None,
     missing: flags.Missing = None,
     decimal: flags.Decimal = None,
@@ -160,19 +162,23 @@ def views(
     from idag_bench.cli.distributed import join
 
     join(distributed, coordinator, process)
+    from idag_bench.output.destinations import VIEWS, check_folder
+    from idag_bench.runs.sources import data_folders
     from idag_bench.settings.config import data_options
     from idag_bench.settings.parsing import read_assignments
     from idag_bench.views.learning import learn_views, views_config
     from idag_data.sources import read_source
+    from idag_jax.training import hosts
 
     def given(*names: str) -> dict[str, object]:
         return flags.given({name: context.params[name] for name in names})
 
     settings = given("size", "steps", "seed", "checkpoint_every")
-    config = views_config(settings | read_assignments(set_ or []))
+    config = hosts.together(lambda: views_config(settings | read_assignments(set_ or [])))
     reading = given("data_dir", "skip_unreadable", "label", "domain") | {"seed": config.seed}
     say("Reading the data")
-    dataset = read_source(data or "", data_options(reading))
+    dataset = hosts.together(lambda: read_source(data or "", data_options(reading)))
+    check_folder(out, "views", VIEWS, data=data_folders(data, dataset))
     sheet = learn_views(config, dataset, test_domain, train_domain or [], out)
     print(f"The views are in {out}. Look at {sheet} before training on them.")
 

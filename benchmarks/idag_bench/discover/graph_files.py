@@ -4,6 +4,7 @@ from pathlib import Path
 
 import networkx
 
+from idag_bench.output.files import write_text
 from idag_jax.dag import LearnedDag
 
 
@@ -23,5 +24,5 @@ def as_dot(graph: networkx.DiGraph) -> str:
 
 def write(found: LearnedDag, out: Path) -> None:
     graph = found.to_networkx()
-    networkx.write_gml(graph, out / "graph.gml")
-    (out / "graph.dot").write_text(as_dot(graph), encoding="utf-8")
+    write_text(out / "graph.gml", "".join(f"{line}\n" for line in networkx.generate_gml(graph)))
+    write_text(out / "graph.dot", as_dot(graph))

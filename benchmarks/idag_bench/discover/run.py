@@ -1,6 +1,7 @@
 """`idag discover`: the causal graph of a table, with what it rests on."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,7 +11,8 @@ import numpy as np
 
 from idag_bench.discover import drawing, graph_files, knowledge, target
 from idag_bench.output.console import say, show_table
-from idag_bench.output.files import refuse_url, write_csv, write_json
+from idag_bench.output.destinations import DISCOVERY, check_file, check_folder, starts_with
+from idag_bench.output.files import write_csv, write_figure, write_json
 from idag_bench.output.progress import counting
 from idag_data import InputError
 from idag_data.errors import listed
@@ -19,9 +21,18 @@ from idag_jax import dag
 from idag_jax.dag.discovery.checks import LEVEL
 from idag_jax.dag.discovery.effects import Effect
 from idag_jax.dag.discovery.verdict import GraphTest
+from idag_jax.training.signals import deferred_stops
 
 FORMAT_VERSION = 2
 _MOST_EDGES_PRINTED = 40
+_OPENINGS = {
+    "discovery.json": b"{",
+    "edges.csv": b"cause,effect,weight,confidence",
+    "graph.png": b"\x89PNG",
+    "graph.gml": b"graph [",
+    "graph.dot": b"digraph {",
+}
+"""The files that it writes, and how each starts."""
 
 
 def _edge_rows(graph: dag.LearnedDag) -> list[list[str]]:
@@ -107,15 +118,21 @@ def _learn(table: Variables, bootstrap: int, options: dict[str, Any]) -> dag.Lea
     return graph
 
 
+def check_destination(out: Path, inputs: Iterable[Path]) -> None:
+    """Refuses a folder in which the result would replace an input, or a file of the user's."""
+    for each in inputs:
+        if each.resolve() in [(out / name).resolve() for name in _OPENINGS]:
+            raise InputError(f"The result would overwrite {each}. Choose another --out.")
+    check_folder(out, "discover", DISCOVERY, _OPENINGS)
+    for name, opening in _OPENINGS.items():
+        check_file(out / name, "discover", functools.partial(starts_with, opening=opening))
+
+
 def discover(
     table: Variables, out: Path, bootstrap: int | None, truth: Path | None, **options: Any
 ) -> None:
     """Learns a table's graph and writes it to `out`. `options` go to `learn_dag`."""
-    refuse_url(out)
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give --out a folder.")
-    if truth and truth.resolve() == (out / "edges.csv").resolve():
-        raise InputError(f"The result would overwrite {truth}. Choose another --out.")
+    check_destination(out, [truth] if truth else [])
     known = knowledge.read_graph(truth, table) if truth else None
     for notice in table.notices:
         say(f"Warning: {notice}")
@@ -129,10 +146,7 @@ def discover(
     comparison = None if known is None else dag.compare(shown, known)
     private = [[graph.names[j], graph.names[i]] for i, j in np.argwhere(graph.private)]
 
-    out.mkdir(parents=True, exist_ok=True)
-    write_csv(out / "edges.csv", header, edges)
-    drawing.draw(graph, shown, table.target).savefig(out / "graph.png", dpi=110)
-    graph_files.write(graph, out)
+    figure = drawing.draw(graph, shown, table.target)
     result = {
         "format_version": FORMAT_VERSION,
         "score": graph.score,
@@ -157,7 +171,13 @@ def discover(
         "converged": graph.converged,
         "history": graph.history,
     }
-    write_json(out / "discovery.json", result)
+    check_destination(out, [])  # Learning took a while.
+    out.mkdir(parents=True, exist_ok=True)
+    with deferred_stops(True):  # So that the files are all of one graph.
+        write_json(out / "discovery.json", result)  # First, as it marks the folder as ours.
+        write_csv(out / "edges.csv", header, edges)
+        write_figure(out / "graph.png", figure, 110)
+        graph_files.write(graph, out)
 
     _show_choices(graph, rows, options["mechanisms"])
     print(f"\n{len(edges)} edges by the {graph.score} score, in {out / 'edges.csv'}")

@@ -2,14 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from idag_bench.export.graph import Graph, Value, integers
-from idag_data.encoding import FARTHEST, Column
-from idag_data.labels import name_key
+from idag_data.encoding import FARTHEST, RARE, Column
+from idag_data.names import BLANKS, name_key
+from idag_data.tables import durations
 from idag_data.tables.dates import CYCLES, GRID
 
 _FEEDING = {
@@ -25,6 +26,10 @@ _MOST_MIXED_GAPS = 3
 def described(column: Column) -> dict[str, Any]:
     """Says how to feed a column."""
     dtype, meaning = _FEEDING[column.kind]
+    if column.spelling in durations.SPELLINGS:
+        meaning = "a duration in seconds; NaN is blank"
+    elif RARE in (column.shares or ()):
+        meaning = 'a category; "" is blank, and an unseen one is rare'
     own = {"categories": list(column.shares)} if column.shares else {}
     return {"name": column.name, "kind": column.kind, "type": dtype, "meaning": meaning} | own
 
@@ -46,19 +51,39 @@ def _spellings(key: str) -> Iterator[str]:
                     yield text
 
 
-def _indicators(g: Graph, name: str, shares: dict[str, float]) -> Value:
-    known = {text: code for code, key in enumerate(shares) for text in (key, *_spellings(key))}
+def _codes(column: Column, missing: Sequence[str]) -> dict[str, int]:
+    """Maps each spelling to its category's place. A blank's is −1, unless it is a tick box's."""
+    places = {key: code for code, key in enumerate(column.shares or ()) if key != RARE}
+    if "" in places or RARE in (column.shares or ()):
+        blanks = [*sorted(BLANKS), *map(name_key, missing)]
+        places = dict.fromkeys(blanks, places.get("", -1)) | places
+    known: dict[str, int] = {}
+    for key, code in places.items():
+        if name_key(key) in column.exact:
+            texts = {key, f" {key}", f"{key} ", f" {key} "}
+        else:
+            texts = {key, *_spellings(key)}
+            cases = (str.upper, str.title, str.capitalize) if column.exact else ()
+            texts |= {case(text) for text in texts for case in cases}
+        known |= dict.fromkeys(sorted(texts), code)
+    return known
+
+
+def _indicators(g: Graph, column: Column, missing: Sequence[str]) -> Value:
+    shares, known = column.shares or {}, _codes(column, missing)
     # StringNormalizer mishandles an empty input, so it is given one more text.
-    texts = g.op("Concat", g.input(name, object), np.array([""], object), axis=0)
+    texts = g.op("Concat", g.input(column.name, object), np.array([""], object), axis=0)
+    if not column.exact:
+        texts = g.op(
+            "StringNormalizer", texts, case_change_action="LOWER", is_case_sensitive=1, locale="C"
+        )
     codes = g.op(
         "LabelEncoder",
-        g.op(
-            "StringNormalizer", texts, case_change_action="LOWER", is_case_sensitive=1, locale="C"
-        ),
+        texts,
         domain="ai.onnx.ml",
         keys_strings=list(known),
         values_int64s=list(known.values()),
-        default_int64=-1,
+        default_int64=list(shares).index(RARE) if RARE in shares else -1,
     )
     codes = g.reshape(g.slice(codes, [0], [-1]), [-1, 1])
     chosen = g.cast(g.op("Equal", codes, integers(range(len(shares)))), np.float32)
@@ -91,18 +116,26 @@ def _wave(g: Graph, days: Value, wave: str, mean: float) -> Value:
     return _within(g, g.op("Sub", value, np.float64(mean)), np.inf)
 
 
-def encoded(g: Graph, columns: Sequence[Column]) -> Value:
-    """Adds an input for each used column, and returns the float32 features, [rows, features]."""
+def encoded(g: Graph, columns: Sequence[Column], missing: Mapping[str, list[Any]]) -> Value:
+    """Adds an input for each used column, and returns the float32 features, [rows, features].
+
+    `missing` has, by column, the values that stand for a blank.
+    """
     blocks: list[tuple[Value, Sequence[int]]] = []  # Each with its features' places.
     numbers: list[tuple[Value, int, float, float]] = []
     width = 0
     for column in columns:
         start, width = width, width + len(column.features)
         if column.shares:
-            blocks.append((_indicators(g, column.name, column.shares), range(start, width)))
+            indicators = _indicators(g, column, missing.get(column.name, ()))
+            blocks.append((indicators, range(start, width)))
         elif column.is_used:
             x = g.op("Unsqueeze", g.input(column.name, np.float64), integers([1]))
+            for code in missing.get(column.name, ()):
+                x = g.op("Where", g.op("Equal", x, np.float64(code)), np.float64(np.nan), x)
             x = g.op("Div", x, _SECONDS_A_DAY) if column.kind == "date" else x
+            if column.blank is not None:
+                x = g.op("Where", g.op("Equal", x, x), x, np.float64(column.blank))
             numbers.append((x, start, column.mean, column.spread))
             for place, (wave, mean) in enumerate((column.waves or {}).items(), start + 1):
                 blocks.append((_wave(g, x, wave, mean), [place]))

@@ -25,7 +25,7 @@ def translate(
     graph: Graph, function: Callable[[Any], Any], x: Value, shape: Sequence[int]
 ) -> Value:
     """Adds `function(x)` to the graph, for a float32 `x` of [rows, *shape]."""
-    jitted, argument = for_any_rows(function, shape)
+    jitted, argument = for_any_rows(function, np.zeros(shape, np.float32))
     graph.count_rows(argument.shape[0], x)
     (result,) = _call(graph, jitted.trace(argument).jaxpr, [x])
     return result

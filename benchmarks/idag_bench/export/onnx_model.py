@@ -9,6 +9,7 @@ import onnx
 from idag_bench.export.columns import described, encoded
 from idag_bench.export.graph import Graph, Value
 from idag_bench.export.jaxpr import translate
+from idag_bench.export.missing import missing_codes
 from idag_bench.runs.preprocessing import Preprocessing
 from idag_bench.runs.trained_model import TrainedModel
 from idag_data.errors import InputError
@@ -42,7 +43,8 @@ def onnx_model(model: TrainedModel) -> tuple[onnx.ModelProto, dict[str, Any]]:
     if not used:
         raise InputError("No column varied in this run's training, so it has no input to export.")
     g = Graph(column.name for column in used)
-    scores = translate(g, model._standardised, encoded(g, encoding.columns), encoding.shape)
+    features = encoded(g, encoding.columns, missing_codes(used, model.config))
+    scores = translate(g, model._standardised, features, encoding.shape)
     metadata = {
         "format_version": FORMAT_VERSION,
         "inputs": [described(column) for column in used],

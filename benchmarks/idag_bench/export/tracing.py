@@ -1,21 +1,24 @@
 """Traces a model once for any number of rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 
-def for_any_rows(
-    function: Callable[[Any], Any], shape: Sequence[int]
-) -> tuple[Any, jax.ShapeDtypeStruct]:
-    """Returns the jitted function and its argument, [rows, *shape], with `rows` left symbolic."""
-    argument = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("rows"), *shape), np.float32)
+def for_any_rows(function: Callable[[Any], Any], example: Any) -> tuple[Any, Any]:
+    """Returns the jitted function and its argument: any number of rows, each like `example`."""
+    rows = jax.export.symbolic_shape("rows")
+    argument = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape), jax.typeof(leaf).dtype), example
+    )
     whole = jax.jit(lambda x: function(x))
     try:
         whole.trace(argument)
     except (TypeError, jax.errors.InconclusiveDimensionOperation):
         # A plug-in wants the count as a number, as in `len(x)`. Rows are predicted independently.
-        return jax.jit(jax.vmap(lambda row: function(row[None])[0])), argument
+        def one_row(row: Any) -> Any:
+            return function(jax.tree.map(lambda leaf: leaf[None], row))[0]
+
+        return jax.jit(jax.vmap(one_row)), argument
     return whole, argument

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import chdtrc, expit, log_softmax, ndtri
+from scipy.special import expit, log_softmax, ndtri
 from scipy.stats import rankdata
 
 from idag_bench.fitting.outer import LEAST_ROWS, Fold, Problem, outputs_of
+from idag_jax.invariance.heterogeneity import heterogeneity
 
 Floats = NDArray[np.floating]
 
@@ -63,13 +64,11 @@ def verdict(slopes: Floats, variances: Floats) -> str:
     z, limit = slopes / np.sqrt(variances), -ndtri(_CHANCE / len(slopes))
     if z.max() > limit and z.min() < -limit:
         return SIGN
-    weights, freedom = 1 / variances, len(slopes) - 1
-    mean = weights @ slopes / weights.sum()
-    q = weights @ (slopes - mean) ** 2  # Cochran's.
-    between = (q - freedom) / (weights.sum() - weights @ weights / weights.sum())
-    if chdtrc(freedom, q) < _CHANCE and between > (_LEAST_VARIATION * mean) ** 2:
+    found = heterogeneity(slopes, 1 / variances)
+    if found.exceeds(_LEAST_VARIATION * found.mean, _CHANCE):
         return STRENGTH
-    return ALIKE if abs(mean) * np.sqrt(weights.sum()) > -ndtri(_CHANCE / 2) else NO_TREND
+    is_clear = abs(found.mean) * np.sqrt(np.sum(1 / variances)) > -ndtri(_CHANCE / 2)
+    return ALIKE if is_clear else NO_TREND
 
 
 def _site_slopes(
@@ -86,7 +85,8 @@ def _site_slopes(
     targets = np.eye(len(classes), dtype="f")[y] if classes else y.clip(-20, 20)[:, None]
     first = int(len(classes) == 2)
     targets = targets[:, first:]
-    sites = [np.flatnonzero(domain == each) for each in range(len(problem.sites))]
+    ends = np.cumsum(np.bincount(domain, minlength=len(problem.sites)))
+    sites = np.split(np.argsort(domain, kind="stable"), ends[:-1])
     within = x.copy()
     for rows in filter(len, sites):
         within[rows] -= x[rows].mean(0)

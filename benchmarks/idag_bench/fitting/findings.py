@@ -7,7 +7,7 @@ import numpy as np
 from idag_bench.fitting.columns import ALIKE, SIGN, STRENGTH
 from idag_bench.fitting.outer import LEAST_ROWS
 from idag_bench.fitting.references import COMPONENTS, MEAN
-from idag_bench.reports.tables import Number, Score, Table, data_name
+from idag_bench.reports.tables import Number, Score, Table, data_name, warning_notes
 from idag_bench.runs.folder import RunFolder
 from idag_data.errors import listed
 from idag_data.versioned import read_versioned
@@ -21,7 +21,9 @@ _MOST_COLUMNS = 15
 
 
 def read_findings(folder: RunFolder) -> Findings:
-    return read_versioned(folder.findings, FORMAT_VERSION, "sites", "a fit")
+    """Reads `fit.json`, and adds the `warnings` of the run."""
+    found = read_versioned(folder.findings, FORMAT_VERSION, "sites", "a fit")
+    return found | {"warnings": (folder.result() or {}).get("warnings")}
 
 
 def counted_scores(sites: list[dict[str, Any]]) -> dict[str, Any]:
@@ -99,12 +101,21 @@ def summary_table(found: Findings) -> Table:
             f"Its {found['coverage']:.0%} {kind} held the label for {covered:.1%} of rows."
         )
     notes.append(_method(found))
+    if (copies := found.get("copies")) and copies["dropped"]:
+        notes.append(
+            f"{copies['dropped']:,} rows have a copy or a near-copy at another site, and did not "
+            "train while that site was left out."
+        )
+    elif copies and copies["rows"]:
+        notes.append(
+            f"{copies['rows']:,} rows have copies or near-copies, and were left out with them."
+        )
     if others := [each["site"] for each in sites if not each["counted"]]:
         why = f"under {LEAST_ROWS} rows" + " or one class" * (score.name == "auc")
         notes.append(f"Trained on but not counted here, having {why}: {listed(others)}.")
     if not found["columns"]:
         notes.append(f"Boosting is given the features' first {COMPONENTS} principal components.")
-    return Table(title, header, rows, notes, 2)
+    return Table(title, header, rows, [*notes, *warning_notes([found])], 2)
 
 
 def sites_table(found: Findings) -> Table:
@@ -143,6 +154,12 @@ def _slopes(column: dict[str, Any]) -> str:
     return f"{slopes.min():+.2f} to {slopes.max():+.2f}"
 
 
+def slope_class(found: Findings) -> str:
+    """Names the class that a positive slope favours. Of three or more, each column has its own."""
+    classes = found["classes"]
+    return f"class {classes[1]}" if len(classes) == 2 else "the class named beside it"
+
+
 def columns_table(found: Findings, every: bool = False) -> Table:
     leading = leading_columns(found)
     shown = found["columns"] if every else leading
@@ -152,6 +169,7 @@ def columns_table(found: Findings, every: bool = False) -> Table:
             each["behaviour"] + ", a shortcut" * (each["column"] in found["shortcuts"]),
             f"{each['importance']:.0%}",
             _slopes(each),
+            *([each["class"] if each["slopes"] else ""] if found["classes"] else []),
         ]
         for each in shown
     ]
@@ -159,11 +177,15 @@ def columns_table(found: Findings, every: bool = False) -> Table:
     for kind, words in ((ALIKE, "Act alike"), (STRENGTH, "Change strength"), (SIGN, "Change sign")):
         if names := [each["column"] for each in leading if each["behaviour"] == kind]:
             notes.append(f"{words} from site to site: {', '.join(names)}.")
-    unit = "log odds" if found["classes"] else "deviations of the label"
+    unit = "deviations of the label"
+    if classes := found["classes"]:
+        against = classes[0] if len(classes) == 2 else "all the others"
+        unit = f"log odds of {slope_class(found)} against {against}"
     notes.append(
         "Importance is a column's share of the rise in left-out loss when it is shuffled. A slope "
         f"is in {unit}, for one deviation of the column's rank, given the other columns. A column "
         "with no clear trend may still matter, as a curve."
     )
     title = "Every column" if every else "The columns that matter, or change sign"
-    return Table(title, ["column", "between sites", "importance", "slope"], rows, notes, 2)
+    header = ["column", "between sites", "importance", "slope", *["toward class"] * bool(classes)]
+    return Table(title, header, rows, notes, 2)

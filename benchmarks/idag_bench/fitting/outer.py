@@ -14,10 +14,12 @@ from idag_bench.fitting.references import reference_outputs
 from idag_bench.runs.data import EncodedData
 from idag_bench.runs.preprocessing import Preprocessing
 from idag_bench.settings.model import ModelSettings
-from idag_data.passes import input_batches
+from idag_data import InputError
+from idag_data.pipeline.passes import input_batches
 from idag_jax import Algorithm, State
 from idag_jax.core.conformal import left_out_errors
 from idag_jax.core.folds import deal, have_both_classes
+from idag_jax.core.near_copies import copies_of, copy_groups
 from idag_jax.core.threads import threads_for
 from idag_jax.training import scores
 from idag_jax.training.evaluate import predict_all
@@ -69,11 +71,34 @@ class Problem:
         return tuple(self.batch[key][self.batch["mask"]] for key in ("x", "y", "domain"))
 
     @functools.cached_property
+    def copies(self) -> NDArray[np.intp] | None:
+        """Each row's group of copies and near-copies, unless chance explains them."""
+        return copy_groups(self.rows[0], self.rows[1], self.origins or None)
+
+    def trains(self, held: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Marks the rows that train when a fold is left out: the others, but for its copies."""
+        rest = ~held & ~copies_of(held, self.copies)
+        if not rest.any():
+            raise InputError(
+                "Every row of the other sites is a copy of one at a left-out site, so no score "
+                "would be honest. Keep one row of each, or leave --domain out."
+            )
+        return rest
+
+    def copy_counts(self) -> dict[str, int]:
+        """Counts the rows that have a copy, and those that some fold did not train on for it."""
+        if self.copies is None:
+            return {"rows": 0, "dropped": 0}
+        dropped = [copies_of(self.fold == each, self.copies) for each in np.unique(self.fold)]
+        rows = np.bincount(self.copies)[self.copies] > 1
+        return {"rows": int(rows.sum()), "dropped": int(np.any(dropped, axis=0).sum())}
+
+    @functools.cached_property
     def fold(self) -> NDArray[np.intp]:
         _, y, domain = self.rows
-        return deal(domain, y, getattr(self.model.config, "folds", _FOLDS))
+        return deal(domain, y, getattr(self.model.config, "folds", _FOLDS), self.copies)
 
-    @property
+    @functools.cached_property
     def score(self) -> str:
         (_, y, domain), classes = self.rows, self.fitted.classes
         if len(classes) == 2 and have_both_classes(y, domain):
@@ -91,7 +116,7 @@ class Problem:
         first = algorithm.init(jax.random.key(self.seed), {"x": self.batch["x"][:1]})
         for held in (self.fold == each for each in range(count)):
             mask = self.batch["mask"].copy()
-            mask[self.batch["mask"]] = ~held
+            mask[self.batch["mask"]] = self.trains(held)
             yield Fold(held, algorithm, algorithm.solve(first, self.batch | {"mask": mask}))
 
 
@@ -114,9 +139,10 @@ def leave_out(
     for fold in problem.folds():
         held, new = fold.held, (x if shown is None else shown)[fold.held]
         own = outputs_of(fold.algorithm, fold.state, new)
+        seen = problem.trains(held)
         with threads_for(x.size):
             others = reference_outputs(
-                x[~held], y[~held], new, width, bool(problem.origins), problem.seed
+                x[seen], y[seen], new, width, bool(problem.origins), problem.seed
             )
         for name, outputs in ({problem.model.spec.name: own} | others).items():
             found.outputs.setdefault(name, np.zeros((len(y), width)))[held] = outputs
@@ -136,8 +162,8 @@ def by_site(problem: Problem, left_out: LeftOut) -> list[dict[str, Any]]:
     if len(names) == 1:
         domain, names = problem.fold, [f"part {n + 1}" for n in range(problem.fold.max() + 1)]
     found: list[dict[str, Any]] = []
-    for number, name in enumerate(names):
-        own = domain == number
+    ends = np.cumsum(np.bincount(domain, minlength=len(names)))
+    for name, own in zip(names, np.split(np.argsort(domain, kind="stable"), ends), strict=False):
         values = {
             model: scores.scores(problem.fitted.task, units(outputs[own]), units(y[own]))
             for model, outputs in left_out.outputs.items()
@@ -145,11 +171,12 @@ def by_site(problem: Problem, left_out: LeftOut) -> list[dict[str, Any]]:
         found.append(
             {
                 "site": name,
-                "rows": int(own.sum()),
+                "rows": len(own),
                 "scores": {model: each[problem.score] for model, each in values.items()},
                 "covered": float(left_out.covered[own].mean()),
             }
         )
     defined = [each for each in found if np.isfinite([*each["scores"].values()]).all()]
     counted = [each for each in defined if each["rows"] >= LEAST_ROWS] or defined
-    return [each | {"counted": any(each is one for one in counted)} for each in found]
+    counted_sites = {each["site"] for each in counted}
+    return [each | {"counted": each["site"] in counted_sites} for each in found]

@@ -5,6 +5,7 @@ from html import escape
 import numpy as np
 from matplotlib.figure import Figure
 
+from idag_bench.explaining.page import sections
 from idag_bench.fitting import findings as tables
 from idag_bench.fitting.columns import SIGN, STRENGTH
 from idag_bench.fitting.findings import Findings
@@ -54,6 +55,11 @@ def _columns(found: Findings) -> Figure:
         values, errors = np.reshape([*each["slopes"].values()], (-1, 2)).T
         places = row + np.linspace(-0.3, 0.3, len(values))
         slopes.errorbar(values, places, xerr=1.96 * errors, fmt=".", color=colour, lw=0.5)
+        if len(found["classes"]) > 2 and len(values):
+            place = {"transform": slopes.get_yaxis_transform(), "va": "center", "size": 8}
+            slopes.text(1.01, row, *_short([each["class"]]), parse_math=False, **place)
+    if found["classes"]:
+        slopes.set_xlabel(f"log odds of {tables.slope_class(found)}", parse_math=False)
     slopes.axvline(0, color="grey", linestyle=":")
     slopes.set_title("Each site's slope and 95% interval. Orange: changes strength; red: sign")
     return figure
@@ -80,4 +86,6 @@ def html(found: Findings) -> str:
         parts.append(_folded(tables.columns_table(found, every=True)))
     if found["choice"]:
         parts += ["<h2>The final model</h2>", f"<pre>{escape(found['choice'])}</pre>"]
+    if found.get("explanation"):
+        parts += ["<h2>What the final model learned</h2>", *sections(found["explanation"])]
     return page(summary.title, parts)

@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from idag_bench.explaining.measure import measure
 from idag_bench.fitting.columns import describe_columns
 from idag_bench.fitting.findings import FORMAT_VERSION, read_findings
 from idag_bench.fitting.outer import COVERAGE, LeftOut, Problem, by_site, leave_out
 from idag_bench.fitting.page import html
+from idag_bench.output.destinations import RUN, check_file, kinds_in
 from idag_bench.output.files import write_json, write_text
 from idag_bench.output.locking import sole_writer
-from idag_bench.output.progress import counting
+from idag_bench.output.solving import solving
+from idag_bench.reports.markup import is_page_of
 from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.sources import data_folders
 from idag_bench.runs.train import Run, Trainer, train
+from idag_bench.runs.trained_model import open_run
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_data import Dataset, InputError
@@ -39,7 +44,7 @@ def _reliability(problem: Problem, left_out: LeftOut) -> list[list[float]]:
 
 def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
     count, report = int(problem.fold.max()) + 1, result.get(problem.model.spec.section) or {}
-    with counting("left-out folds", count) as advance:
+    with solving("left-out folds", parts=count) as advance:
         left_out = leave_out(problem, advance)
     features = zip(problem.fitted.encoding.features, problem.origins, strict=True)
     shortcuts = [origin for name, origin in features if name in report.get("shortcuts", ())]
@@ -52,6 +57,7 @@ def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
         "score": problem.score,
         "domains": len(problem.sites),
         "folds": count,
+        "copies": problem.copy_counts(),
         "coverage": COVERAGE,
         "sites": by_site(problem, left_out),
         "reliability": _reliability(problem, left_out),
@@ -59,6 +65,12 @@ def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
         "shortcuts": list(dict.fromkeys(shortcuts)),
         "choice": report.get("summary", ""),
     }
+
+
+def _check_page(folder: RunFolder) -> None:
+    """In a folder that is not yet a run, even a page of ours is the report of something else."""
+    is_run = RUN in kinds_in(folder.path)
+    check_file(folder.page, "fit", lambda path: is_run and is_page_of(path, ""))
 
 
 def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
@@ -74,6 +86,8 @@ def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
             f"`idag fit` needs {_LEAST_ROWS} rows or more to leave some out, not {rows}."
         )
     trainer, folder = Trainer(), RunFolder(out)
+    folder.check_destination(config, data_folders(config.data, dataset))
+    _check_page(folder)
     result = train(config, dataset, out, trainer).result
     with sole_writer(out):
         if not folder.findings.exists():
@@ -81,6 +95,9 @@ def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
             prompts = trainer.use(config, dataset).prompts
             names = prompts and prompts.class_embeddings
             problem = Problem.of(data, ModelSettings.of(config), config.seed, names)
-            write_json(folder.findings, _findings(problem, result))
+            findings = _findings(problem, result)
+            model = open_run(out, [each.value for each in config.components.plugins.values()])
+            write_json(folder.findings, findings | {"explanation": measure(model, folder, dataset)})
+        _check_page(folder)
         write_text(folder.page, html(read_findings(folder)))
     return result

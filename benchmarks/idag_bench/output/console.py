@@ -1,17 +1,61 @@
 """Results go to stdout and progress to stderr. Neither reads a user's text as markup."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Sequence
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 _FORMULA = re.compile(r"[=@].|[+-].*([(|!*]|(?<!e)\+)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udc9f]")
+
+
+def printable(text: str) -> str:
+    """Spells out, as in `\\x1b`, what a terminal would obey. Tabs and new lines stay."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _cell(text: str) -> str:
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+class _Printable:
+    """Stands in for a stream, and passes all that is written through `printable`."""
+
+    def __init__(self, stream: Any) -> None:
+        self.unfiltered = stream
+
+    def write(self, text: str) -> int:
+        self.unfiltered.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unfiltered, name)
+
+
+@contextlib.contextmanager
+def printable_output() -> Iterator[None]:
+    """Keeps control characters out of all that is printed, and out of Python's warnings."""
+    formatted = warnings.formatwarning
+    warnings.formatwarning = lambda *parts, **named: printable(formatted(*parts, **named))
+    try:
+        with contextlib.redirect_stdout(_Printable(sys.stdout)):
+            yield
+    finally:
+        warnings.formatwarning = formatted
 
 
 def console(stderr: bool) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """Its styles reach the terminal, so the text that it is given must be `printable`."""
+    file = None if stderr else getattr(sys.stdout, "unfiltered", None)
+    return Console(
+        file=file, stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True
+    )
 
 
 def as_text(cell: str) -> str:
@@ -21,7 +65,7 @@ def as_text(cell: str) -> str:
 
 def say(message: str) -> None:
     """Tells the user what is going on."""
-    console(stderr=True).print(message)
+    console(stderr=True).print(printable(message))
 
 
 def show_table(
@@ -34,9 +78,9 @@ def show_table(
     """Prints a table at its full width, so that no cell is ever cut short."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
-        table.add_column(name, justify="left" if index < text_columns else "right")
+        table.add_column(_cell(name), justify="left" if index < text_columns else "right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(_cell, row))
     output = console(stderr)
     output.width = 10_000
     output.print(table)

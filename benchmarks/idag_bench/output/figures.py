@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from idag_bench.output import diagram
 from idag_data import Dataset
 
 Records = list[dict[str, Any]]
@@ -14,11 +15,14 @@ Records = list[dict[str, Any]]
 _MOST_NAMED_BARS = 30
 
 
-def _draw_examples(axes: Axes, dataset: Dataset, per_class: int = 2) -> None:
-    rows = []
+def _draw_examples(axes: Axes, dataset: Dataset, columns: int = 20) -> None:
+    """Draws two rows for each domain, with the classes in order."""
+    rows, classes = [], range(len(dataset.classes))
     for examples in dataset.domains.values():
-        by_class = [examples.x[examples.y == c][:per_class] for c in range(len(dataset.classes))]
-        rows += [np.hstack(list(images)) for images in zip(*by_class, strict=False)]
+        count = columns // len(classes)
+        for chosen in (slice(count), slice(count, 2 * count)):
+            images = [image for c in classes for image in examples.x[examples.y == c][chosen]]
+            rows.append(as_rgb(np.hstack(images)))
         rows.append(np.full_like(rows[-1][:3], 255))
     sheet = np.vstack(rows)
     axes.imshow(sheet, interpolation="nearest")
@@ -32,17 +36,6 @@ def series(records: Records, key: str) -> tuple[list[int], list[Any]]:
     return [record["step"] for record in having], [record[key] for record in having]
 
 
-def _draw_adjacency(axes: Axes, pruned: NDArray[Any], features: list[str]) -> None:
-    limit = float(np.quantile(np.abs(pruned[pruned != 0]), 0.9)) if pruned.any() else 1
-    image = axes.imshow(pruned, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
-    axes.figure.colorbar(image, ax=axes, shrink=0.8, extend="both", label="edge weight")
-    ticks = np.unique(np.linspace(0, len(features), _MOST_NAMED_BARS + 1).round().astype(int))
-    names = [[*features, "label"][at] for at in ticks]
-    axes.set_xticks(ticks, names, parse_math=False, size=8, rotation=90)
-    axes.set_yticks(ticks, names, parse_math=False, size=8)
-    axes.set(xlabel="cause", ylabel="effect", frame_on=False)
-
-
 def _draw_h(axes: Axes, records: Records) -> None:
     axes.plot(*series(records, "h"), color="C1")
     axes.set_yscale("symlog", linthresh=1e-6)
@@ -50,10 +43,13 @@ def _draw_h(axes: Axes, records: Records) -> None:
 
 
 def learned_graph(
-    pruned: NDArray[Any], mask: NDArray[Any], names: list[str], records: Records
+    graph: diagram.Diagram, mask: NDArray[Any], names: list[str], records: Records
 ) -> Figure:
     figure = Figure(figsize=(12, 8), layout="constrained")
-    (bars, graph), (constraint, penalty) = figure.subplots(2, 2)
+    top, bottom = figure.subfigures(2, squeeze=False)[:, 0]
+    diagram.draw(top.subplots(), graph)
+    curves = [key for key in ("h", "penalty") if any(key in record for record in records)]
+    bars, *others = bottom.subplots(1, 1 + len(curves), squeeze=False)[0]
     order = np.argsort(-mask, kind="stable")
     if len(mask) <= _MOST_NAMED_BARS:
         bars.barh(np.arange(len(mask)), mask[order])
@@ -62,57 +58,42 @@ def learned_graph(
     else:
         bars.stairs(mask[order], fill=True)
         bars.set_xlabel("features, strongest first")
-    bars.set_title("The mask: how much of each feature reaches the label")
-    _draw_adjacency(graph, pruned, names)
-    graph.set_title("The graph, pruned to a DAG")
-    _draw_h(constraint, records)
-    penalty.semilogy(*series(records, "penalty"))
-    penalty.set(title="The penalty c", xlabel="step")
-    penalty.set_visible(any("penalty" in record for record in records))
+    bars.set_title("The mask: what reaches the label")
+    for key, axes in zip(curves, others, strict=True):
+        if key == "h":
+            _draw_h(axes, records)
+        else:
+            axes.semilogy(*series(records, key))
+            axes.set(title="The penalty c", xlabel="step")
     return figure
 
 
-def demo(
-    dataset: Dataset, records: dict[str, Records], results: dict[str, Any], pruned: NDArray[Any]
-) -> Figure:
-    figure = Figure(figsize=(14, 8), layout="constrained")
+def demo(panels: list[tuple[str, Dataset, dict[str, float]]], graph: diagram.Diagram) -> Figure:
+    """Draws each title's data and its methods' unseen accuracies, and then iDAG's graph."""
+    figure = Figure(figsize=(12, 10), layout="constrained")
     figure.suptitle("idag demo: a small demonstration on 1,797 digits, with one seed")
-    (data, loss, seen), (accuracy, constraint, graph) = figure.subplots(2, 3)
-
-    _draw_examples(data, dataset)
-    data.set_title("The data; “test” is never trained on")
-    for title, each in records.items():
-        loss.semilogy(*series(each, "supervised"), label=title)
-        steps, scores = series(each, "validation")
-        means = [100 * np.mean([domain["accuracy"] for domain in at.values()]) for at in scores]
-        seen.plot(steps, means, marker="o", label=title)
-    loss.set(title="Supervised training loss", xlabel="step")
-    seen.set(title="Validation accuracy on the seen domains, %", xlabel="step")
-    loss.legend()
-    seen.legend()
-
-    bars = accuracy.bar(
-        list(results),
-        [100 * result["test_accuracy"] for result in results.values()],
-        color=[f"C{index}" for index in range(len(results))],
-    )
-    accuracy.bar_label(bars, fmt="%.1f")
-    accuracy.set(title="Accuracy on the unseen domain, %", ylim=(0, 105))
-
-    _draw_h(constraint, records["iDAG"])
-    _draw_adjacency(graph, pruned, [f"z{at}" for at in range(len(pruned) - 1)])
-    graph.set_title("iDAG's graph, pruned to a DAG")
+    *rows, last = figure.subfigures(len(panels) + 1, squeeze=False)[:, 0]
+    for row, (title, dataset, accuracies) in zip(rows, panels, strict=True):
+        data, scores = row.subplots(1, 2, width_ratios=(2, 1))
+        _draw_examples(data, dataset)
+        data.set_title(title)
+        heights = [100 * each for each in accuracies.values()]
+        scores.bar_label(scores.bar(list(accuracies), heights, color=["C7", "C0"]), fmt="%.1f")
+        scores.set(title="Accuracy on the unseen domain, %", ylim=(0, 105))
+    diagram.draw(last.subplots(), graph)
     return figure
+
+
+def as_rgb(image: NDArray[Any]) -> NDArray[Any]:
+    """Shows one channel as grey, two as red and green, and of more the first three."""
+    return np.dstack([image] * 3 if image.shape[-1] == 1 else [image, 0 * image])[..., :3]
 
 
 def contact_sheet(rows: list[tuple[str, NDArray[Any]]]) -> Figure:
     """Draws a row of images for each title."""
     figure = Figure(figsize=(10, 1.1 * len(rows)), layout="constrained")
     for axes, (title, images) in zip(figure.subplots(len(rows)), rows, strict=True):
-        strip = np.hstack(list(images))
-        if strip.shape[-1] != 3:
-            strip = np.dstack([strip] * 3 if strip.shape[-1] == 1 else [strip, 0 * strip])
-        axes.imshow(strip[..., :3], interpolation="nearest")
+        axes.imshow(as_rgb(np.hstack(list(images))), interpolation="nearest")
         axes.set(xticks=[], yticks=[], frame_on=False, anchor="W")
         axes.set_ylabel(title, rotation=0, ha="right", va="center", parse_math=False)
     return figure

@@ -1,14 +1,12 @@
-"""One writer to a folder. The lock goes with its process, however that ends."""
+"""One writer to a folder. Its claim ends with its process, however that ends."""
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from idag_bench.output.files import refuse_url
 from idag_data.errors import InputError
-from idag_jax.training import buckets, hosts
+from idag_jax.training import buckets, hosts, leases, locks
 
 
 class BusyError(InputError):
@@ -19,32 +17,32 @@ class BusyError(InputError):
 def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
     """Makes the folder, and takes it away again if it is new and nothing was written."""
     refuse_url(folder)
+    if buckets.is_copy(folder):  # The bucket's lease is already held.
+        yield
+        return
     new = [each for each in (folder, *folder.parents) if not each.exists()]
-    path = folder / ".lock"
-    lock = filelock.FileLock(path, timeout=-1 if wait else 0)
+    lock_file = folder / ".lock"
 
-    def acquire() -> bool:
+    def refuse_file() -> None:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. Give --out a folder.")
-        if hosts.is_first():
-            folder.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(filelock.Timeout):
-                lock.acquire()
-        return lock.is_locked
 
-    try:
-        if not hosts.from_all_or_raise(acquire)[0]:
-            raise BusyError(
-                f"Another process is writing to {folder}. Wait, or choose another --out."
-            )
-        if not (buckets.is_copy(folder) or hosts.share(folder)):
-            raise InputError(f"The hosts do not share {folder}. Give --out a folder that all see.")
-        yield
-    finally:
-        unused = new and lock.is_locked and list(folder.iterdir()) == [path]
-        lock.release()
-        if unused:
+    hosts.together(refuse_file)
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(locks.writing_to(folder, lock_file, wait))
+        except leases.LeaseHeldError as error:
+            raise BusyError(f"{error} Wait, or choose another --out.") from error
+        try:
+            if not hosts.share(folder):
+                raise InputError(
+                    f"The hosts do not share {folder}. Give --out a folder that all see."
+                )
+            yield
+        finally:
+            held.close()
             with contextlib.suppress(OSError):
-                path.unlink(missing_ok=True)
-                for each in new:
-                    each.rmdir()
+                if new and hosts.is_first() and list(folder.iterdir()) == [lock_file]:
+                    lock_file.unlink()
+                    for each in new:
+                        each.rmdir()

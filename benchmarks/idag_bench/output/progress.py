@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from idag_bench.output.console import console, say
+from idag_bench.output.console import console, printable, say
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def counting(
         refresh_per_second=4,
         speed_estimate_period=600,
     )
-    task = bar.add_task(name, total=total, completed=start, figures="compiling")
+    task = bar.add_task(printable(name), total=total, completed=start, figures="compiling")
     if bar.disable and total and lines:
         say(f"{name} {start}/{total}  compiling")
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
 from idag_bench.output.console import say, show_table
 from idag_data import Dataset, Split, fit_encoding
 from idag_data.checks import class_counts, warnings_about
@@ -11,6 +13,7 @@ from idag_data.scale import digits_needed
 from idag_data.tables.source import TableRows
 
 _MOST_CLASSES_ACROSS = 12
+_MOST_DOMAINS, _FIRST_DOMAINS = 200, 20
 _MOST_WARNINGS = 30
 _BY_DOMAIN = ("scores", "test_scores", "accuracy")
 SCORES = {
@@ -24,6 +27,13 @@ SCORES = {
     "mae": ("MAE", ".4g"),
     "r2": ("R²", ".3f"),
 }
+
+
+def _first(rows: list[list[str]], each: int = 1) -> list[list[str]]:
+    """Cuts a table of very many domains short. A domain takes `each` rows."""
+    if (count := len(rows) // each) <= _MOST_DOMAINS:
+        return rows
+    return [*rows[: each * _FIRST_DOMAINS], [f"and {count - _FIRST_DOMAINS:,} more"]]
 
 
 def _counts(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
@@ -48,25 +58,37 @@ def _role(name: str, dataset: Dataset, split: Split) -> str:
     return next(iter(own), "unused")
 
 
-def show_data(dataset: Dataset, split: Split) -> None:
+def data_warnings(dataset: Dataset, split: Split) -> list[str]:
+    """Lists what was left out or looks odd, in the data and in this split of it."""
+    found = warnings_about(dataset)
+    if tables := {n: each.x for n, each in split.test.items() if isinstance(each.x, TableRows)}:
+        if len(tables) > _MOST_DOMAINS:
+            tables = {"the test rows": TableRows(pd.concat(x.frame for x in tables.values()))}
+        encoding = fit_encoding(each.x for each in split.train.values())
+        found += [f"In {n}, {notice}" for n, x in tables.items() for notice in encoding.notices(x)]
+    if len(split.train) == 1:
+        found.append("Only one domain trains, so nothing shows what changes between domains.")
+    return found
+
+
+def warning_lines(warnings: Sequence[str]) -> list[str]:
+    """Words the warnings for a reader. Of very many, it gives the first and counts the rest."""
+    lines = [f"Warning: {warning}" for warning in warnings[:_MOST_WARNINGS]]
+    if more := len(warnings) - len(lines):
+        lines.append(f"There are {more:,} more warnings, which result.json lists.")
+    return lines
+
+
+def show_data(dataset: Dataset, split: Split, warnings: Sequence[str]) -> None:
     """Counts by domain and class, then the warnings."""
     header, counts = _counts(dataset)
     rows = [
         [name, _role(name, dataset, split), f"{len(examples):,}", *own]
         for (name, examples), own in zip(dataset.domains.items(), counts, strict=True)
     ]
-    show_table(["domain", "role", "examples", *header], rows, text_columns=2, stderr=True)
-    found = warnings_about(dataset)
-    for name, examples in split.test.items():
-        if isinstance(examples.x, TableRows):
-            encoding = fit_encoding(each.x for each in split.train.values())
-            found += [f"In {name}, {notice}" for notice in encoding.notices(examples.x)]
-    if len(split.train) == 1:
-        found.append("Only one domain trains, so nothing shows what changes between domains.")
-    for warning in found[:_MOST_WARNINGS]:
-        say(f"Warning: {warning}")
-    if len(found) > _MOST_WARNINGS:
-        say(f"There are {len(found) - _MOST_WARNINGS} more warnings of these kinds.")
+    show_table(["domain", "role", "examples", *header], _first(rows), text_columns=2, stderr=True)
+    for line in warning_lines(warnings):
+        say(line)
 
 
 def show_scores(by_domain: Mapping[str, Any], roles: Mapping[str, str]) -> None:
@@ -83,7 +105,7 @@ def show_scores(by_domain: Mapping[str, Any], roles: Mapping[str, str]) -> None:
         rows.append([name, roles[name], f"{each['examples']:,}", *values])
         rows.append(["", "95% interval", "", *(bound.replace("%–", "–") for bound in bounds)])
     header = ["domain", "role", "examples", *(title for title, _ in shown.values())]
-    show_table(header, rows, text_columns=2)
+    show_table(header, _first(rows, 2), text_columns=2)
 
 
 def show_worst_group(groups: Sequence[Mapping[str, Any]] | None) -> None:
@@ -116,7 +138,7 @@ def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
     show_table(["", *models], rows)
     parents = (f"{name} ({weight:.2g})" for name, weight in graphs[0]["strongest_parents"].items())
     print(f"The label's strongest parents: {', '.join(parents) or 'none'}")
-    print("The run's graph.csv has every feature, and graph.png draws the mask, h and the penalty.")
+    print("The run's graph.csv has every feature, and graph.png draws causes, label and effects.")
 
 
 def model_name(result: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.settings.parsing import flatten
-from idag_data.tfds import tensorflow
+from idag_data.pipeline.runtime import tensorflow
 
 
 class Events:

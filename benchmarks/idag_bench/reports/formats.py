@@ -24,7 +24,7 @@ _LIGATURE = r"([-`',])(?=\1)|[!?](?=`)"  # TeX would set each of these pairs as 
 
 
 def _one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]+", " ", text)
 
 
 def show(table: Table) -> None:

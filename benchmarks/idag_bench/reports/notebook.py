@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from idag_bench.reports.tables import Number, Table, result_table
+from idag_bench.reports.tables import Number, Table, result_table, warning_notes
 from idag_bench.reports.writing import rendered, table_of
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.trained_model import TrainedModel, open_run
@@ -56,4 +56,5 @@ class RunResult(dict[str, Any]):
     def _repr_html_(self) -> str:
         table = self._table()
         grid = pd.DataFrame(table.rows, columns=table.header).to_html(index=False, border=0)
-        return f"<p><b>{escape(table.title)}</b></p>{grid}"
+        warnings = "".join(f"<p>{escape(note)}</p>" for note in warning_notes([self]))
+        return f"<p><b>{escape(table.title)}</b></p>{grid}{warnings}"

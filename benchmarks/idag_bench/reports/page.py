@@ -10,7 +10,7 @@ from idag_bench.output.summaries import model_name
 from idag_bench.reports.markup import grid, page, picture
 from idag_bench.reports.tables import Table
 from idag_bench.runs.folder import RunFolder
-from idag_bench.runs.graph import graph_of
+from idag_bench.runs.graph import draw_graph, graph_of
 from idag_bench.runs.trained_model import open_run
 from idag_bench.settings.plugins import MissingPluginError
 
@@ -43,8 +43,8 @@ def _graph(folder: RunFolder, records: figures.Records) -> str:
     except MissingPluginError:
         return "<p>It is not drawn, because that would run a plug-in.</p>"
     spec, columns = model.config.components.algorithm, model.preparation.encoding.features
-    _, pruned, mask, names = graph_of(spec, model.state, columns)
-    return picture(figures.learned_graph(pruned, mask, names, records), "The learned graph")
+    graph = graph_of(spec, model.state, columns)
+    return picture(draw_graph(graph, model.config.label, records), "The learned graph")
 
 
 def _run(title: str, folder: RunFolder, is_open: bool) -> str:
@@ -52,6 +52,8 @@ def _run(title: str, folder: RunFolder, is_open: bool) -> str:
     parts = [f"<p>The model is from {escape(model_name(result))}.</p>"]
     parts.append(picture(figures.curves(records, result), "Training and validation curves"))
     parts.append(_confusion(result, folder.description()["classes"]))
+    if result.get("children"):
+        parts.append(f"<p>{escape(result['children']['summary'])}</p>")
     if result["graph"]:
         parts.append(f"<h3>The learned graph; h = {result['graph']['h']:.3g} before pruning</h3>")
         parts.append(_graph(folder, records))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from idag_bench.output.summaries import SCORES, model_name
+from idag_bench.output.summaries import SCORES, model_name, warning_lines
 from idag_bench.reports.paired import Comparison, Setting, compare
 from idag_bench.runs.folder import RunFolder
 from idag_bench.settings.registry import REFERENCE
@@ -67,6 +67,12 @@ def data_name(data: str) -> str:
         return data
     name = re.split(r"[/\\]", data.rstrip("/\\"))[-1]
     return "data" if name in ("", ".", "..") else name
+
+
+def warning_notes(results: Iterable[Any]) -> list[str]:
+    """Gives the runs' warnings about their data, each once. An older run has stored none."""
+    stored = (warning for result in results if result for warning in result.get("warnings") or ())
+    return warning_lines(list(dict.fromkeys(stored)))
 
 
 def _whole(value: int, style: str = "") -> Number:
@@ -145,6 +151,7 @@ def result_table(result: dict[str, Any], score_name: str | None) -> Table:
     notes = ["One seed, so there is no spread; the intervals cover the sampling of examples."]
     if result["graph"]:
         notes.append(f"This model's graph has h = {result['graph']['h']:.3g}; 0 is a DAG.")
+    notes += warning_notes([result])
     title = f"{result['algorithm']} on {data_name(result['data'])}, {model_name(result)}"
     header = ["domain", "role", "examples", score.title, "95% interval"]
     return Table(title, header, rows, notes, 2)
@@ -171,6 +178,14 @@ def _notes(folder: SweepFolder, runs: list[tuple[Trial, Any]]) -> list[str]:
     }
     missing = [trial for trial in absent if trial not in diverged]
     return [*saw, *_named("Missing", missing), *_named("Diverged", diverged)]
+
+
+def _network_notes(bottlenecks: dict[str, int]) -> list[str]:
+    rows = defaultdict(list)
+    for method, width in bottlenecks.items():
+        rows[f"a bottleneck of {width}" if width else "no bottleneck"].append(method)
+    each = "; ".join(f"{network} for {', '.join(names)}" for network, names in rows.items())
+    return [f"The rows differ in their networks: {each}."] if len(rows) > 1 else []
 
 
 def _range(counts: Iterable[int], noun: str) -> str:
@@ -272,7 +287,9 @@ def sweep_table(folder: SweepFolder, rule_name: str | None, score_name: str | No
     spread = "mean ± standard error" if max(map(len, cells_)) > 1 else "no spread"
     notes = [
         f"Selection: {RULES[rule]}, among {draws}. {_range(map(len, cells_), 'seed')}: {spread}.",
+        *_network_notes(description["bottlenecks"]),
         *_notes(folder, runs),
+        *warning_notes(result for trial, result in runs if trial.left_out is None),
     ]
     title = f"{data_name(description['data'])}: {score.title} on the held-out domain"
     title += " (oracle selection)" if rule == "oracle" else ""
@@ -307,4 +324,5 @@ def every_run(folder: SweepFolder, score_name: str | None) -> Table:
         "validation",
         "test",
     ]
-    return Table(f"Every run: {score.title}", header, rows, text_columns=4)
+    notes = warning_notes(result for trial, result in runs if trial.left_out is None)
+    return Table(f"Every run: {score.title}", header, rows, notes, 4)

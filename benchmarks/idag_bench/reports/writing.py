@@ -5,6 +5,7 @@ import io
 from dataclasses import replace
 from pathlib import Path
 
+from idag_bench.output.console import say
 from idag_bench.reports import formats, page, tables
 from idag_bench.runs.folder import RunFolder
 from idag_bench.sweeps.folder import SweepFolder
@@ -17,17 +18,32 @@ def _text(table: tables.Table) -> str:
     return text.getvalue()
 
 
-_FORMATS = {
+def _csv(table: tables.Table) -> str:
+    """CSV has no place for a note, so the warnings go to stderr."""
+    for note in table.notes:
+        if note.startswith("Warning: "):
+            say(note)
+    return formats.csv(table)
+
+
+FORMATS = {
     "text": _text,
     "markdown": formats.markdown,
     "latex": formats.latex,
-    "csv": formats.csv,
+    "csv": _csv,
     "html": lambda table: table.page() if table.page else page.html(table),
 }
 
 
 def rendered(table: tables.Table, format: str) -> str:
-    return _FORMATS[choose(format, _FORMATS, "format")](table)
+    return FORMATS[choose(format, FORMATS, "format")](table)
+
+
+def data_of(path: Path) -> str:
+    """Gives the data of a run or a sweep, as it was named."""
+    if (sweep := SweepFolder(path)).manifest.exists():
+        return str(sweep.description()["data"])
+    return str(RunFolder(path).description()["config"]["data"])
 
 
 def table_of(

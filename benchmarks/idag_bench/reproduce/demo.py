@@ -1,41 +1,49 @@
-"""`idag demo`: three methods on a few digits whose colours lie."""
+"""`idag demo`: each method beside ERM, on a few digits with the shift that it is for."""
 
+import math
 from pathlib import Path
 
 from idag_bench.output import figures
 from idag_bench.output.console import show_table
-from idag_bench.runs.folder import RunFolder
-from idag_bench.runs.graph import EDGE_THRESHOLD
-from idag_bench.runs.train import train
+from idag_bench.output.destinations import check_file, check_folder, kinds_in
+from idag_bench.output.files import write_figure
+from idag_bench.runs.graph import diagram_of, graph_of
+from idag_bench.runs.train import Trainer, train
 from idag_bench.settings.resolve import resolve
-from idag_jax import dag
+from idag_jax.training.sharding import only_on, usable_devices
 
-_DATA = "palette-digits"
-_METHODS = {"ERM": "erm", "iDAG": "idag", "RICE": "rice"}
+# For each method: its algorithm, the data, the unseen domain, and what shifts.
+_CASES = {
+    "iDAG": ("idag", "colored-digits", "minus90", "colour follows the label, then reverses"),
+    "RICE": ("rice", "palette-digits", "test", "each digit has its colours, then new ones"),
+}
 
 
 def run_demo(out: Path, steps: int | None) -> None:
-    settings = {"data": _DATA, "test_domain": "test"}
+    picture, runs = out / "demo.png", [*out.glob("erm"), *out.glob("*-digits/erm")]
+    check_folder(out, "demo", "the demo")
+    check_file(picture, "demo", lambda _: any(map(kinds_in, runs)))
     length = {} if steps is None else {"steps": steps}
-    results, states, records = {}, {}, {}
-    for title, algorithm in _METHODS.items():
-        config, dataset = resolve(settings | length | {"algorithm": algorithm})
-        results[title], fitted = train(config, dataset, out / algorithm)
-        states[title], records[title] = fitted.selected, RunFolder(out / algorithm).records()
+    rows, panels, diagrams = [], [], []
+    for method, (algorithm, data, unseen, shift) in _CASES.items():
+        trainer, accuracies = Trainer(), {}
+        for title, name in (("ERM", "erm"), (method, algorithm)):
+            settings = {"data": data, "test_domain": unseen, "algorithm": name}
+            config, dataset = resolve(settings | length)
+            devices = usable_devices()  # As many as its batches can be split over.
+            with only_on(devices[: math.gcd(config.batch_size, len(devices))]):
+                result, fitted = train(config, dataset, out / data / name, trainer)
+            seen, accuracies[title] = result["validation_accuracy"], result["test_accuracy"]
+            rows.append([shift * (name == "erm"), title, f"{seen:.1%}", f"{accuracies[title]:.1%}"])
+            if (spec := config.components.algorithm).graph:
+                diagrams.append(diagram_of(graph_of(spec, fitted.selected, []), "label"))
+        panels.append((f"{shift.capitalize()} in “{unseen}”", dataset, accuracies))
 
-    picture = out / "demo.png"
-    graph = dag.prune(states["iDAG"].params["graph"].matrix, EDGE_THRESHOLD)
-    figures.demo(dataset, records, results, graph).savefig(picture, dpi=110)
+    write_figure(picture, figures.demo(panels, diagrams[0]), 110)
+    print("A small demonstration, not a benchmark: 1,797 handwritten digits and one seed.\n")
+    show_table(["shift", "method", "seen domains", "unseen domain"], rows)
     print(
-        "A small demonstration, not a benchmark: 1,797 handwritten digits and one seed.\n"
-        "In training, colour gives the digit away. In the unseen domain it says nothing.\n"
-    )
-    rows = [
-        [title, f"{result['validation_accuracy']:.1%}", f"{result['test_accuracy']:.1%}"]
-        for title, result in results.items()
-    ]
-    show_table(["accuracy", "seen domains", "unseen domain"], rows)
-    print(
-        "\nAll three train on coloured and on plain digits. Only RICE is told which are twins.\n"
-        f"The data, the curves and iDAG's graph are drawn in {picture}"
+        "\niDAG finds that the label causes the colour, and predicts from the shape, which is right"
+        "\n75% of the time. RICE is told which coloured and plain digits are twins.\n"
+        f"The data, the scores and iDAG's graph are drawn in {picture}"
     )

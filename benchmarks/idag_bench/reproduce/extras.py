@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from idag_bench.output.figures import series
+from idag_bench.output.files import write_figure
 from idag_bench.reports.tables import Table
 from idag_bench.reproduce.judges import judge_views
 from idag_bench.sweeps.folder import SweepFolder
@@ -26,7 +27,7 @@ def _chosen(folder: SweepFolder) -> dict[str, dict[str, list[Any]]]:
 
 
 def _saved(figure: Figure, folder: SweepFolder, name: str) -> None:
-    figure.savefig(folder.path / name, dpi=100)
+    write_figure(folder.path / name, figure, 100)
     print(f"Drawn in {folder.path / name}")
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
+from idag_bench.output.destinations import check_file
 from idag_bench.output.files import write_text
 from idag_bench.settings.components import components_of
 from idag_bench.settings.config import checked_early, data_options
@@ -76,7 +77,7 @@ def study_of(part: Part, names: list[str]) -> Study:
     return Study(methods=methods, sweep=part.sweep | {"draws": 1})
 
 
-def _in_groups(source: Path, domain: str, out: Path) -> Path:
+def in_groups(source: Path, domain: str, out: Path) -> Path:
     """Copies a table with its sites dealt into a few groups, which then serve as the domains."""
     if not source.is_file():
         raise InputError(f"There is no table {source}. docs/tables.md says where each is from.")
@@ -84,8 +85,10 @@ def _in_groups(source: Path, domain: str, out: Path) -> Path:
     column = choose(domain, frame.columns, "column")
     sites = frame[column].astype(str).to_numpy()
     frame[column] = [f"group {1 + each}" for each in deal(sites, sites, _GROUPS)]
+    copy, text = out / f"{source.stem}.csv", frame.to_csv(index=False)
+    check_file(copy, "reproduce", lambda path: b"group 1" in path.read_bytes())
     out.mkdir(parents=True, exist_ok=True)
-    write_text(copy := out / f"{source.stem}.csv", frame.to_csv(index=False))
+    write_text(copy, text)
     return copy
 
 
@@ -106,7 +109,7 @@ def parts_of(tables: Settings, given: "Changes", out: Path) -> list[Part]:
     found = [part(name, table_in(named, name)) for name in list(named)]
     for name in list(files):
         own = common | table_in(files, name)
-        copy = _in_groups(root / "tables" / name, own.get("domain", ""), out / "tables")
+        copy = in_groups(root / "tables" / name, own.get("domain", ""), out / "tables")
         table = part(copy.stem, own | {"data": copy})
         classes = read_data(str(copy), data_options(table.settings)).classes
         score = {0: "rmse", 2: "auc"}.get(len(classes), "accuracy")

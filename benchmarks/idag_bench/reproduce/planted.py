@@ -53,14 +53,16 @@ class PlantedConfig:
 def _methods(config: PlantedConfig) -> dict[str, tuple[AlgorithmSpec, Algorithm]]:
     """Builds each method on the same network, with the command's defaults for a table."""
     build = {"backbone": config.network, "task": Classification(config.classes)}
-    printed = IdagConfig(warmup_steps=0)
+    printed = IdagConfig(warmup_steps=0, orient=False)
     own = dataclasses.replace(
         printed, graph_learning_rate=config.graph_learning_rate, exact_dag=True
     )
     settings: dict[str, tuple[AlgorithmSpec, Any]] = {
         "erm": (erm.SPEC, None),
-        "idag": (learned_graph.SPEC, printed),
-        "idag, own rate, exact DAG": (learned_graph.SPEC, own),
+        # Its children are explained away, and not masked, so the mask says nothing of them.
+        "idag": (dataclasses.replace(learned_graph.SPEC, graph=None), IdagConfig(warmup_steps=0)),
+        "idag, as printed": (learned_graph.SPEC, printed),
+        "idag, as printed, own rate, exact DAG": (learned_graph.SPEC, own),
         "idag-inputs": (inputs.SPEC, None),
     }
     built = {name: (spec, spec(**build, config=each)) for name, (spec, each) in settings.items()}

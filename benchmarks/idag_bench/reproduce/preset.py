@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from idag_bench.output.destinations import EXPERIMENT, SWEEP, check_folder
 from idag_bench.output.files import write_text
 from idag_bench.output.locking import sole_writer
 from idag_bench.reports.formats import show
@@ -28,6 +29,7 @@ from idag_data.errors import choose
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 
+_FIGURES = ("figure-d1.png", "figure-3.png")
 _SIMULATIONS: dict[str, Any] = {
     "triangle": (triangle.TriangleConfig, triangle.run),
     "synthetic": (synthetic.SyntheticConfig, synthetic.run),
@@ -39,7 +41,9 @@ _SIMULATIONS: dict[str, Any] = {
 class Experiment:
     """Holds a preset's `[experiment]` table."""
 
-    kind: Literal["sweep", "triangle", "synthetic", "planted", "tables", "leaderboard"] = "sweep"
+    kind: Literal[
+        "sweep", "triangle", "synthetic", "planted", "tables", "leaderboard", "shortcuts"
+    ] = "sweep"
     extras: tuple[str, ...] = ()
     changes: str = ""
     """How it differs from the published protocol."""
@@ -98,6 +102,18 @@ def _real_tables(tables: Settings, given: "Changes", out: Path) -> list[Table]:
         return run(config, {name: table_in(files, name) for name in wanted}, saved)
 
 
+def _shortcuts(tables: Settings, given: "Changes", out: Path) -> list[Table]:
+    from idag_bench.reproduce.shortcuts import ShortcutsConfig, problems_of, run
+
+    methods, problems = table_in(tables, "methods"), {p.name: p for p in problems_of(tables)}
+    wanted = [choose(name, problems, "problem") for name in given.methods] or [*problems]
+    settings = tables | given.settings | given.sweep | read_assignments(given.assignments)
+    config = build_config(settings, ShortcutsConfig)
+    with sole_writer(out):
+        saved = SavedFigures(out / "figures.json", {})
+        return run(config, [problems[name] for name in wanted], methods, saved, out)
+
+
 @dataclass(frozen=True)
 class Changes:
     """Holds what the command line changes in a preset."""
@@ -110,6 +126,17 @@ class Changes:
     keep_weights: str | None = None
     devices_per_trial: int = 1
 
+    @property
+    def options(self) -> list[str]:
+        """Spells out, as they are typed, the options that can alter the figures."""
+        typed = []
+        for key, value in (self.settings | self.sweep).items():
+            flag = "test-domain" if key == "test_domains" else key.replace("_", "-")
+            values = value if isinstance(value, list | tuple) else [value]
+            typed += [f"--{flag} {each}" for each in values]
+        typed += [f"--method {name}" for name in self.methods]
+        return typed + [f"--set {assignment}" for assignment in self.assignments]
+
 
 def reproduce(name: str, scale: str, given: Changes, out: Path) -> None:
     """Runs an experiment. `name` is a preset's name, or the path of a copy of one."""
@@ -119,10 +146,16 @@ def reproduce(name: str, scale: str, given: Changes, out: Path) -> None:
     tables = at_scale(read_toml(path, dict), scale)
     experiment = build_config(table_in(tables, "experiment"), Experiment)
     published = _published(table_in(tables, "published"))
+    if experiment.kind != "sweep":
+        figures = ["figure-2.png"] * (experiment.kind == "triangle")
+        check_folder(out, "reproduce", EXPERIMENT, figures)
     if experiment.kind == "sweep":
+        check_folder(out, "reproduce", SWEEP, _FIGURES if experiment.extras else ())
         results = _sweep(tables, given, experiment.extras, out)
     elif experiment.kind == "tables":
         results = _real_tables(tables, given, out)
+    elif experiment.kind == "shortcuts":
+        results = _shortcuts(tables, given, out)
     elif experiment.kind == "leaderboard":
         results = leaderboard.run(tables, given, out)
     else:
@@ -138,4 +171,6 @@ def reproduce(name: str, scale: str, given: Changes, out: Path) -> None:
         print()
     if experiment.changes:
         print(f"Changed from the paper: {' '.join(experiment.changes.split())}")
+    if given.options:
+        print(f"These options override the preset: {' '.join(given.options)}")
     print(f"To vary it, edit {copy} and give its path as NAME.")

@@ -14,6 +14,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 from matplotlib.figure import Figure
 
+from idag_bench.output.files import write_figure
 from idag_bench.output.progress import counting
 from idag_bench.reports.tables import Table
 from idag_bench.reproduce.saved_figures import SavedFigures
@@ -142,7 +143,7 @@ def run(config: TriangleConfig, saved: SavedFigures, out: Path) -> Table:
                 found += saved.once(f"{name} {start}", lambda: simulate(numbers).tolist())  # noqa: B023
                 advance(min(len(found), config.simulations), "")
         errors[name] = np.array(found[: config.simulations])
-    _figure(errors).savefig(out / "figure-2.png", dpi=110)
+    write_figure(out / "figure-2.png", _figure(errors), 110)
     rows = [
         [name, *(f"{mean:.2f}" for mean in (*own.mean(0), own.mean(0).max()))]
         for name, own in errors.items()

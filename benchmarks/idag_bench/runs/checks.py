@@ -1,7 +1,5 @@
 """Whether a model fits its data, found by tracing alone, before anything is computed or written."""
 
-import math
-
 import jax
 import numpy as np
 
@@ -11,6 +9,7 @@ from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.plugins import blamed
 from idag_bench.settings.registry import PRETRAINED
 from idag_data import InputError
+from idag_data.encoding import Encoding
 from idag_jax import Classification, Regression
 from idag_jax.training.sharding import usable_devices
 
@@ -19,8 +18,13 @@ _MOST_BATCH_BYTES = 2**33
 
 def check_batches(config: RunConfig, data: RunData) -> None:
     size, domains = config.batch_size, len(data.split.train)
-    if size % (devices := len(usable_devices())):
-        raise InputError(f"batch_size must be a multiple of {devices}, the number of devices.")
+    # A solved model draws no batches: it reads whole passes, which are padded to fit the devices.
+    devices = 1 if config.components.algorithm.solved else len(usable_devices())
+    if size % devices:
+        raise InputError(
+            f"batch_size must be a multiple of {devices}, the number of devices, and is {size}. "
+            f"Give --set batch_size={size + -size % devices}."
+        )
     if size * domains % (config.micro_batches * devices):
         raise InputError(
             f"micro_batches must divide the {size * domains // devices:,} examples that a device "
@@ -28,7 +32,8 @@ def check_batches(config: RunConfig, data: RunData) -> None:
         )
     if config.remat and (config.frozen or config.backbone not in PRETRAINED):
         raise InputError("remat is for fine-tuning a pretrained backbone. Try micro_batches.")
-    values = size * domains * math.prod(data.encoding.shape) // jax.process_count()
+    values = sum(leaf.size for leaf in jax.tree.leaves(data.encoding.zeros(size, domains)))
+    values //= jax.process_count()
     if not config.frozen and 4 * values > _MOST_BATCH_BYTES:
         raise InputError(
             f"A batch_size of {size:,} from each of {domains:,} domains takes over "
@@ -42,18 +47,16 @@ def check_batches(config: RunConfig, data: RunData) -> None:
 def check_model(config: RunConfig, data: RunData) -> None:
     """A plug-in's whole step is traced, so that its mistakes show as one sentence."""
     model, key, classes = ModelSettings.of(config), jax.random.key(0), data.dataset.classes
-    rows, shape = (config.batch_size, len(data.split.train)), data.encoding.shape
+    rows, encoding = (config.batch_size, len(data.split.train)), data.encoding
     task = Classification(len(classes)) if len(classes) > 1 else Regression()
     with blamed(f"{model.spec.name} on {config.backbone} does not fit this data"):
         if model.extractor:
-            x = jax.ShapeDtypeStruct((1, *shape), np.float32)
-            shape = jax.eval_shape(model.extractor.build(None).init_with_output, key, x)[0].shape[
-                1:
-            ]
-        shapes = {"x": rows + shape, "views": (*rows, 1, *shape)}
-        batch = {name: jax.ShapeDtypeStruct(each, np.float32) for name, each in shapes.items()}
+            extract = model.extractor.build(None).init_with_output
+            features, _ = jax.eval_shape(extract, key, encoding.zeros(1))
+            encoding = Encoding("array", features.shape[1:])
+        batch = {"x": encoding.zeros(*rows), "views": encoding.zeros(*rows, 1)}
         batch["y"] = jax.ShapeDtypeStruct(rows, np.int32 if classes else np.float32)
         algorithm = model.build(task, origins=data.encoding.origins)
         state = jax.eval_shape(algorithm.init, key, batch)
-        if config.components.plugins:
+        if config.components.plugins or config.optimizer:
             jax.eval_shape(algorithm.step, state, batch)

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 
 import idag_data
 from idag_bench.output.console import say
+from idag_bench.output.summaries import data_warnings
 from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
 from idag_bench.settings.config import DataSettings, RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings
@@ -21,13 +23,24 @@ from idag_bench.views.survival import failed, survival, without
 from idag_data import Dataset, Examples, InputError, Split
 from idag_data.checks import fingerprint, views_fingerprint
 from idag_data.dataset import without_views
+from idag_data.errors import listed
 from idag_data.novelty import Profile, profile_of
-from idag_data.pipeline import Stream
+from idag_data.pipeline.stream import Stream
 from idag_data.splits import roles
 from idag_jax.backbones.weights import find_weights
 from idag_jax.training import hosts
 from idag_jax.training.sharding import Layout
 from rice_jax.algorithm import Transformation
+
+_MOST_PADDED_DOMAINS = 200
+
+
+def _in_one_column(domains: list[Examples], devices: int) -> Iterator[dict[str, Any]]:
+    """Is `full_pass` with batches that many small domains share, each row with its `domain`."""
+    x, y = np.concatenate([each.x for each in domains]), np.concatenate([e.y for e in domains])
+    numbers = np.repeat(np.arange(len(domains)), list(map(len, domains)))
+    passes = (idag_data.full_pass({"": Examples(x, each)}, devices) for each in (y, numbers))
+    return (batch | {"domain": own["y"]} for batch, own in zip(*passes, strict=True))
 
 
 @dataclass(frozen=True)
@@ -72,17 +85,18 @@ class RunData:
             validation_share=data.validation_share,
             seed=data.seed,
         )
+        self.dataset = replace(self.dataset, notices=(*self.dataset.notices, *split.notices))
         train = split.train if settings.uses_views else without_views(split.train)
         self.split = Split(train, without_views(split.validation), without_views(split.test))
         self.encoding = idag_data.fit_encoding(
-            (each.x for each in train.values()), settings.whole_table
+            (each.x for each in train.values()), settings.whole_table, dataset.as_released
         )
         self.functions = functions(data.views, dict(settings.plugin_views), self.encoding)
         self.styled = STYLES_VIEW in names_and_folders(data.views)[0]
         names = function_names(data.views) + [STYLES_VIEW] * self.styled
         views = repr((names, data.views and views_fingerprint(self.dataset)))
         self.facts: dict[str, Any] = {
-            "train_domains": trained,
+            "train_domains": list(train),
             "test_domain": tested,
             "views_saw": domains_seen(data.views),
             "view_survival": None,
@@ -90,6 +104,15 @@ class RunData:
             "views_fingerprint": hashlib.sha256(views.encode()).hexdigest() if data.views else None,
         }
         self._encoded: EncodedData | None = None
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        """What `result.json` keeps as `warnings`. Testing the views may add to it."""
+        found, split = data_warnings(self.dataset, self.split), self.split
+        alone = [n for n, own in split.train.items() if len(own) == 1 and n not in split.validation]
+        if alone and self.settings.data.validation_share:
+            found.append(f"A domain of one example trains, and is not validated: {listed(alone)}.")
+        return list(dict.fromkeys(found))
 
     def check_views(self, algorithm: str) -> None:
         stored = any(examples.views for examples in self.split.train.values())
@@ -134,7 +157,9 @@ class RunData:
         train.update({name: without(each, failed(shares)) for name, each in train.items()})
         for name in failed(shares):
             kept = f"{max(shares[name] or 0, 0):.0%}"
-            say(f"Warning: the view {name} is not used, as only {kept} of the label survives it.")
+            why = f"view {name} is not used, as only {kept} of the label survives it."
+            say(f"Warning: the {why}")
+            self.warnings.append(f"The {why}")
 
 
 class EncodedData:
@@ -161,6 +186,8 @@ class EncodedData:
         devices = len(Layout().local_devices)
         if not self._settings.whole_table:
             return idag_data.full_pass(own, devices, views)
+        if len(own) > _MOST_PADDED_DOMAINS:
+            return _in_one_column(list(own.values()), devices)
         return (  # One domain after another: side by side, each would be padded to the largest.
             batch | {"domain": np.full(batch["mask"].shape, number)}
             for number, name in enumerate(own)

@@ -12,18 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.output.console import say
+from idag_bench.output.destinations import RUN, check_file, check_folder, starts_with
 from idag_bench.output.files import finite, write_json, write_text
 from idag_bench.output.tensorboard import Events
-from idag_bench.runs.resuming import FORMAT_VERSION
+from idag_bench.runs.resuming import FORMAT_VERSION, read_description
 from idag_bench.settings.components import components_of
 from idag_bench.settings.config import RunConfig, RunSettings
+from idag_bench.settings.optimizers import differ_only_in_digest
 from idag_bench.settings.parsing import build_config, differences, flatten, kinds_of
-from idag_bench.settings.plugins import Plugin, find_again
+from idag_bench.settings.plugins import ChangedPluginError, Plugin, find_again
 from idag_data.errors import InputError
 from idag_data.novelty import Profile
 from idag_data.versioned import read_versioned
 from idag_jax import State
-from idag_jax.training import hosts
+from idag_jax.training import hosts, leases
 from idag_jax.training.checkpoint import Checkpoints
 
 ALWAYS_IN_A_RESULT = ("drift",)
@@ -72,7 +74,7 @@ class RunFolder:
                 "they belong to. Give it to `fit` as checkpoint_dir, with the same algorithm, "
                 "batches and steps: that trains no further, and returns the states."
             )
-        return read_versioned(self._config, FORMAT_VERSION, "config", "a run")
+        return read_description(self._config)
 
     def settings(self) -> RunSettings:
         """The stored keys without a dot, which need no plug-in."""
@@ -90,8 +92,11 @@ class RunFolder:
                 raise InputError(f"The run {self.path} has an unknown {kind}, {reference!r}.")
             plugin = find_again(record, reference, kind, named, self.path)
             if plugin.digest and record["digest"] not in (None, plugin.digest):
-                warnings.warn(
-                    f"The file of {plugin.name} has changed since training.", stacklevel=1
+                raise ChangedPluginError(
+                    f"The file of {plugin.name} has changed since training, so these weights may "
+                    "no longer predict what they did. Give the file as it was, or train again. If "
+                    f"the change cannot alter predictions, set its digest in {self._config} to "
+                    f"{plugin.digest}."
                 )
             return plugin
 
@@ -108,7 +113,41 @@ class RunFolder:
                 if before["name"] == plugin.name and before["digest"] != plugin.digest:
                     return f"the file of the {role.partition(' ')[0]} {plugin.name} was another"
                 saved[role], wanted[role] = before["name"], plugin.name
+        used, now = described.get("versions", {}), versions()
+        is_upgraded = any(used.get(name) != now[name] for name in ("python", "optax", "jax"))
+        if is_upgraded and differ_only_in_digest(saved["optimizer"], wanted["optimizer"]):
+            say("Warning: the libraries have changed, so the optimiser's numbers are not checked.")
+            free = (*free, "optimizer")
         return differences(flatten(saved), flatten(wanted), {*_MAY_CHANGE, *free})
+
+    def check_destination(self, config: RunConfig, data: Sequence[Path]) -> None:
+        """Refuses a folder in which the run would replace or delete a file that is not its own."""
+        names = [each.name for each in (self._profile, self.findings)]
+        names += ["tensorboard"] * config.tensorboard
+        names += ["graph.csv", "graph.png"] * bool(config.components.algorithm.graph)
+        check_folder(self.path, "train", RUN, names, data)
+        if config.components.algorithm.graph:
+            header = b"feature,mask,to_label,from_label"
+            check_file(self.path / "graph.csv", "train", lambda path: starts_with(path, header))
+
+    def is_finished(self) -> bool:
+        """False for a run that was stopped, even if it had once finished with fewer steps."""
+        described, result = self.description(), self.result()
+        steps = described["config"]["steps"]
+        return bool(result and ("diwa" in described or result["last"]["step"] == steps))
+
+    def plugin_check(self) -> dict[str, Any] | None:
+        """What the finished model gave for a few fixed rows, if it has a plug-in."""
+        return (self.result() or {}).get("plugin_check") if self.is_finished() else None
+
+    def check_finished(self) -> None:
+        if not self.is_finished():
+            steps = self.description()["config"]["steps"]
+            reached = max(self.checkpoints.steps(), default=0)
+            raise InputError(
+                f"The run {self.path} has not finished: it is at step {reached:,} of {steps:,}. "
+                "Repeat its command."
+            )
 
     def check_resumable(self, config: RunConfig, facts: dict[str, Any]) -> int:
         """The step that training goes on from. Refuses a folder that holds anything else's work.
@@ -152,7 +191,9 @@ class RunFolder:
             **facts,
             "versions": versions(),
         }
-        write_json(self._config, {"format_version": FORMAT_VERSION, **description})
+        first = self.description()["first_version"] if step else FORMAT_VERSION
+        versioned = {"format_version": FORMAT_VERSION, "first_version": first}
+        write_json(self._config, versioned | description)
         if not step:
             self.findings.unlink(missing_ok=True)
         kept = [record for record in self.records() if record["step"] <= step]
@@ -166,6 +207,7 @@ class RunFolder:
         """
         if not hosts.is_first():
             return
+        leases.check(self.path)
         partial = self.weights.with_suffix(".partial")
         partial.unlink(missing_ok=True)
         if twin:
@@ -177,6 +219,7 @@ class RunFolder:
 
     def drop_weights(self) -> None:
         """Deletes the checkpoints. Renaming them first leaves none half deleted."""
+        leases.check(self.path)
         doomed = self.path / "checkpoints.discarded"
         shutil.rmtree(doomed, ignore_errors=True)
         with contextlib.suppress(FileNotFoundError):
@@ -203,6 +246,10 @@ class RunFolder:
             raise InputError(f"The run {self.path} has no {kind} yet.")
         for problem in problems:
             warnings.warn(problem, stacklevel=4)
+        if not self.is_finished():
+            warnings.warn(
+                f"The run {self.path} has not finished: it is at step {last}.", stacklevel=4
+            )
         selected = checkpoints.selection(last).step
         state = checkpoints.restore(last if selected < 0 else selected, like)
         checkpoints.forget()
@@ -222,6 +269,8 @@ class RunFolder:
         return Profile(*(stored[key] for key in Profile._fields))
 
     def append(self, record: dict[str, Any]) -> None:
+        if not leases.may_write(self.path):  # The loop then stops every host.
+            return
         if hosts.is_first():
             with self._metrics.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(finite(record)) + "\n")

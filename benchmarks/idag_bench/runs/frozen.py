@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,8 @@ from idag_bench.settings.model import BackboneSettings
 from idag_data.cache import file_digest, open_store
 from idag_data.dataset import Rows
 from idag_data.images import READER_VERSION, ImageFiles
-from idag_data.passes import as_floats, stored_batches
+from idag_data.nested import NestedRows
+from idag_data.pipeline.passes import as_floats, stored_batches
 from idag_jax.training import hosts, signals
 from idag_jax.training.evaluate import predict_all
 from idag_jax.training.sharding import Layout, only_on
@@ -43,7 +45,8 @@ def call(function: Any, x: Any) -> Any:
 
 def predict_rows(predict: Callable[[Any, Any], Any], state: Any, x: Rows) -> NDArray[np.floating]:
     """Predicts for every row, in batches of a size that suits the devices."""
-    return predict_all(predict, state, stored_batches(x, scale=Layout().batch_scale), pixels=True)
+    batches = stored_batches(x, scale=Layout().batch_scale)
+    return predict_all(predict, state, batches, pixels=not isinstance(x, NestedRows))
 
 
 def extracted(function: Any, batches: Iterable[NDArray[Any]], size: int) -> NDArray[np.floating]:
@@ -66,10 +69,21 @@ def pictures(x: Rows) -> Pictures:
         return np.concatenate(list(stored_batches(x[rows], len(rows))))
 
     if isinstance(x, ImageFiles):
-        return Pictures(list(x.digests), read)
+        return Pictures(x.cache_keys, read)
     array = np.asarray(x)
     kind = f"{array.dtype}{array.shape[1:]}".encode()
     return Pictures([hashlib.sha256(kind + row.tobytes()).hexdigest() for row in array], read)
+
+
+def precision_suffix(device: Any) -> str:
+    """Names how a device rounds products, which depends on its model and on JAX's setting.
+
+    It is empty for a CPU, whose products are in float32 unless an algorithm is named for them.
+    """
+    precision = jax.config.jax_default_matmul_precision or "default"  # type: ignore[attr-defined]
+    if device.platform == "cpu" and not precision.isupper():
+        return ""
+    return re.sub(r"\W+", "-", f"-{device.device_kind}-{precision}".lower())
 
 
 def cached_features(
@@ -78,6 +92,7 @@ def cached_features(
     """Each part's features. Several processes share out the work, and each keeps all of it."""
     recipe = (backbone.image_size, backbone.config.dtype, READER_VERSION, _FEATURES_VERSION)
     name = "-".join(map(str, ("features", backbone.name, file_digest(weights)[:24], *recipe)))
+    name += precision_suffix(jax.local_devices()[0])
     with _extracting, only_on(jax.local_devices()), open_store(name) as store:
         size = BATCH * Layout().batch_scale
         at_once = _BATCHES_SAVED_AT_ONCE * sum(hosts.from_all(size))

@@ -1,14 +1,20 @@
 """The graph that a run learned: its summary for `result.json`, its table and its picture."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_bench.output.files import write_csv
+from idag_bench.output.files import write_csv, write_figure
+from idag_bench.runs.children import child_names
 from idag_jax import AlgorithmSpec, State, dag
+
+if TYPE_CHECKING:  # Matplotlib is slow to import, and few runs draw.
+    from matplotlib.figure import Figure
+
+    from idag_bench.output.diagram import Diagram
 
 EDGE_THRESHOLD = 0.01  # Ten of Adam's steps at 1e-3: anything weaker is the optimiser's jitter.
 _MOST_NAMED = 10
@@ -21,7 +27,9 @@ class Graph(NamedTuple):
     pruned: NDArray[np.floating]
     mask: NDArray[np.floating]
     names: list[str]
-    """The features': a table's columns, if the nodes are the inputs."""
+    """The features': a table's columns, if the nodes are the inputs. Children may follow them."""
+    children: list[str]
+    """The names of the label's children that the run left out."""
 
 
 def graph_of(spec: AlgorithmSpec, state: State, columns: list[str]) -> Graph:
@@ -29,14 +37,37 @@ def graph_of(spec: AlgorithmSpec, state: State, columns: list[str]) -> Graph:
     assert spec.graph
     A, mask, *stated = map(np.asarray, spec.graph(state))
     are_inputs = stated[0] if stated else not jax.tree.leaves(state.params["network"])
-    direct = len(columns) == len(mask) and are_inputs
-    names = columns if direct else [f"z{index}" for index in range(len(mask))]
-    return Graph(A, dag.prune(A, EDGE_THRESHOLD), mask, names)
+    children = child_names(spec, state, columns)
+    width = len(mask) - len(children)
+    is_columns = are_inputs and len(columns) == len(mask)
+    if is_columns or width < 0 or mask[width:].any() or not A[width:-1, -1].all():
+        width = len(mask)  # The children are not nodes of their own.
+    direct = are_inputs and len(columns) == width
+    names = columns if direct else [f"z{index}" for index in range(width)]
+    names = [*names, *children][: len(mask)]
+    return Graph(A, dag.prune(A, EDGE_THRESHOLD), mask, names, children)
+
+
+def diagram_of(graph: Graph, label: str) -> "Diagram":
+    from idag_bench.output.diagram import around_label
+
+    diagram = around_label(graph.pruned, graph.mask, graph.names, label)
+    if diagram.left_out or not graph.children:
+        return diagram
+    # They were removed before the graph's features were computed.
+    effects = dict.fromkeys(graph.children, max(map(abs, diagram.effects.values()), default=1.0))
+    return diagram._replace(effects=effects | diagram.effects, left_out=graph.children)
+
+
+def draw_graph(graph: Graph, label: str | None, records: list[dict[str, Any]]) -> "Figure":
+    from idag_bench.output.figures import learned_graph
+
+    return learned_graph(diagram_of(graph, label or "label"), graph.mask, graph.names, records)
 
 
 def summarize_graph(graph: Graph) -> dict[str, Any]:
     """h and the mask as the model uses them, and what pruning to an exact DAG would leave."""
-    A, pruned, mask, names = graph
+    A, pruned, mask, names, _ = graph
     kept, strong = np.count_nonzero(pruned), np.count_nonzero(np.abs(A) > EDGE_THRESHOLD)
     strongest = np.argsort(-np.abs(pruned[-1]), kind="stable")[:_MOST_NAMED]
     return {
@@ -64,12 +95,11 @@ def save_graph(
     columns: list[str],
     records: list[dict[str, Any]],
     folder: Path,
+    label: str | None = None,
 ) -> None:
     """Writes graph.csv, with a row for each feature, and graph.png."""
-    from idag_bench.output import figures  # Matplotlib is slow to import, and few runs draw.
-
-    _, pruned, mask, names = graph_of(spec, state, columns)
+    _, pruned, mask, names, _ = graph = graph_of(spec, state, columns)
     values = np.column_stack([mask, pruned[-1, :-1], pruned[:-1, -1]])
     rows = ([name, *(f"{v:.6g}" for v in row)] for name, row in zip(names, values, strict=True))
     write_csv(folder / "graph.csv", ["feature", "mask", "to_label", "from_label"], rows)
-    figures.learned_graph(pruned, mask, names, records).savefig(folder / "graph.png", dpi=100)
+    write_figure(folder / "graph.png", draw_graph(graph, label, records), 100)

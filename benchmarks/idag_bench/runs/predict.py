@@ -24,7 +24,9 @@ from idag_data.dataset import Part as SplitPart
 from idag_data.dataset import Rows, in_parts
 from idag_data.errors import choose, listed
 from idag_data.images import check_images, images_under
-from idag_data.labels import name_key
+from idag_data.labels import unknown_labels
+from idag_data.names import name_key
+from idag_data.options import EarlierOptions
 from idag_data.scale import digits_needed
 from idag_data.sources import read_source
 from idag_data.tables.cells import AmbiguityError, Cells
@@ -67,13 +69,19 @@ def _noted_outputs(
         say(f"Warning: {notice}")
 
 
+def _is_released(model: TrainedModel) -> bool:
+    """Tests for a model of pictures whose run began before run format 4."""
+    encoding = model.preparation.encoding
+    return encoding.kind in ("images", "array") and encoding.ranges is None
+
+
 def _read_images(model: TrainedModel, paths: list[Path], problems: list[str]) -> Part:
     files = []
     for path in paths:
         files += (found := images_under(path) if path.is_dir() else [path])
         if not found:
             problems.append(f"{path} holds no images.")
-    images, unreadable = check_images(files, model.config.image_size)
+    images, unreadable = check_images(files, model.config.image_size, _is_released(model))
     problems += unreadable.values()
     images = images[np.array([row for row in range(len(files)) if row not in unreadable], int)]
     return list(images.paths), images
@@ -95,9 +103,11 @@ def _listed_images(
 def _read_rows(model: TrainedModel, path: Path, options: Settings, whole: bool) -> Iterator[Part]:
     kinds, suffix = model.known_columns, path.suffix.lower()
     if suffix == ".npz":
-        rows = as_rows(read_npz(path, "x")["x"], path)
+        rows = as_rows(read_npz(path, "x")["x"], path, model.config.keep_integers)
         yield [f"{path}:{row}" for row in range(len(rows))], rows
         return
+    if structure := model.preparation.encoding.structure:
+        raise InputError(f"{path}: this model takes arrays like {structure}.")
     if suffix not in SUFFIXES:
         raise InputError(f"{path}: this model takes {listed(SUFFIXES)}.")
     notices: list[str] = []
@@ -122,8 +132,11 @@ def _options(model: TrainedModel, given: Settings) -> Any:
     fresh: Settings = {"decimal": None, "date_order": None, "sheet": None, "skip_unreadable": False}
     if not Path(model.config.data_dir or ".").is_dir():
         fresh["data_dir"] = None
+    if unknown_labels(model.classes, model.config):  # It has such a class, as NA or −1.
+        fresh["keep"] = (*model.config.keep, model.config.label or "y")
     fresh |= given | {"missing": missing}
-    return data_options(vars(model.config) | fresh)
+    options = data_options(vars(model.config) | fresh)
+    return EarlierOptions(**vars(options), earlier_edition=3) if _is_released(model) else options
 
 
 def _for_each_input(
@@ -134,7 +147,7 @@ def _for_each_input(
 ) -> list[str]:
     """Gives `write` each file's parts, or a run of pictures. Returns what could not be read."""
 
-    takes_images = model.preparation.encoding.kind != "table"
+    takes_images = model.preparation.encoding.kind in ("images", "array")
 
     def is_picture(path: Path) -> bool:
         return takes_images and path.suffix.lower() not in (*SUFFIXES, ".npz")
@@ -221,14 +234,22 @@ def predict(
         raise InputError("No prediction for:\n  " + "\n  ".join(problems))
 
 
-def _as_model_classes(model: TrainedModel, dataset: Dataset) -> Any:
-    known = {name_key(name): index for index, name in enumerate(model.classes)}
-    if new := [name for name in dataset.classes if name_key(name) not in known]:
+def as_model_classes(model: TrainedModel, dataset: Dataset) -> Any:
+    """Numbers the data's classes as the model does. Another spelling serves if it means one."""
+
+    def meanings(name: str) -> list[int]:
+        alike = known.get(name_key(name), [])
+        return [index for index in alike if model.classes[index] == name] or alike
+
+    known: dict[str, list[int]] = {}
+    for index, name in enumerate(model.classes):
+        known.setdefault(name_key(name), []).append(index)
+    if new := [name for name in dataset.classes if len(meanings(name)) != 1]:
         raise InputError(
             f"The data has classes that the model does not know: {listed(new)}. "
             f"It knows {listed(model.classes)}."
         )
-    return np.array([known[name_key(name)] for name in dataset.classes])
+    return np.array([meanings(name)[0] for name in dataset.classes])
 
 
 def _of_split(domains: dict[str, Examples], split: str | None) -> tuple[dict[str, Examples], str]:
@@ -244,6 +265,17 @@ def _of_split(domains: dict[str, Examples], split: str | None) -> tuple[dict[str
     return kept, split
 
 
+def read_labelled(model: TrainedModel, data: Any, options: Settings) -> Dataset:
+    """Reads data as the run read its own, apart from the `options`."""
+    dataset = read_source(data, _options(model, options), model.known_columns)
+    if "domain" in options and list(dataset.domains) == [ONLY_DOMAIN]:
+        name = data if isinstance(data, str | Path) else "The data"
+        raise InputError(f"{name} has no column {options['domain']!r}.")
+    for notice in dataset.notices:
+        say(f"Note: {notice}")
+    return dataset
+
+
 def evaluate(
     model: TrainedModel,
     data: str,
@@ -253,12 +285,8 @@ def evaluate(
     split: str | None = None,
 ) -> dict[str, Any]:
     """Gives the `scores` of each domain or of those named, their `groups`, and their `split`."""
-    dataset = read_source(data, _options(model, options), model.known_columns)
-    if "domain" in options and list(dataset.domains) == [ONLY_DOMAIN]:
-        raise InputError(f"{data} has no column {options['domain']!r}.")
-    for notice in dataset.notices:
-        say(f"Note: {notice}")
-    renumbered, task = _as_model_classes(model, dataset), model.preparation.task
+    dataset = read_labelled(model, data, options)
+    renumbered, task = as_model_classes(model, dataset), model.preparation.task
     names = [choose(name, dataset.domains, "domain") for name in domains] or dataset.domains
     chosen, split = _of_split({name: dataset.domains[name] for name in names}, split)
     found, groups = {}, []

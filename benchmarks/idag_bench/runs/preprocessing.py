@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from idag_bench.runs.frozen import Pictures, cached_features, pictures
@@ -19,6 +20,7 @@ from idag_data import Examples, InputError, Split
 from idag_data.dataset import Rows
 from idag_data.encoding import Encoding
 from idag_data.scale import tamed, varies
+from idag_data.tables.source import TableRows
 from idag_jax import Classification, Regression
 from idag_jax.core.tasks import Task
 
@@ -77,6 +79,22 @@ def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
         return dataclasses.replace(examples, x=x, views=views)
 
     return split.map(apply)
+
+
+def _encoded(split: Split, encoding: Encoding) -> Split:
+    """Encodes a table's domains in one call, as there may be thousands."""
+    parts: list[Any] = []
+
+    def collect(x: Rows) -> Rows:
+        parts.append(x)
+        return x
+
+    _map_inputs(split, collect)
+    if not all(isinstance(x, TableRows) for x in parts):
+        return _map_inputs(split, encoding)
+    whole = np.asarray(encoding(TableRows(pd.concat(x.frame for x in parts))))
+    encoded = iter(np.split(whole, np.cumsum(list(map(len, parts)))))
+    return _map_inputs(split, lambda _: next(encoded))
 
 
 def _frozen(
@@ -153,7 +171,7 @@ def preprocess(
 ) -> tuple[Preprocessing, Split]:
     """Fits the rest of the preprocessing on the training part, and encodes all three parts."""
     labels = _fit_labels(config, classes, split, robust)
-    split, scale = _map_inputs(split, encoding), 1.0
+    split, scale = _encoded(split, encoding), 1.0
     if frozen:
         split, scale = _frozen(frozen, split, encoding.shape, functions, config.view_share)
     return Preprocessing(classes, encoding, scale, **labels), split

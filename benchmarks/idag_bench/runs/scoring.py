@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_bench.runs.children import summarize_children
 from idag_bench.runs.folder import ALWAYS_IN_A_RESULT, RunFolder
 from idag_bench.runs.frozen import predict_rows
 from idag_bench.runs.graph import graph_of, summarize_graph
@@ -21,6 +22,9 @@ from idag_jax import Algorithm, FitResult, State
 from idag_jax.training import hosts, scores
 
 Scores = dict[str, dict[str, Any]]
+
+_MANY_DOMAINS = 200
+_LEAST_FOR_INTERVALS = 30  # Among that many domains, a smaller one is not worth a bootstrap.
 
 
 def mean_score(by_domain: Scores, name: str) -> float:
@@ -62,6 +66,13 @@ class Scorer:
             return self.preprocessing.in_units(predict_rows(self.algorithm.predict, state, x))
 
         state = state.replace(opt_state=None, valley=None)
+        inputs: list[Any] = [examples.x for examples in domains.values()]
+        if len(inputs) > _MANY_DOMAINS and all(isinstance(x, np.ndarray) for x in inputs):
+            whole = np.concatenate(inputs)
+            outputs = of(Examples(whole, np.zeros(len(whole))))
+            return dict(
+                zip(domains, np.split(outputs, np.cumsum([*map(len, inputs)])), strict=False)
+            )
         return {name: of(examples) for name, examples in domains.items()}
 
     def _pooled(self, outputs: dict[str, NDArray[Any]]) -> dict[str, float]:
@@ -77,22 +88,49 @@ class Scorer:
         self, outputs: dict[str, NDArray[Any]], domains: Mapping[str, Examples]
     ) -> Scores:
         task = self.algorithm.task
+        least = _LEAST_FOR_INTERVALS if len(domains) > _MANY_DOMAINS else 0
         return {
-            name: scores.with_intervals(task, outputs[name], e.y) for name, e in domains.items()
+            name: scores.with_intervals(task, outputs[name], e.y)
+            if len(e) >= least
+            else scores.scores(task, outputs[name], e.y) | {"intervals": {}}
+            for name, e in domains.items()
         }
 
-    def validate(self, state: State) -> float:
+    def validation_record(self, state: State) -> dict[str, Any]:
+        """Scores the validation examples, as a line of `metrics.jsonl`."""
         config, step, held = self.config, int(state.step), self.split.validation
-        outputs = self._outputs(self.algorithm.for_validation(hosts.local(state)), held)
+        scored = self.algorithm.for_validation(own := hosts.local(state))
+        outputs = self._outputs(scored, held)
         by_domain = {n: scores.scores(self.algorithm.task, outputs[n], held[n].y) for n in held}
         record = {"step": step, "validation": by_domain}
+        if scored is not own:
+            record["select_by"] = "loss"
         if config.track_test and self.split.test:
             record["test"] = self._pooled(self._outputs(state, self.split.test))
-        self.folder.append(record)
-        if (config.selection == "last" and not config.swad) or not held:
-            return step
-        chosen = {name: by_domain[name] for name in selecting(held)}
-        return merit(chosen, "loss" if config.swad else config.select_by)
+        return record
+
+    def _selecting(self, record: dict[str, Any]) -> Scores:
+        return {name: record["validation"][name] for name in selecting(self.split.validation)}
+
+    def _merit(self, record: dict[str, Any]) -> float:
+        score = "loss" if self.config.swad else record.get("select_by", self.config.select_by)
+        return merit(self._selecting(record), score)
+
+    def selection_score(self, record: dict[str, Any]) -> float:
+        """Returns the number by which a validated step is selected. Higher is better."""
+        takes_last = self.config.selection == "last" and not self.config.swad
+        return record["step"] if takes_last or not self.split.validation else self._merit(record)
+
+    def logged_scores(self, record: dict[str, Any]) -> dict[str, float]:
+        """Returns a validation's scores over the domains that select, under `fit`'s names."""
+        logged = {f"test_{name}": score for name, score in record.get("test", {}).items()}
+        if not (chosen := self._selecting(record)):
+            return logged
+        for name in next(iter(chosen.values())):
+            over_domains = merit if name == scores.WORST_GROUP else mean_score
+            logged[f"validation_{name}"] = over_domains(chosen, name)
+        logged["validation_examples"] = sum(own["examples"] for own in chosen.values())
+        return logged | {"validation": self._merit(record)}
 
     def _test_parts(self, outputs: NDArray[Any], name: str) -> Scores:
         """Oracle selection chooses on one part of the test domain, and scores the rest."""
@@ -141,6 +179,7 @@ class Scorer:
             "test_parts": None if unseen is None else self._test_parts(tested[unseen], unseen),
             "confusion": self._confusion(tested or held),
             "graph": spec.graph and summarize_graph(graph_of(spec, state, columns)),
+            "children": summarize_children(self.config, state, columns, list(split.train)),
             **dict.fromkeys(ALWAYS_IN_A_RESULT),
             **({spec.section: spec.report(state, columns)} if spec.report else {}),
         }

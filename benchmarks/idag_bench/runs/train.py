@@ -12,22 +12,28 @@ import jax
 from idag_bench.output.console import say
 from idag_bench.output.locking import sole_writer
 from idag_bench.output.progress import counting
+from idag_bench.output.solving import solving
 from idag_bench.output.summaries import show_data
+from idag_bench.runs import plugin_check
+from idag_bench.runs.across_hosts import common_to_hosts
 from idag_bench.runs.checks import check_batches, check_model
 from idag_bench.runs.data import EncodedData, InputSettings, RunData
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.graph import save_graph
 from idag_bench.runs.scoring import Scorer
+from idag_bench.runs.sources import data_folders
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_data import Dataset, InputError
-from idag_data.errors import listed
-from idag_jax import Algorithm, FitResult, NonFiniteError
+from idag_data.cache import file_digest
+from idag_jax import Algorithm, FitResult, NonFiniteError, State
 from idag_jax.backbones.pretrained import network_size
 from idag_jax.backbones.weights import find_weights
-from idag_jax.training import hosts
+from idag_jax.training import hosts, signals
 from idag_jax.training.loop import Plan, fit_together
 from idag_jax.training.monitor import Record, Trial
+
+Log = Callable[[dict[str, Any]], None]
 
 
 class Run(NamedTuple):
@@ -35,6 +41,7 @@ class Run(NamedTuple):
 
     config: RunConfig
     folder: RunFolder
+    log: Log | None = None
 
 
 class Finished(NamedTuple):
@@ -96,7 +103,11 @@ class Trainer:
             size = run.folder.description().get("network_size", {})
             weights = Weights(run.folder.weights if frozen else None, size)
         else:
-            weights = self._weights(model.extractor or model.backbone, frozen)
+            backbone = model.extractor or model.backbone
+            weights = hosts.together(lambda: self._weights(backbone, frozen))
+            hosts.check_same(
+                lambda: {"the digest of the weights": weights.path and file_digest(weights.path)}
+            )
         model, path = model.sized(weights.size), weights.path
         data = self._data.encoded((model.extractor, path) if model.extractor and path else None)
         task = data.preprocessing.task
@@ -125,17 +136,29 @@ class Trainer:
             if config.frozen and weights and not start:
                 run.folder.keep_weights(weights, self._keepers.get(weights))
                 self._keepers[weights] = run.folder
-        return data, [Scorer(*run, data.preprocessing, data.split, algorithm) for run in runs]
+        return data, [
+            Scorer(run.config, run.folder, data.preprocessing, data.split, algorithm)
+            for run in runs
+        ]
+
+    def _plugin_check(self, scorer: Scorer, selected: State) -> dict[str, Any]:
+        features: Any = next(iter(scorer.split.train.values())).x
+        shape = features.shape[1:] if scorer.config.frozen else scorer.preprocessing.encoding.shape
+        state = hosts.local(selected)
+        outputs = plugin_check.probe(scorer.algorithm, state, shape)
+        return {"step": int(state.step), "shape": list(shape), "outputs": outputs}
 
     def finish(
         self, scorer: Scorer, fitted: FitResult, more: dict[str, Any] | None = None
     ) -> Finished:
         """Scores a run and writes its result, with any `more` keys."""
         assert self._data
-        scored, more = fitted, more or {}
+        scored, more = fitted, {"warnings": list(self._data.warnings)} | (more or {})
         if fitted.last_average is not None:  # So a rule that takes the last step gets the average.
             scored = FitResult(fitted.last_average, fitted.selected, fitted.history)
             more = more | {"moving_average": _moving_average(fitted.averaged_steps)}
+        if plugin_check.names_of(scorer.config) and self._data.encoding.kind != "nested":
+            more = more | {"plugin_check": self._plugin_check(scorer, fitted.selected)}
         scorer.folder.finish(result := scorer.result(scored, self._data.facts) | more)
         return Finished(result, fitted)
 
@@ -144,8 +167,13 @@ class Trainer:
     ) -> list[Finished | NonFiniteError]:
         """Trains runs that differ only in `hyper` in one program. `use` has had one of them."""
         data, scorers = self.begin(runs, start)
-        with counting(title, runs[0].config.steps, start, lines) as advance:
-            fits = _fit(scorers, data, advance)
+        config = runs[0].config
+        if config.components.algorithm.solved:
+            progress: Any = solving(title.removesuffix(" step"), lines, signals.stop_if_relayed)
+        else:
+            progress = counting(title, config.steps, start, lines)
+        with progress as advance:
+            fits = _fit(scorers, [run.log for run in runs], data, advance)
         return [
             fitted if isinstance(fitted, NonFiniteError) else self.finish(scorer, fitted)
             for scorer, fitted in zip(scorers, fits, strict=True)
@@ -161,7 +189,10 @@ def _moving_average(steps: range | None) -> dict[str, Any]:
 
 
 def _fit(
-    scorers: list[Scorer], data: EncodedData, advance: Callable[[int, str], None]
+    scorers: list[Scorer],
+    logs: list[Log | None],
+    data: EncodedData,
+    advance: Callable[[int, str], None],
 ) -> list[FitResult | NonFiniteError]:
     config, algorithm = scorers[0].config, scorers[0].algorithm
     plan = Plan(
@@ -176,14 +207,25 @@ def _fit(
         shard_state=config.shard_state,
     )
 
-    def trial(scorer: Scorer) -> Trial:
+    def trial(scorer: Scorer, users_log: Log | None) -> Trial:
+        validations: dict[float, dict[str, Any]] = {}
+
+        def validate(state: State) -> float:
+            validation = validations[int(state.step)] = scorer.validation_record(state)
+            return scorer.selection_score(validation)
+
         def log(record: Record) -> None:
+            record = {name: value for name, value in record.items() if name != "validation"}
             scorer.folder.append(record)
+            if validation := validations.pop(record["step"], None):
+                scorer.folder.append(validation)
+            if users_log:
+                users_log(record | (scorer.logged_scores(validation) if validation else {}))
             figures = (f"{key} {record[key]:.3g}" for key in ("loss", "h") if key in record)
             advance(int(record["step"]), "  ".join(figures))
 
         return Trial(
-            validate=scorer.validate,
+            validate=validate,
             checkpoint_dir=scorer.folder.checkpoints,
             log=log,
             hyper=ModelSettings.of(scorer.config).hyper(),
@@ -191,22 +233,23 @@ def _fit(
 
     # A solved head's steps only report its loss, so they need no input pipeline.
     batches = itertools.cycle([next(data.full_pass())]) if algorithm.solve else data.batches
-    return fit_together(algorithm, batches, list(map(trial, scorers)), plan)
+    return fit_together(algorithm, batches, list(map(trial, scorers, logs)), plan)
 
 
 def train(
-    config: RunConfig, dataset: Dataset, out: Path, trainer: Trainer | None = None
+    config: RunConfig,
+    dataset: Dataset,
+    out: Path,
+    trainer: Trainer | None = None,
+    log: Log | None = None,
 ) -> Finished:
     """Trains, or resumes, the run in `out`."""
     trainer, folder, spec = trainer or Trainer(), RunFolder(out), config.components.algorithm
+    hosts.together(lambda: folder.check_destination(config, data_folders(config.data, dataset)))
     with sole_writer(out):
-        data = trainer.use(config, dataset)
-        show_data(data.dataset, data.split)
-        alone = [
-            n for n, e in data.split.train.items() if len(e) == 1 and n not in data.split.validation
-        ]
-        if alone and config.validation_share:
-            say(f"Warning: a domain of one example trains, and is not validated: {listed(alone)}.")
+        data = hosts.together(lambda: trainer.use(config, dataset))
+        hosts.check_same(lambda: common_to_hosts(config, data))
+        show_data(data.dataset, data.split, data.warnings)
         start = folder.check_resumable(config, data.facts)
         if config.views and not (spec.view_loss or spec.solved):
             say(f"{spec.name} takes the views as augmentation, with no consistency term.")
@@ -216,7 +259,7 @@ def train(
             say(f"Warning: the backbone will not train before step {config.head_first + 1}.")
         first = "Fitting the candidates" if spec.solved else "Starting the input pipeline"
         say(f"Resuming at step {start}" if start else first)
-        (outcome,) = trainer.train([Run(config, folder)], start, f"{spec.name} step")
+        (outcome,) = trainer.train([Run(config, folder, log)], start, f"{spec.name} step")
         if isinstance(outcome, NonFiniteError):
             saved = folder.checkpoints.steps()
             left = (
@@ -225,5 +268,5 @@ def train(
             raise InputError(f"{outcome} {left} Try a lower learning_rate.") from outcome
         if spec.graph and hosts.is_first():
             selected = hosts.local(outcome.fitted.selected)
-            save_graph(spec, selected, data.encoding.features, folder.records(), out)
+            save_graph(spec, selected, data.encoding.features, folder.records(), out, config.label)
     return outcome

@@ -18,16 +18,21 @@ from scipy.special import softmax
 
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.frozen import backbone_function, call, predict_rows
+from idag_bench.runs.plugin_check import check_unchanged
 from idag_bench.runs.preprocessing import Preprocessing
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.registry import DEFAULT
+from idag_data.array_scale import like_training_files
 from idag_data.arrays import as_rows
+from idag_data.bit_depth import FRACTIONS, as_bytes
 from idag_data.dataset import Rows
+from idag_data.encoding import Encoding
 from idag_data.errors import InputError, choose, listed
-from idag_data.images import as_shown, open_image, resized
+from idag_data.images import read_pictures
+from idag_data.nested import NestedRows
 from idag_data.novelty import Profile, Surprises
-from idag_data.passes import input_batches
+from idag_data.pipeline.passes import input_batches
 from idag_data.tables.reader import tidy_header
 from idag_data.tables.source import KnownColumns, known_columns
 from idag_jax import Algorithm, State
@@ -63,6 +68,11 @@ class TrainedModel:
     _standardised: Any = None
     """`apply`, before a target gets its units back."""
     _profile: Profile | None = None
+    _features: Any = None
+    """Like `apply`, for what the head sees."""
+    _algorithm: Any = None
+    _extractor: Any = None
+    """With a frozen backbone, the function from pixels to its features."""
 
     def __repr__(self) -> str:
         name, config = self.config.components.algorithm.name, self.config
@@ -92,34 +102,35 @@ class TrainedModel:
 
     def _rows(self, inputs: Any) -> Rows:
         encoding = self.preparation.encoding
+        if encoding.kind == "nested":
+            return NestedRows(inputs)
         if isinstance(inputs, np.ndarray | jax.Array):
             rows = as_rows(np.asarray(inputs), "the inputs")
-            if encoding.kind != "images" or inputs.dtype != np.uint8 or inputs.ndim < 3:
+            if encoding.kind != "images" or inputs.ndim < 3:
                 return rows
-            inputs = [Image.fromarray(each.squeeze()) for each in np.asarray(rows)]
+            pixels = np.asarray(rows)
+            if pixels.dtype != np.uint8:
+                if pixels.shape[1:] == encoding.shape or not encoding.ranges:
+                    return rows
+                pixels = as_bytes(like_training_files(pixels, encoding.ranges), FRACTIONS)
+            inputs = [Image.fromarray(each.squeeze()) for each in pixels]
         if encoding.kind == "table":
             one_row = isinstance(inputs, Mapping) and not any(map(np.ndim, inputs.values()))
             frame = pd.DataFrame([inputs] if one_row else inputs)
             frame = tidy_header(frame.set_axis(range(1, len(frame) + 1)), "The table")
             return known_columns(frame, "The table", self.known_columns, self.config)
+        images = [inputs] if isinstance(inputs, str | os.PathLike | Image.Image) else list(inputs)
         height, width, _ = encoding.shape
-        images = [inputs] if isinstance(inputs, str | os.PathLike | Image.Image) else inputs
-        opened = (
-            as_shown(each)
-            if isinstance(each, Image.Image)
-            else open_image(each, max(height, width))
-            for each in images
-        )
-        return encoding.match_channels(np.stack([resized(each, height, width) for each in opened]))
+        return encoding.match_channels(read_pictures(images, height, width, encoding.ranges))
 
-    def encode(self, inputs: Any) -> NDArray[np.float32]:
+    def encode(self, inputs: Any) -> Any:
         """Turns raw inputs into the array that `apply` takes, as training did.
 
         Args:
             inputs: Image paths, Pillow images, a data frame, a dict, a list of dicts, or an array.
 
         Returns:
-            A float32 array, [rows, ...].
+            A float32 array, [rows, ...]. Nested inputs and token ids keep their form.
 
         Example:
             >>> model = idag_bench.train(
@@ -128,7 +139,28 @@ class TrainedModel:
             >>> model.encode({"age": 61, "dose": 2.0}).shape
             (1, 2)
         """
-        return np.concatenate(list(input_batches(self._encoded(self._rows(inputs)))))
+        rows = self._encoded(self._rows(inputs))
+        if isinstance(rows, NestedRows):
+            return rows.tree
+        return np.concatenate(list(input_batches(rows)))
+
+    def features(self, inputs: Any) -> NDArray[np.floating]:
+        """Computes the features that the model's head sees.
+
+        Args:
+            inputs: As for calling the model.
+
+        Returns:
+            An array, [rows, features].
+
+        Example:
+            >>> model = idag_bench.train(
+            ...     patients, label="ill", domain="site", algorithm="erm", steps=50, out="run"
+            ... ).model
+            >>> model.features(patients).shape
+            (300, 64)
+        """
+        return predict_rows(call, self._features, self._encoded(self._rows(inputs)))
 
     def outputs(self, rows: Rows, class_shares: Mapping[str, float] | None = None) -> NDArray[Any]:
         """Computes the logits or targets for a loaded data set's inputs, a batch at a time.
@@ -189,6 +221,7 @@ class TrainedModel:
 
         Args:
             inputs: Image paths, Pillow images, a data frame, a dict, a list of dicts, or an array.
+                A model that trained on nested inputs takes the same structure.
             class_shares: Each class's share where the model is used, if it differs from training.
 
         Returns:
@@ -257,40 +290,44 @@ def cover_of(model: TrainedModel, coverage: float) -> Callable[[Any], NDArray[An
     )
 
 
+def _extracted(preparation: Preprocessing, extractor: Any, x: Any) -> Any:
+    return extractor(x) / preparation.feature_scale if extractor else x
+
+
 def _apply(
-    algorithm: Algorithm, preparation: Preprocessing, state: State, features: Any, x: Any
+    algorithm: Algorithm, preparation: Preprocessing, state: State, extractor: Any, x: Any
 ) -> Any:
-    x = features(x) / preparation.feature_scale if features else x
-    return preparation.in_units(algorithm.predict(state, x))
+    return preparation.in_units(algorithm.predict(state, _extracted(preparation, extractor, x)))
 
 
-def _example(shape: Sequence[int]) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(tuple(shape), np.float32)
+def _features(
+    algorithm: Algorithm, preparation: Preprocessing, state: State, extractor: Any, x: Any
+) -> Any:
+    return algorithm.features(state, _extracted(preparation, extractor, x))
 
 
 def open_run(path: Path, plugins: Sequence[Any] = ()) -> TrainedModel:
     folder = RunFolder(path)
     description, config = folder.description(), folder.config(plugins)
     preparation = Preprocessing.from_json(description)
-    model, shape, features = (
-        ModelSettings.of(config).sized(description.get("network_size", {})),
-        preparation.encoding.shape,
-        None,
-    )
+    model = ModelSettings.of(config).sized(description.get("network_size", {}))
+    encoding, extractor = preparation.encoding, None
     if model.extractor:
-        features = backbone_function(model.extractor, folder.weights, shape)
-        shape = jax.eval_shape(features, _example((1, *shape))).shape[1:]
+        extractor = backbone_function(model.extractor, folder.weights, encoding.shape)
+        encoding = Encoding("array", jax.eval_shape(extractor, encoding.zeros(1)).shape[1:])
     algorithm = model.build(preparation.task, origins=preparation.encoding.origins)
     rows = config.batch_size, len(description["train_domains"])
     labels = jax.ShapeDtypeStruct(rows, np.int32 if preparation.classes else np.float32)
-    batch = {"x": _example((*rows, *shape)), "y": labels}
+    batch = {"x": encoding.zeros(*rows), "y": labels}
     like = jax.eval_shape(algorithm.init, jax.random.key(0), batch).replace(
         opt_state=None, hyper={}
     )
     state = jax.device_put(folder.model(like))
+    check_unchanged(config, algorithm, state, folder.plugin_check())
     unitless = dataclasses.replace(preparation, target_mean=0.0, target_spread=1.0)
-    apply, standardised = (
-        jax.tree_util.Partial(functools.partial(_apply, algorithm, each), state, features)
-        for each in (preparation, unitless)
+    apply, standardised, features = (
+        jax.tree_util.Partial(functools.partial(function, algorithm, fitted), state, extractor)
+        for function, fitted in ((_apply, preparation), (_apply, unitless), (_features, unitless))
     )
-    return TrainedModel(config, preparation, state, apply, standardised, folder.profile())
+    hidden = standardised, folder.profile(), features, algorithm, extractor
+    return TrainedModel(config, preparation, state, apply, *hidden)

@@ -12,6 +12,7 @@ import flax.linen as nn
 
 from idag_bench.settings import plugins
 from idag_bench.settings.config import OptimizerSettings, RunConfig, RunSettings
+from idag_bench.settings.optimizers import unread_settings
 from idag_bench.settings.parsing import Settings, build_config, checked, kinds_of
 from idag_bench.settings.plugins import Plugin
 from idag_bench.settings.registry import ALGORITHMS, BACKBONES
@@ -110,6 +111,8 @@ class Components:
     """The plug-in functions, by the names that `views` gives them."""
     plugins: Mapping[str, Plugin]
     """By role: "algorithm", "backbone" or "view NAME"."""
+    unread: tuple[str, ...] = ()
+    """The settings that a user's own optimiser does not read."""
 
     def __post_init__(self) -> None:
         taken = [*kinds_of(RunSettings), *(each.section for each in self.all)]
@@ -130,9 +133,8 @@ class Components:
             for key, kind in kinds_of(each.config).items()
             if key in each.fields
         }
-        return {
-            k: v for k, v in kinds.items() if not (self.algorithm.solved and k in _FOR_TRAINING)
-        }
+        unread = _FOR_TRAINING if self.algorithm.solved else self.unread
+        return {key: kind for key, kind in kinds.items() if key not in unread}
 
     def reads(self, key: str) -> bool:
         return fold(key.replace("-", "_")) in map(fold, self.kinds)
@@ -143,6 +145,11 @@ class Components:
         for key in (key for key in settings if not self.reads(key)):
             section, _, name = key.partition(".")
             idle = self.algorithm.solved and key in _FOR_TRAINING
+            if key in self.unread and not idle:
+                raise InputError(
+                    f"This optimizer does not read {key}. Set it in the optimiser, or give a "
+                    "function that takes learning_rate and weight_decay, as optimizer=optax.adamw."
+                )
             if idle or (name and (section not in own or name in own[section].unread)):
                 sections = listed(f"{each}.*" for each in own)
                 raise InputError(
@@ -179,4 +186,5 @@ def components_of(
         spec.view_loss or (AUGMENTATION if settings.get("views") and not spec.solved else None),
         {view: plugged(f"view {view.rpartition(':')[2]}", view) for view in chosen},
         loaded,
+        unread_settings(settings.get("optimizer")),
     )

@@ -39,8 +39,10 @@ class DataSettings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    """Adam, its schedule, and the steps before it reaches the backbone."""
+    """The optimiser, its schedule, and the steps before it reaches the backbone."""
 
+    optimizer: str = ""
+    """Empty for Adam. A user's own is a `Given`, of which a stored run has only the name."""
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
     decay_steps: int = 0

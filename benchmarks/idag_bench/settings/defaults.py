@@ -9,11 +9,23 @@ from idag_bench.settings.parsing import Settings, flatten, read_toml
 from idag_bench.settings.registry import PRETRAINED, WITH_TEXT
 from idag_data import Dataset, InputError
 from idag_data.images import ImageFiles
+from idag_data.nested import NestedRows
 from idag_data.sources import IMAGE_SETS
 from idag_data.tables.source import TableRows
 
 if TYPE_CHECKING:
     from idag_bench.settings.components import Components
+    from idag_jax import AlgorithmSpec
+
+
+_MOST_DOMAINS_IN_FULL = 200  # With more, each gives a step fewer examples, and validation is rarer.
+
+
+def _least_batch(parts: "Components") -> int:
+    from idag_jax.training.sharding import usable_devices  # It imports JAX.
+
+    devices = len(usable_devices())
+    return -(-max(parts.algorithm.least_batch_size, 2) // devices) * devices
 
 
 @functools.cache
@@ -22,8 +34,13 @@ def _tables() -> Settings:
 
 
 def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
-    """One of `KINDS_OF_DATA`. "images" is any array or picture that is learned from scratch."""
+    """One of `KINDS_OF_DATA`. "images" is any array or picture that is learned from scratch.
+
+    Nested inputs and token ids get the defaults of a table.
+    """
     x = next(iter(dataset.domains.values())).x
+    if isinstance(x, NestedRows):
+        return "table"
     if isinstance(x, TableRows):
         if frozen or backbone in ("convnet", *PRETRAINED):
             raise InputError(
@@ -36,12 +53,20 @@ def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
     return "images"
 
 
+def _trainable_features(spec: "AlgorithmSpec") -> Settings:
+    """A plug-in may act on the features, so frozen ones get a bottleneck, unless it says no."""
+    from idag_jax.core.spec import FROZEN_BOTTLENECK  # It imports JAX.
+
+    has_none = "bottleneck" in spec.fields and not spec.solved and spec.config().bottleneck == 0
+    return {f"{spec.section}.bottleneck": FROZEN_BOTTLENECK} if has_none else {}
+
+
 def defaults(
     given: Settings, parts: "Components", name: str | None, dataset: Dataset, stored: Settings
 ) -> Settings:
     """`name` is that of a named set.
 
-    A `stored` run keeps a config's own default where the spec has since been given another.
+    A `stored` run of an earlier release goes on as it began: its settings are the defaults.
     """
     kind = kind_of_data(given.get("backbone"), given.get("frozen", False), dataset)
     protocol = _tables().get(name or "", {})
@@ -59,12 +84,22 @@ def defaults(
     regression = {"task": "regression", "select_by": "loss"}
     found |= {"task": "classification"} if dataset.classes else regression
 
+    if len(dataset.domains) > _MOST_DOMAINS_IN_FULL:
+        found["validate_every"] = max(found["validate_every"], 250)
+        shrunk = found["batch_size"] * _MOST_DOMAINS_IN_FULL // len(dataset.domains)
+        found["batch_size"] = max(
+            2 ** (shrunk.bit_length() - 1) if shrunk else 0, _least_batch(parts)
+        )
+
     share = (found | given).get("validation_share", DataSettings.validation_share)
     rows = max(map(len, dataset.domains.values())) * (1 - share)
     epoch = int(rows / (found | given)["batch_size"])
+    if kind == "frozen" and "algorithm" in parts.plugins and not given.get("model.widths"):
+        found |= _trainable_features(parts.algorithm)
     for each in parts.all:
         own = each.keyed(each.defaults, kind)
-        plain = each.keyed(vars(each.config()), kind)
-        own = {k: v for k, v in own.items() if not (k in stored and stored[k] == plain[k])}
         found |= {key: value(epoch) if callable(value) else value for key, value in own.items()}
-    return found | protocol.get(given["algorithm"], {})
+    if stored.get("algorithm") != given["algorithm"]:
+        return found
+    had_defaults = {*found, "selection", *(key for key in stored if "." in key)}
+    return found | {key: stored[key] for key in had_defaults & stored.keys() & parts.kinds.keys()}

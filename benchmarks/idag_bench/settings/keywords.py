@@ -7,6 +7,7 @@ from typing import Any, get_origin
 import pandas as pd
 
 from idag_bench.settings.config import RunSettings, checked_early
+from idag_bench.settings.optimizers import optimizer_reference
 from idag_bench.settings.parsing import Given, Settings, flatten, kinds_of, read_assignments
 from idag_bench.settings.plugins import name_of
 from idag_data.errors import choose
@@ -56,6 +57,8 @@ def settings_from(
             continue
         if key in ("algorithm", "backbone", "views"):
             value = references(value) if key == "views" else references([value])[0]
+        elif key == "optimizer":
+            value = optimizer_reference(value)
         elif key == "data":
             value = _data(value)
         given[key] = as_list(value) if get_origin(kinds.get(key)) is tuple else value

@@ -11,6 +11,8 @@ import optax
 
 from idag_bench.settings.components import BUILT_IN_BACKBONE, ModelConfig
 from idag_bench.settings.config import MemorySettings, OptimizerSettings, RunConfig
+from idag_bench.settings.optimizers import is_built, takes_weight_decay
+from idag_bench.settings.parsing import Given
 from idag_bench.settings.registry import PRETRAINED
 from idag_jax import Algorithm, AlgorithmSpec, Regression
 from idag_jax.backbones import MLP, ConvNet, in_micro_batches, pretrained
@@ -120,9 +122,10 @@ class ModelSettings:
         """The numbers that `without_hyper` takes out, as they go into `State.hyper`."""
         if not self.spec.batchable:
             return {}
-        return first_hyper(self.config, self._losses(Regression(), ())) | hyper_fields(
-            self.optimizer
-        )
+        numbers, given = first_hyper(self.config, self._losses(Regression(), ())), self.optimizer
+        if isinstance(given.optimizer, Given) and is_built(given.optimizer.value):
+            return numbers
+        return numbers | hyper_fields(given)
 
     def without_hyper(self) -> "ModelSettings":
         """Equal for runs that differ only in `hyper`."""
@@ -153,14 +156,24 @@ class ModelSettings:
             backbone if parts == 1 else in_micro_batches(backbone, parts),
             task=task,
             config=self.config,
-            optimizer=_adam(self.optimizer),
+            optimizer=_optimizer(self.optimizer),
             extra_losses=self._losses(task, views),
         )
         return with_head_first(algorithm, self.optimizer.head_first)
 
 
-def _adam(settings: OptimizerSettings) -> optax.GradientTransformation:
+def _optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
+    """A run that is opened to predict reads no optimiser's state, so there Adam serves for any."""
     drops = optax.piecewise_constant_schedule(1.0, dict.fromkeys(settings.drop_steps, 0.2))
     decay = optax.cosine_decay_schedule(1.0, settings.decay_steps or 1, 0.01)
     schedule = (lambda step: drops(step) * decay(step)) if settings.decay_steps else drops
-    return coupled_adam(settings.learning_rate, settings.weight_decay, schedule)
+    if not isinstance(settings.optimizer, Given):
+        return coupled_adam(settings.learning_rate, settings.weight_decay, schedule)
+    if is_built(given := settings.optimizer.value):
+        return given
+
+    def build(learning_rate: float, weight_decay: float) -> optax.GradientTransformation:
+        keywords = {"weight_decay": weight_decay} if takes_weight_decay(given) else {}
+        return optax.chain(given(learning_rate, **keywords), optax.scale_by_schedule(schedule))
+
+    return optax.inject_hyperparams(build)(settings.learning_rate, settings.weight_decay)

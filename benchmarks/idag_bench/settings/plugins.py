@@ -24,6 +24,10 @@ class MissingPluginError(InputError):
     """A run needs code that the user has neither named nor installed."""
 
 
+class ChangedPluginError(MissingPluginError):
+    """A run's plug-in is no longer the code that it was trained with."""
+
+
 @dataclass(frozen=True)
 class Plugin:
     """A loaded plug-in. Two are equal if they hold the very same object."""

@@ -18,6 +18,7 @@ from idag_bench.settings.registry import (
 )
 from idag_data import Dataset
 from idag_data.errors import InputError, fold, listed
+from idag_data.nested import NestedRows
 from idag_data.options import Options
 from idag_data.sources import read_source, set_name
 from idag_data.tables.reader import SUFFIXES
@@ -50,6 +51,10 @@ def checked_names(settings: Settings) -> Settings:
     for key in ("data", "algorithm"):
         if key not in settings:
             raise InputError(f"Give --{key}, or set {key} in the --config file.")
+    if settings.get("optimizer") and not isinstance(settings["optimizer"], Given):
+        raise InputError(
+            "optimizer is given from Python, as in idag_bench.train(optimizer=optax.sgd(0.1))."
+        )
     settings["algorithm"] = spelled(settings["algorithm"], ALGORITHMS, "algorithm")
     if "backbone" in settings:
         settings["backbone"] = spelled(settings["backbone"], BACKBONES, "backbone")
@@ -127,9 +132,18 @@ def resolve(
     settings = parts.checked(settings)
     if settings.get("model.weights") == "none":
         settings.setdefault("model.freeze_statistics", False)
+    if "backbone" in parts.plugins and not parts.algorithm.solved:
+        # A stored run that lacks the setting took its integers for a table.
+        settings.setdefault("keep_integers", stored.get("keep_integers", False) if stored else True)
     parts.configured(settings)
     options = data_options(settings)
     name, dataset = named_set(settings["data"], options), read(settings["data"], options)
+    is_nested = isinstance(next(iter(dataset.domains.values())).x, NestedRows)
+    if is_nested and ("backbone" not in parts.plugins or parts.algorithm.solved):
+        raise InputError(
+            "Nested inputs and token ids need your own network as the backbone, and an algorithm "
+            "that trains it, such as erm. For a table, make x a data frame."
+        )
     if not (is_chosen or is_table(dataset)):
         raise InputError(
             "Give --algorithm: only a table or --frozen has one by default, not images."

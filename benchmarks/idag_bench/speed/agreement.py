@@ -60,7 +60,7 @@ def collectives() -> float:
     return _error(exchange(layout.shard(numbers[hosts.own_rows(len(numbers))])), numbers.sum())
 
 
-def training_step() -> float:
+def training_step(precision: str | None = "highest") -> float:
     """Compares how far the parameters move, in a step of iDAG on a small convolutional network."""
     rng, rows = np.random.default_rng(0), 8 * jax.device_count()
     x, y = rng.random((rows, 2, 12, 12, 3), np.float32), rng.integers(3, size=(rows, 2), dtype="i")
@@ -78,16 +78,24 @@ def training_step() -> float:
 
     with jax.default_matmul_precision("highest"):
         state = jax.device_get(jax.jit(algorithm.init)(jax.random.key(0), batch))
-        own = jax.tree.map(lambda whole: whole[hosts.own_rows(rows)], batch)
+        expected = moves(*jax.device_put((state, batch), cpu))
+    own = jax.tree.map(lambda whole: whole[hosts.own_rows(rows)], batch)
+    with jax.default_matmul_precision(precision):
         found = jax.jit(moves, out_shardings=layout.replicated)(
             layout.replicate(state), layout.shard(own)
         )
-        return _error(found, moves(*jax.device_put((state, batch), cpu)))
+    return _error(found, expected)
+
+
+def step_as_trained() -> float:
+    """Takes the step at the precision that training uses: TF32 on recent GPUs, bfloat16 on TPUs."""
+    return training_step(jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
 
 
 CHECKS: dict[str, tuple[Callable[[], float], float]] = {
     "the DAG layer, against SciPy in float64": (dag_layer, 1e-4),
     "the collectives": (collectives, 1e-6),
     "a step on all devices, against one CPU": (training_step, 1e-3),
+    "that step, at the precision that training uses": (step_as_trained, 1e-1),
 }
 """By name, each check and the error that it allows."""

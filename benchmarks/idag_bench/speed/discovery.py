@@ -99,7 +99,12 @@ def _counts(setting: str, seed: int) -> dict[str, Any]:
     graph = dag.learn_dag(X, bootstrap=_RESAMPLES)
     assert graph.confidence is not None and graph.test is not None
     edges, real = graph.adjacency != 0, truth | truth.T
-    sure, kept = edges & (graph.confidence >= 0.9), within_rate(graph.confidence, edges, 0.1)
+    pairs = graph.test.failures + graph.test.hidden_causes
+    doubted = np.isin(graph.names, [*graph.test.not_additive, *(n for pair in pairs for n in pair)])
+    sure, kept = (
+        edges & (graph.confidence >= 0.9),
+        within_rate(graph.confidence, edges, 0.1, doubted),
+    )
     return {
         "edges": edges.sum(),
         "real": np.sum(edges & real),

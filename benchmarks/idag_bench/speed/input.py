@@ -1,4 +1,4 @@
-"""`idag bench input`: augmented 224×224 images a second, beside a PyTorch DataLoader."""
+"""`idag bench input`: augmented 224×224 images a second, from tf.data and from a DataLoader."""
 
 import itertools
 import tempfile
@@ -21,8 +21,8 @@ from idag_bench.speed.timing import (
 )
 from idag_data import Examples, InputError
 from idag_data.augment import crop_box
+from idag_data.cores import usable_cores
 from idag_data.images import ImageFiles
-from idag_data.workers import usable_cores
 
 _SIZE, _BATCH, _WARM_UP_BATCHES = 224, 32, 4
 
@@ -79,9 +79,9 @@ class _Augmented:
 def _peer(paths: Any, images_in_one: int, count: int) -> tuple[float, None]:
     from torch.utils.data import DataLoader
 
-    loader = DataLoader(
-        _Augmented(paths), images_in_one, sampler=range(2**31), num_workers=usable_cores()
-    )
+    # It has an end, since a worker that is stopped while it hands over a batch aborts.
+    rows = range((_WARM_UP_BATCHES + count) * images_in_one)
+    loader = DataLoader(_Augmented(paths), images_in_one, sampler=rows, num_workers=usable_cores())
     return _rate(iter(loader), images_in_one, count), None  # Its workers' memory is their own.
 
 
@@ -94,7 +94,7 @@ def run_benchmark(data: Path | None, count: int, json_path: Path | None) -> None
             raise InputError(f"{data} is not a folder of images.")
         paths = np.concatenate([x.paths for x in files])
         jobs: list[Any] = [
-            ("idag_data", copies * len(paths), _ours, domains, copies)
+            ("tf.data", copies * len(paths), _ours, domains, copies)
             for copies in (1, 10, -(-586_575 // len(paths)))  # The last is DomainNet's size.
         ]
         if with_torch := has_torch():

@@ -7,13 +7,16 @@ from importlib import metadata
 from pathlib import Path
 
 import jax
+import numpy as np
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from idag_bench.runs.folder import versions
+from idag_data import InputError
 from idag_data.cache import cache_location
-from idag_data.workers import usable_cores
+from idag_data.cores import usable_cores
 
-_OPTIONAL = ("jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu", "tensorflow-cpu", "tensorflow")
+_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-rocm7-plugin", "libtpu")
+_OPTIONAL = (*_PLUGINS, "tensorflow-cpu", "tensorflow")
 
 
 def _described(folder: Path) -> str:
@@ -27,6 +30,52 @@ def _described(folder: Path) -> str:
     )
 
 
+def _installed(names: tuple[str, ...]) -> dict[str, str]:
+    installed = {}
+    for name in names:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            installed[name] = metadata.version(name)
+    return installed
+
+
+def _precision_of_products() -> str:
+    """Measures how many bits of a float32 survive a matrix product, as training computes it."""
+    powers = np.float32(2) ** -np.arange(1, 24, dtype=np.float32)
+    values = np.resize(1 + powers, (256, 256))  # Large enough for a GPU's tensor cores.
+    product = jax.jit(jax.numpy.matmul)(values, np.eye(256, dtype=np.float32))
+    bits = int(np.sum(np.asarray(product)[0, :23] == 1 + powers))
+    name = {23: "full float32", 10: "TF32", 7: "bfloat16"}.get(bits, "reduced precision")
+    return f"{name}, with {bits} of 23 bits"
+
+
+def check_starts() -> None:
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        raise InputError(f"JAX cannot start: {error}") from error
+
+
+def check_not_fallen_back(has_gpu: bool) -> None:
+    """Refuses a CPU that JAX took for want of the accelerator that it was meant to use."""
+    platforms = jax.config.jax_platforms or ""  # type: ignore[attr-defined]
+    if jax.default_backend() != "cpu" or platforms.startswith("cpu"):
+        return
+    if platforms:
+        cause = f"JAX_PLATFORMS asks for {platforms.partition(',')[0]}. Check the driver"
+    elif plugins := _installed(_PLUGINS):
+        cause = f"{min(plugins)} is installed. Check the driver, and that the job has the device"
+    elif has_gpu:
+        cause = 'this machine has an NVIDIA GPU. Install ".[cuda]"'
+    elif Path("/dev/accel0").exists() or "TPU_ACCELERATOR_TYPE" in os.environ:
+        cause = 'this machine has a TPU. Install ".[tpu]"'
+    else:
+        return
+    raise InputError(
+        f"JAX has fallen back to the CPU, though {cause}. If the CPU is meant, set "
+        "JAX_PLATFORMS=cpu."
+    )
+
+
 def facts() -> list[list[str]]:
     """Gives pairs of a name and what was found."""
     kinds = Counter(device.device_kind for device in jax.devices())
@@ -35,12 +84,10 @@ def facts() -> list[list[str]]:
         devices += f", with {memory / 2**30:.0f} GiB each for JAX"
     if jax.default_backend() == "cpu":
         devices += '; for an accelerator, install ".[cuda]" or ".[tpu]"'
-    libraries = dict(versions())
-    for name in _OPTIONAL:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            libraries[name] = metadata.version(name)
+    libraries = versions() | _installed(_OPTIONAL)
     return [
         ["devices", devices],
+        ["float32 products", _precision_of_products()],
         ["processes", f"{jax.process_count()}; this one may use {usable_cores()} cores"],
         *map(list, libraries.items()),
         ["features and programs", _described(cache_location())],

@@ -14,9 +14,10 @@ from typing import Any
 
 from idag_bench.cli.process import reuse_memory
 from idag_bench.output.console import say, show_table
+from idag_bench.output.destinations import check_file, is_versioned
 from idag_bench.output.files import refuse_url, write_json
 from idag_data import InputError
-from idag_data.workers import usable_cores
+from idag_data.cores import usable_cores
 
 SECONDS_FOR_A_STEP = 20.0  # Enough that the few steps in which the heap grows are no majority.
 _FEWEST_REPEATS = 3
@@ -70,6 +71,8 @@ def check_writable(json_path: Path | None) -> None:
         refuse_url(json_path)
     if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
         raise InputError(f"--json must name a file in a folder that exists, not {json_path}.")
+    if json_path:
+        check_file(json_path, "bench", lambda p: is_versioned(p, "machine"), option="--json")
 
 
 def show_figures(rows: list[dict[str, Any]], columns: dict[str, tuple[str, str]]) -> None:

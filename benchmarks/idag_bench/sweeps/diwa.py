@@ -80,7 +80,9 @@ def _best_first(folder: SweepFolder, trials: Sequence[Trial]) -> list[Trial]:
 
 def _validation(scorer: Scorer, state: State) -> float:
     config = dataclasses.replace(scorer.config, selection="validation", track_test=False)
-    return dataclasses.replace(scorer, config=config).validate(state)
+    scorer = dataclasses.replace(scorer, config=config)
+    scorer.folder.append(record := scorer.validation_record(state))
+    return scorer.selection_score(record)
 
 
 def write_average(

@@ -26,7 +26,12 @@ class SweepFolder:
     def description(self) -> dict[str, Any]:
         stored = read_versioned(self.manifest, FORMAT_VERSION, "trials", "a sweep")
         # A sweep that does not say has kept every weight.
-        return {"keep_weights": "all", "diwa": {}} | stored
+        return {
+            "keep_weights": "all",
+            "diwa": {},
+            "earlier_selections": [],
+            "bottlenecks": {},
+        } | stored
 
     def trained(self) -> list[Trial]:
         return [Trial(**each) for each in self.description()["trials"]]
@@ -76,6 +81,11 @@ class SweepFolder:
         run = self.run(trial)
         return trial.steps in run.checkpoints.steps() and bool(run.models().steps())
 
+    def has_begun(self, trial: Trial) -> bool:
+        """Whether it has work that other settings would not repeat."""
+        run = self.run(trial)
+        return bool(run.result() or run.checkpoints.steps() or self.outcome(trial)["diverged"])
+
     def is_done(self, trial: Trial) -> bool:
         if isinstance(trial, Average):  # There is none if every draw diverged.
             return bool(self.result(trial)) or all(
@@ -105,15 +115,20 @@ class SweepFolder:
             keeping = "selected"
             if self.manifest.exists():
                 known = {trial.folder: trial for trial in self.trained()}
-                keeping = self.description()["keep_weights"]
+                stored = self.description()
+                keeping, rules = stored["keep_weights"], stored["earlier_selections"]
+                facts = facts | {
+                    "earlier_selections": sorted(
+                        {*rules, stored["selection"]} - {facts["selection"]}
+                    ),
+                    "bottlenecks": stored["bottlenecks"] | facts.get("bottlenecks", {}),
+                }
                 if diwa := self.description()["diwa"] | facts.get("diwa", {}):
                     facts = facts | {"diwa": diwa}
                 if self.description()["data_fingerprint"] != facts["data_fingerprint"]:
                     raise InputError(
                         f"{self.path} holds a sweep on other data. Choose another --out."
                     )
-            elif (self.path / "config.json").exists():
-                raise InputError(f"{self.path} holds a run, not a sweep. Choose another --out.")
             for trial, config in planned:
                 self._check(trial, config)
                 known[trial.folder] = trial

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from idag_bench.output.console import say
+from idag_bench.output.destinations import SWEEP, check_folder
 from idag_bench.output.locking import BusyError, sole_writer
 from idag_bench.runs.data import InputSettings, RunData
 from idag_bench.runs.folder import RunFolder
-from idag_bench.runs.train import Run, Trainer
+from idag_bench.runs.sources import data_folders
+from idag_bench.runs.train import Log, Run, Trainer
 from idag_bench.settings.config import LoopSettings, RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.parsing import Settings, build_config
@@ -22,6 +24,8 @@ from idag_bench.sweeps.batching import MOST_TOGETHER, faster_together, is_small
 from idag_bench.sweeps.devices import device_groups, side_by_side
 from idag_bench.sweeps.diwa import write_average
 from idag_bench.sweeps.folder import SweepFolder
+from idag_bench.sweeps.networks import with_one_network
+from idag_bench.sweeps.protocol import check_protocol
 from idag_bench.sweeps.study import Average, Reader, Study, SweepConfig, Trial, slug, trials
 from idag_bench.sweeps.weights import Keeper
 from idag_bench.views.choices import domains_seen
@@ -66,11 +70,19 @@ def _units(jobs: list[_Job]) -> list[list[_Job]]:
     return units
 
 
+def _trial_log(log: Log, trial: Trial) -> Log:
+    """Adds to each record the trial that it belongs to."""
+    names = {
+        key: getattr(trial, key) for key in ("method", "test_domain", "seed", "draw", "left_out")
+    }
+    return lambda record: log(names | record)
+
+
 class _Sweep:
     """What one group of devices has read and compiled."""
 
-    def __init__(self, study: Study, folder: SweepFolder, batching: str) -> None:
-        self.study, self.folder, self.batching = study, folder, batching
+    def __init__(self, study: Study, folder: SweepFolder, batching: str, log: Log | None) -> None:
+        self.study, self.folder, self.batching, self.log = study, folder, batching, log
         self.read, self.trainer = Reader(folder.path), Trainer()
         self.faster: dict[Any, bool] = {}
         self.learned: set[Path] = set()
@@ -101,7 +113,10 @@ class _Sweep:
 
     def train(self, jobs: list[_Job], start: int, title: str) -> None:
         began = time.perf_counter()
-        runs = [Run(job.config, job.folder) for job in jobs]
+        runs = [
+            Run(job.config, job.folder, self.log and _trial_log(self.log, job.trial))
+            for job in jobs
+        ]
         outcomes = self.trainer.train(runs, start, title, lines=0)
         seconds = (time.perf_counter() - began) / len(jobs)
         for job, outcome in zip(jobs, outcomes, strict=True):
@@ -192,6 +207,11 @@ def _check_views(job: _Job) -> None:
 def _checked_jobs(sweep: _Sweep, keep_weights: str | None) -> list[_Job]:
     """Lists the study's jobs, looks for mistakes in them, and only then writes them down."""
     study, folder = sweep.study, sweep.folder
+    check_folder(folder.path, "sweep", SWEEP)
+    if folder.manifest.exists():
+        remembered = {"selection": folder.description()["selection"]}
+        study = dataclasses.replace(study, sweep=remembered | study.sweep)
+    study, networks = with_one_network(study, sweep.read, folder)
     jobs = [_Job(*each, folder.run(each[0])) for each in trials(study, sweep.read)]
     if not jobs:
         raise InputError("Every domain trains, so there is none to hold out.")
@@ -204,6 +224,7 @@ def _checked_jobs(sweep: _Sweep, keep_weights: str | None) -> list[_Job]:
         if LEARNED not in first.config.views:  # A mistake in any method shows before training.
             sweep.trainer.use(first.config, sweep.read.for_run(first.config, first.settings))
     dataset = sweep.read.for_run(jobs[0].config, jobs[0].settings | {"seed": 0})
+    check_folder(folder.path, "sweep", SWEEP, data=data_folders(jobs[0].config.data, dataset))
     for warning in warnings_about(dataset):
         say(f"Warning: {warning}")
     facts: dict[str, Any] = {
@@ -211,9 +232,11 @@ def _checked_jobs(sweep: _Sweep, keep_weights: str | None) -> list[_Job]:
         "data_fingerprint": fingerprint(dataset),
         "selection": build_config(study.sweep, SweepConfig).selection,
         "keep_weights": keep_weights,
+        **networks,
     }
     if diwa := _checked_diwa(sweep, jobs):
         facts["diwa"] = diwa
+    check_protocol(folder, study, sweep.read, [job.trial for job in jobs])
     folder.begin([(job.trial, job.config) for job in jobs], facts)
     return jobs
 
@@ -225,10 +248,11 @@ def run_sweep(
     batching: str = "auto",
     keep_weights: str | None = None,
     devices_per_trial: int = 1,
+    log: Log | None = None,
 ) -> None:
     keep_weights = keep_weights and choose(keep_weights, ("selected", "all"), "keep_weights")
     folder, groups = SweepFolder(out), device_groups(devices_per_trial)
-    sweeps = [_Sweep(study, folder, batching) for _ in groups]
+    sweeps = [_Sweep(study, folder, batching, log) for _ in groups]
     with only_on(groups[0]):
         jobs = _checked_jobs(sweeps[0], keep_weights)
     own = _units(jobs)[shard[0] :: shard[1]]

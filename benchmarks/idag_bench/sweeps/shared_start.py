@@ -12,6 +12,7 @@ from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.parsing import differences, flatten, kinds_of
 from idag_data import InputError
+from idag_data.encoding import Encoding
 from idag_data.options import Options
 from idag_jax import Classification, Regression
 
@@ -41,13 +42,13 @@ def check_settings(method: str, kinds: Sequence[str], configs: Sequence[RunConfi
 
 def _start(model: ModelSettings, data: RunData) -> tuple[Any, Any]:
     """Gives the first weights, as if none were pretrained, and the shapes of what is averaged."""
-    key, classes, shape = jax.random.key(0), data.dataset.classes, data.encoding.shape
+    key, classes, encoding = jax.random.key(0), data.dataset.classes, data.encoding
     if model.extractor:
-        x = jax.ShapeDtypeStruct((1, *shape), np.float32)
-        shape = jax.eval_shape(model.extractor.build(None).init_with_output, key, x)[0].shape[1:]
+        extract = model.extractor.build(None).init_with_output
+        encoding = Encoding("array", jax.eval_shape(extract, key, encoding.zeros(1))[0].shape[1:])
     rows = data.settings.data.batch_size, len(data.split.train)
     batch = {
-        "x": np.zeros(rows + shape, np.float32),
+        "x": encoding.zeros(*rows),
         "y": np.zeros(rows, np.int32 if classes else np.float32),
     }
     task = Classification(len(classes)) if len(classes) > 1 else Regression()

@@ -43,6 +43,8 @@ class SweepConfig:
     """By default each domain in turn."""
     diwa: tuple[Diwa, ...] = ()
     """Each adds a row for every method that takes steps."""
+    same_network: bool = True
+    """If false, each algorithm keeps the bottleneck that it has by default."""
 
     def __post_init__(self) -> None:
         if min(self.draws, self.seeds) < 1:
@@ -237,7 +239,7 @@ class Reader:
 
     def for_run(self, config: RunConfig, settings: Settings) -> Dataset:
         """Defaults may have added options that the data was not read with."""
-        options = data_options(settings)
+        options = data_options(settings | {"keep_integers": config.keep_integers})
         seeded = named_set(config.data, options) in DIGIT_SETS
         return (self._read if seeded else self)(settings["data"], options)
 
@@ -274,14 +276,31 @@ def _cells(
             yield tested, left, {"test_domain": left, "train_domains": others}
 
 
-def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunConfig]]:
+def _space(method: Method, base: RunConfig, dataset: Dataset) -> Space:
     """A setting that the user gave is not searched, unless `[search]` names it."""
+    if method.search is not None:
+        return method.search
+    usual = usual_space(base, kind_of_data(base.backbone, base.frozen, dataset))
+    return {key: options for key, options in usual.items() if key not in method.settings}
+
+
+def replanned(
+    study: Study, read: Reader, earlier: Sequence[Trial]
+) -> Iterator[tuple[Trial, RunConfig]]:
+    """Gives the config that this study would have for each of some earlier trials."""
+    for name, method, base, dataset in _rows(study, read) if earlier else ():
+        for trial in (each for each in earlier if each.method == name):
+            drawn = draw(_space(method, base, dataset), trial.seed, trial.draw)
+            own = {"test_domain": trial.test_domain, "seed": trial.seed}
+            settings = method.settings | base.components.checked(drawn) | own
+            yield trial, resolve(settings, lambda *_: dataset, read.stored(name))[0]  # noqa: B023
+
+
+def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunConfig]]:
     sweep: SweepConfig = build_config(study.sweep, SweepConfig)
     count = 0
     for name, method, base, dataset in _rows(study, read):
-        if (space := method.search) is None:
-            usual = usual_space(base, kind_of_data(base.backbone, base.frozen, dataset))
-            space = {key: options for key, options in usual.items() if key not in method.settings}
+        space = _space(method, base, dataset)
         chooses_itself = base.components.algorithm.solved and not space
         if not (
             base.validation_share or chooses_itself or sweep.selection == "leave-one-domain-out"

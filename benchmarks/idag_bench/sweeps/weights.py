@@ -16,6 +16,7 @@ class Keeper:
     def __init__(self, folder: SweepFolder) -> None:
         self._folder, description = folder, folder.description()
         self._rule, self._keeps_all = description["selection"], description["keep_weights"] == "all"
+        self._earlier_rules = description["earlier_selections"]
         self._draws, self._averages = defaultdict(list), defaultdict(list)
         for trial in folder.trained():
             self._draws[trial.cell].append(trial)
@@ -42,7 +43,10 @@ class Keeper:
                 runs = [(trial, self._folder.result(trial)) for trial in draws]
                 chosen = [choice.trial for choice in choose_runs(self._rule, runs).values()]
                 wanted += chosen
-                unwanted += [trial for trial in draws if chosen and trial not in chosen]
+                spared = list(chosen)  # What an earlier rule chose may be in use.
+                for rule in self._earlier_rules:
+                    spared += [choice.trial for choice in choose_runs(rule, runs).values()]
+                unwanted += [trial for trial in draws if chosen and trial not in spared]
         return wanted, unwanted
 
     def lacking(self, trials: Iterable[Trial]) -> set[str]:

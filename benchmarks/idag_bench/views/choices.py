@@ -5,7 +5,6 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import numpy as np
 
 from idag_bench.settings.plugins import blamed
 from idag_bench.views.names import (
@@ -67,16 +66,22 @@ def _resampled(text: str, encoding: Encoding) -> Transformation:
 def functions(views: Sequence[str], plugins: Functions, encoding: Encoding) -> Functions:
     """By name, each tried on a batch of this data's shape."""
     found: Functions = {}
-    x = jax.ShapeDtypeStruct((2, 2, *encoding.shape), np.float32)
+    x = encoding.zeros(2, 2)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(x)]
     for name in function_names(views):
         if name.casefold().startswith(RESAMPLE):
             found[name] = _resampled(name[len(RESAMPLE) :], encoding)
         elif name in READY_MADE and encoding.columns:
             raise InputError(f"{name} is for images. A table takes --views {RESAMPLE}COLUMN,…")
+        elif name in READY_MADE and encoding.structure:
+            raise InputError(f"{name} is for images. These inputs take a function (key, x).")
         else:
             found[name] = READY_MADE.get(name) or plugins[name]
         with blamed(f"The view {name} fails as (key, x) under jit"):
-            shape = jax.eval_shape(found[name], jax.random.key(0), x).shape
-        if x.shape not in (shape, shape[:2] + shape[3:]):
-            raise InputError(f"The view {name} turns the shape {x.shape} into {shape}.")
+            view = jax.eval_shape(found[name], jax.random.key(0), x)
+            made = [leaf.shape for leaf in jax.tree.leaves(view)]
+        fits = shapes in (made, [shape[:2] + shape[3:] for shape in made])
+        if not fits or len({jax.tree.structure(view), jax.tree.structure(x)}) > 1:
+            before, after = (jax.tree.map(lambda leaf: leaf.shape, tree) for tree in (x, view))
+            raise InputError(f"The view {name} turns the shape {before} into {after}.")
     return found

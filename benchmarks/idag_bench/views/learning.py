@@ -17,7 +17,7 @@ import idag_data
 import idag_jax
 from idag_bench.output import figures
 from idag_bench.output.console import say
-from idag_bench.output.files import replacing, write_json
+from idag_bench.output.files import replacing, write_figure, write_json
 from idag_bench.output.locking import sole_writer
 from idag_bench.output.progress import counting
 from idag_bench.runs.folder import usable_step
@@ -31,8 +31,10 @@ from idag_bench.settings.parsing import (
     settings_of,
 )
 from idag_data import Dataset, Examples, InputError
+from idag_data.bit_depth import Range
+from idag_data.checks import fingerprint
 from idag_data.images import ImageFiles
-from idag_data.passes import input_batches
+from idag_data.pipeline.passes import input_batches
 from idag_data.splits import roles
 from idag_data.views.learned import FORMAT_VERSION, LearnedViews, inputs_digest
 from idag_jax.core.config import check_fields
@@ -79,8 +81,8 @@ def views_config(settings: Settings) -> ViewsConfig:
     return build_config(defaults | settings, ViewsConfig)
 
 
-def _as_pixels(config: ViewsConfig, domains: dict[str, Examples]) -> tuple[Any, float]:
-    """The domains with values from 0 to 1, and what a view is multiplied by to be stored."""
+def _as_pixels(config: ViewsConfig, domains: dict[str, Examples]) -> tuple[Any, Range]:
+    """The domains with values from 0 to 1, and the values that 0 and 1 stand for in a view."""
     inputs: list[Any] = [examples.x for examples in domains.values()]
     if isinstance(inputs[0], ImageFiles):
         inputs = [dataclasses.replace(x, size=config.image_size) for x in inputs]
@@ -95,7 +97,8 @@ def _as_pixels(config: ViewsConfig, domains: dict[str, Examples]) -> tuple[Any, 
     except ValueError as error:
         raise InputError(f"{error} Lower cyclegan.discriminator_halvings.") from error
     pairs = zip(domains.items(), inputs, strict=True)
-    return {name: Examples(encoding(x), each.y) for (name, each), x in pairs}, encoding.scale
+    ends = (encoding.ranges and encoding.ranges.floats) or (0.0, encoding.scale)
+    return {name: Examples(encoding(x), each.y) for (name, each), x in pairs}, ends
 
 
 def _begin(views: LearnedViews, description: dict[str, Any], config: ViewsConfig) -> None:
@@ -140,12 +143,12 @@ def _train(
             raise InputError(f"{error} Try a lower cyclegan.learning_rate.") from error
 
 
-def _write(paths: list[Path], x: Any, translate: Translate, scale: float) -> None:
+def _write(paths: list[Path], x: Any, translate: Translate, ends: Range) -> None:
     """Only what is not there yet."""
     paths[0].parent.mkdir(exist_ok=True)
     absent = hosts.from_all([row for row, path in enumerate(paths) if not path.exists()])[0]
     if not isinstance(x, ImageFiles):
-        views = scale * translate(x) if absent else None
+        views = ends[0] + (ends[1] - ends[0]) * translate(x) if absent else None
         if views is not None and hosts.is_first():
             with replacing(paths[0]) as partial, partial.open("wb") as file:
                 np.save(file, views.round().astype(np.uint8) if x.dtype == np.uint8 else views)
@@ -176,13 +179,20 @@ def learn_views(
     wait: bool = False,
 ) -> Path:
     """Trains or resumes, writes what is missing, and gives the contact sheet's path."""
+    hosts.check_same(
+        lambda: {
+            "the digest of the images": fingerprint(dataset)[:16],
+            "the choice of domains": (test_domain, train_domains),
+            **settings_of(config),
+        }
+    )
     names, _ = roles(dataset, test_domain, train_domains)
     if len(names) < 2:
         raise InputError(
             "A CycleGAN needs two domains besides the test domain. With one, give `idag train` "
             "ready-made views, such as --views recolour."
         )
-    domains, scale = _as_pixels(config, {name: dataset.domains[name] for name in names})
+    domains, ends = _as_pixels(config, {name: dataset.domains[name] for name in names})
     description = {
         "format_version": FORMAT_VERSION,
         "domains": {name: inputs_digest(dataset.domains[name].x) for name in names},
@@ -200,13 +210,13 @@ def learn_views(
                 say(f"Writing {names[source]} in the look of {names[target]}")
                 x = domains[names[source]].x
                 translate = functools.partial(_translate, into[side], state)
-                _write(views.files(source, target, x), x, translate, scale)
+                _write(views.files(source, target, x), x, translate, ends)
                 few = x[np.linspace(0, len(x) - 1, min(len(x), _ON_THE_SHEET)).astype(int)]
                 sheet[source, -1] = names[source], np.concatenate(list(input_batches(few)))
                 sheet[source, target] = f"→ {names[target]}", translate(few)
         hosts.from_all(None)  # Every process has written its views.
         if hosts.is_first():
             figure = figures.contact_sheet([sheet[key] for key in sorted(sheet)])
-            figure.savefig(out / "contact-sheet.png", dpi=100)
+            write_figure(out / "contact-sheet.png", figure, 100)
             write_json(views.manifest, description | {"finished": True})
     return out / "contact-sheet.png"

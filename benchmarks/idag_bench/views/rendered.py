@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from idag_bench.runs.frozen import Pictures, pictures
 from idag_bench.views.names import READY_MADE, Functions
 from idag_data import Split
-from idag_data.passes import as_floats
+from idag_data.pipeline.passes import as_floats
 from rice_jax.algorithm import Transformation
 
 _PROBES = 8

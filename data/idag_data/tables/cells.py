@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -11,9 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_data.errors import InputError, choose, fold, listed
-from idag_data.labels import name_key
-from idag_data.options import Options
-from idag_data.tables import dates
+from idag_data.names import BLANKS, category_key, exact_keys, name_key
+from idag_data.options import EDITION, Options
+from idag_data.tables import dates, durations
 
 T = TypeVar("T")
 Kind = Literal["number", "date", "category"]
@@ -23,8 +23,7 @@ _SPREADSHEET_ERROR = re.compile(
     r"|busy|unknown|error)!)|err:5\d\d",
     re.IGNORECASE,
 )
-_BLANKS = {"", "na", "n/a", "nan", "null", "#n/a", "<na>", "?"}
-_BLANKS_AMONG_NUMBERS = _BLANKS | {"none", "-", "–", "—", "--", ".", "missing", "unknown"}
+_BLANKS_AMONG_NUMBERS = BLANKS | {"none", "-", "–", "—", "--", ".", "missing", "unknown"}
 _NUMBER = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -53,18 +52,30 @@ class Habits:
     """Records how a model's training table was read, to settle ambiguities in a new table."""
 
     spellings: Mapping[str, str] = field(default_factory=dict)
-    """By column, a number's decimal mark or a date's order."""
+    """By column, a number's decimal mark, a date's order or a duration's spelling."""
     unused: frozenset[str] = frozenset()
     """Columns that told the model nothing, and are not read again."""
     decimal: str | None = None
     sheet: str | None = None
     """The options that training was given."""
+    exact: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By column, the `name_key`s whose spellings are different categories."""
+    last_years: Mapping[str, int] = field(default_factory=dict)
+    """By column, the latest year that two digits can stand for."""
+    named_errors: frozenset[str] = frozenset()
+    """Columns that have a spreadsheet's error among their categories."""
+
+
+def is_spreadsheet_error(text: str) -> bool:
+    return bool(_SPREADSHEET_ERROR.fullmatch(text.strip()))
+
+
+def _raw_text(cell: object) -> str:
+    return str(cell).removesuffix(".0") if isinstance(cell, (float, np.floating)) else str(cell)
 
 
 def _cell_text(cell: object) -> str:
-    if isinstance(cell, (float, np.floating)):
-        return str(cell).removesuffix(".0")
-    return "" if _SPREADSHEET_ERROR.fullmatch((text := str(cell)).strip()) else text
+    return "" if is_spreadsheet_error(text := _raw_text(cell)) else text
 
 
 def _plain(text: str) -> str:
@@ -80,7 +91,7 @@ def _is_numeric(column: pd.Series) -> bool:
 
 
 def _is_number(cell: object) -> bool:
-    return isinstance(cell, int | float | np.number) and not isinstance(cell, bool)
+    return isinstance(cell, int | float | np.number) and not isinstance(cell, bool | np.timedelta64)
 
 
 def _once_a_column(method: Callable[["Cells", str], T]) -> Callable[["Cells", str], T]:
@@ -108,6 +119,8 @@ class Cells:
     ) -> None:
         self.frame, self.source = frame, source
         self._options, self._habits = options or Options(), habits or Habits()
+        self._is_trained = habits is not None
+        self._is_current = self._options.edition == EDITION
         self._columns = dict(frame.items())
         self._folded = {fold(name): name for name in self._columns}
         self._codes: dict[str, list[str]] = {}
@@ -121,6 +134,10 @@ class Cells:
         self._usual = {fold(name): way for name, way in self._habits.spellings.items()}
         self.spellings: dict[str, str] = {}
         """The decimal mark or the date order of the columns read so far, where there is one."""
+        self.exact = {fold(name): keys for name, keys in self._habits.exact.items()}
+        self.last_years = {fold(name): year for name, year in self._habits.last_years.items()}
+        """As in `Habits`, by folded name. A training table fills them as it is read."""
+        self._named_errors = set(map(fold, self._habits.named_errors))
 
     def has(self, name: str) -> bool:
         return fold(name) in self._folded
@@ -133,11 +150,13 @@ class Cells:
 
     def _texts(self, name: str) -> list[str]:
         cells = self._columns[name].to_numpy(object)
+        keeps_errors = self._options.edition < 3 or fold(name) in self._named_errors
+        as_text = _raw_text if keeps_errors else _cell_text
         if pd.api.types.infer_dtype(cells, skipna=False) == "string":
-            texts = list(map(functools.lru_cache(_REMEMBERED)(_cell_text), cells.tolist()))
+            texts = list(map(functools.lru_cache(_REMEMBERED)(as_text), cells.tolist()))
         else:
             pairs = zip(cells.tolist(), pd.isna(cells).tolist(), strict=True)
-            texts = ["" if blank else _cell_text(cell) for cell, blank in pairs]
+            texts = ["" if blank else as_text(cell) for cell, blank in pairs]
         if name in self._codes:
             coded = {text for text in set(texts) if name_key(text) in self._codes[name]}
             return ["" if text in coded else text for text in texts]
@@ -147,9 +166,13 @@ class Cells:
         """Returns a column as written, with "" for blanks, cell errors and `--missing` codes."""
         return pd.Series(self._texts(name), self.frame.index, object)
 
-    def categories(self, name: str) -> pd.Series:
+    def categories(self, name: str, domains: Sequence[str] | None = None) -> pd.Series:
+        """Reads a column as categories. The rows' `domains` help to tell codes from slips."""
         texts = self._texts(name)
-        keys = {text: "" if (key := name_key(text)) in _BLANKS else key for text in set(texts)}
+        if self._is_current and not self._is_trained:
+            self.exact[fold(name)] = exact_keys(texts, domains or [""] * len(texts))
+        exact = self.exact.get(fold(name), ())
+        keys = {t: "" if (key := category_key(t, exact)) in BLANKS else key for t in set(texts)}
         return pd.Series(list(map(keys.__getitem__, texts)), self.frame.index, object)
 
     def na_notices(self, kinds: Mapping[str, Kind]) -> list[str]:
@@ -223,12 +246,35 @@ class Cells:
         return error(f"{self.source}, line {line}: {value!r} in column {name!r} {problem}")
 
     def _refuse_stray(self, name: str, row: Any, wanted: str) -> InputError:
+        is_label = fold(name) == fold(self._options.label or "")
+        other = f"--categorical '{name}' or --ignore '{name}'"
         return self._refuse(
             name,
             row,
-            f"is not {wanted}. Mend it, or pass --missing '{name}=VALUE' if it means "
-            f"unknown, or train with --categorical '{name}' or --ignore '{name}'.",
+            f"is not {wanted}. Mend it, or pass --missing '{name}=VALUE' if it means unknown, or "
+            f"train with {'--task classification if these are classes' if is_label else other}.",
         )
+
+    @_once_a_column
+    def _duration_spelling(self, name: str) -> str | None:
+        """Returns None unless a column holds durations. For a trained model's, training decides."""
+        if (usual := self._usual.get(fold(name))) in durations.SPELLINGS:
+            return usual
+        is_new = not self._is_trained or fold(name) == fold(self._options.label or "")
+        if not (self._is_current and is_new) or _is_numeric(self._columns[name]):
+            return None
+        if self._columns[name].dtype.kind == "m":
+            return durations.HOURS_FIRST
+        return None if self._marks(name) else durations.spelling_of({*self._written(name).values()})
+
+    def _seconds(self, name: str, spelling: str) -> NDArray[np.float64]:
+        written, values = self._written(name), np.full(len(self.frame), np.nan)
+        read = {text: durations.seconds(text, spelling) for text in set(written.values())}
+        for row, text in written.items():
+            if read[text] is None and text != "0":
+                raise self._refuse_stray(name, row, "a duration, such as 3 days or 1:30:00")
+            values[row] = read[text] or 0
+        return values
 
     def _mark(self, name: str, spelled: dict[int, str]) -> str | None:
         """Returns a column's decimal mark, or None if nothing shows it and no cell needs it."""
@@ -262,6 +308,9 @@ class Cells:
         """Reads a column as numbers, with NaN for blanks. Any other cell is an error."""
         column = self._columns[name]
         mark: str | None = self._options.decimal
+        if spelling := self._duration_spelling(name):
+            self.spellings[name] = spelling
+            return self._seconds(name, spelling)
         if _is_numeric(column):
             values = column.to_numpy(float, copy=True, na_value=np.nan)
         elif plain := self._plain_numbers(name):
@@ -305,6 +354,24 @@ class Cells:
             )
         return order
 
+    def _with_centuries(
+        self, name: str, rows: dict[str, int], times: NDArray[np.datetime64]
+    ) -> NDArray[np.datetime64]:
+        short = dates.lack_a_century(list(rows), times)
+        if not self._is_trained:
+            found = dates.years(times[short] if short.any() else times)
+            if (last := dates.last_year(found, bool(short.any()))) is None:
+                raise self._refuse(
+                    name,
+                    list(rows.values())[short.argmax()],
+                    "has a year of two digits, and the column's years fill a whole century, so it "
+                    "could be in either of two. Write the years with four digits.",
+                )
+            self.last_years[fold(name)] = last
+        if last := self.last_years.get(fold(name)):
+            times[short] = dates.in_century(times[short], last)
+        return times
+
     def dates(self, name: str) -> NDArray[np.datetime64]:
         """Reads a column as dates, with NaT for blanks. Any other cell is an error."""
         written, rows = self._written(name), dict[str, int]()
@@ -316,6 +383,8 @@ class Cells:
         if (failed := np.isnat(parsed)).any():
             row = list(rows.values())[failed.argmax()]
             raise self._refuse_stray(name, row, "a date that can be read, such as 2024-05-31")
+        if self._is_current and rows:
+            parsed = self._with_centuries(name, rows, parsed)
         times = np.full(len(self.frame), "NaT", parsed.dtype)
         times[list(rows.values())] = parsed
         times[list(written)] = times[[rows[text] for text in written.values()]]
@@ -324,16 +393,31 @@ class Cells:
     def is_all_numbers(self, name: str) -> bool:
         return _is_numeric(self._columns[name]) or bool(self._marks(name) and self._written(name))
 
+    def is_declared_category(self, name: str) -> bool:
+        return self._is_current and isinstance(self._columns[name].dtype, pd.CategoricalDtype)
+
+    def numbers_within(self, name: str) -> NDArray[np.float64]:
+        """Gives the distinct numbers of a column that is mostly numbers, with units or strays."""
+        texts = set(self._written(name).values())
+        if spelling := self._duration_spelling(name):
+            return np.array([durations.seconds(text, spelling) for text in texts], float)
+        numeric = list(filter(_NUMBER_WITH_UNIT.fullmatch, texts))
+        found = (re.search(r"\d+(?:[.,]\d+)?", text) for text in numeric)
+        numbers = [float(match[0].replace(",", ".")) for match in found if match]
+        return np.array(numbers if 2 * len(numeric) > len(texts) else [], float)
+
     def kind(self, name: str) -> Kind:
         """Decides a column's kind. If numbers are common it is numeric, whatever else it holds."""
         column = self._columns[name]
+        if self.is_declared_category(name):
+            return "category"
         if _is_numeric(column):
             return "number"
         if pd.api.types.is_list_like(column.iloc[0]):
             raise InputError(
                 f"Column {name!r} of {self.source} holds lists: pass --ignore '{name}'."
             )
-        if self._marks(name):
+        if self._marks(name) or self._duration_spelling(name):
             return "number"
         texts = list(self._written(name).values())
         dated = set(filter(dates.DATE.fullmatch, set(texts)))
@@ -343,9 +427,13 @@ class Cells:
         common = sum(text in numeric for text in texts) >= len(texts) / 2
         return "number" if common or len(numeric) > len(set(texts) - numeric) else "category"
 
-    def typed(self, kinds: Mapping[str, Kind]) -> pd.DataFrame:
+    def typed(
+        self, kinds: Mapping[str, Kind], domains: Sequence[str] | None = None
+    ) -> pd.DataFrame:
         """Reads the named columns as their kinds, finding them in any order and letter case."""
-        read = {"number": self.numbers, "date": self.dates, "category": self.categories}
+        categories = functools.partial(self.categories, domains=domains)
+        read: dict[Kind, Callable[[str], Any]]
+        read = {"number": self.numbers, "date": self.dates, "category": categories}
         blank = {"number": np.nan, "date": np.datetime64("NaT", "us"), "category": ""}
         columns = {
             name: blank[kind] if name in self._habits.unused else read[kind](self.find(name))

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from idag_data.errors import listed
 from idag_data.scale import varies
 
+MOST_DOMAINS_NAMED = 20
+"""More domains than this share one warning of a kind."""
+
 _FEWEST_ROWS_TO_JUDGE = 10
 
 
@@ -45,6 +48,24 @@ def _flat(column: NDArray[Any]) -> str | None:
     return f"always {values[0]:.12g}" if numeric else f"always {values[0]!r}"
 
 
+def _is_tick_box(column: NDArray[Any]) -> bool:
+    ticks = column[pd.notna(column) & (column != "" if column.dtype == object else True)]
+    return 1 < len(ticks) < len(column) and bool((ticks == ticks[0]).all())
+
+
+def _flat_in_domains(name: str, column: NDArray[Any], rows: dict[str, slice]) -> Iterator[str]:
+    least = _FEWEST_ROWS_TO_JUDGE if len(rows) > MOST_DOMAINS_NAMED else 0
+    judged = {domain: own for domain, own in rows.items() if own.stop - own.start >= least}
+    flats = {domain: flat for domain, own in judged.items() if (flat := _flat(column[own]))}
+    if len(flats) > MOST_DOMAINS_NAMED:
+        yield f"Column {name!r} is constant or empty in {len(flats):,} domains: {listed(flats)}."
+        return
+    for domain, flat in flats.items():
+        code = flat.removeprefix("always ").strip("'")
+        advice = f" If that means unknown, pass --missing '{name}={code}'."
+        yield f"Column {name!r} is {flat} in {domain}.{advice if code != flat else ''}"
+
+
 def _columns(
     frames: Mapping[str, pd.DataFrame],
 ) -> Iterator[tuple[str, NDArray[Any], dict[str, slice]]]:
@@ -59,8 +80,8 @@ def row_id_warnings(frames: Mapping[str, pd.DataFrame]) -> dict[str, str]:
     """Returns a warning for each column of ids, which may start again in each domain."""
     lines = np.concatenate([frame.index for frame in frames.values()])
     return {
-        name: f"Column {name!r} looks like a row id, which can give away the domain or the label. "
-        f"Leave it out with --ignore '{name}'."
+        name: f"Column {name!r} is learned from, but looks like a row id, which can give away the "
+        f"domain or the label. If it is one, pass --ignore '{name}'."
         for name, column, rows in _columns(frames)
         if _is_row_id(name, column, lines)
         or all(_is_row_id(name, column[own], lines[own]) for own in rows.values())
@@ -72,14 +93,12 @@ def table_warnings(frames: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     whole, ids = pd.concat(frames.values()), row_id_warnings(frames)
     yield from ids.values()
     for name, column, rows in _columns(frames):
+        if _is_tick_box(column):
+            continue
         if everywhere := _flat(column):
             yield f"Column {name!r} is {everywhere}, so it says nothing."
             continue
-        for domain, own in rows.items():
-            if flat := _flat(column[own]):
-                code = flat.removeprefix("always ").strip("'")
-                advice = f" If that means unknown, pass --missing '{name}={code}'."
-                yield f"Column {name!r} is {flat} in {domain}.{advice if code != flat else ''}"
+        yield from _flat_in_domains(name, column, rows)
     content = whole.drop(columns=list(ids))
     repeats = content.duplicated()
     # Among a few categories, equal rows are expected and mean nothing.

@@ -1,5 +1,6 @@
 """Dates as people write them, and the features that they become."""
 
+import datetime
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,9 @@ _SPELLINGS = (
 )
 DATE = re.compile(rf"{_WEEKDAY}(?:{'|'.join(_SPELLINGS)})(?:(?:t|,? +)(?:at )?\d.*)?")
 _ZONE = re.compile(r"(:\d\d(?:\.\d+)?(?: ?[ap]m)?) ?(?:z|utc|gmt|[a-z]{1,3}t)?(?:[+-][\d:]{1,5})?$")
+
+_MOST_YEARS_AHEAD = 15
+_WIDE_GAP, _LEAST_GAP = 10, 3  # In years that a column does not have.
 
 GRID = 2.0**28
 CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
@@ -59,6 +63,43 @@ def parse(texts: Sequence[str], order: str | None) -> NDArray[np.datetime64]:
             utc=True,
         ).tz_localize(None)
     return times
+
+
+def years(times: NDArray[np.datetime64]) -> NDArray[np.int64]:
+    return times.astype("datetime64[Y]").astype(np.int64) + 1970
+
+
+def lack_a_century(texts: Sequence[str], times: NDArray[np.datetime64]) -> NDArray[np.bool_]:
+    """Marks the parsed texts whose year has two digits."""
+    pairs = zip(texts, years(times).tolist(), strict=True)
+    return np.array([f"{year:04}" not in text for text, year in pairs], bool)
+
+
+def last_year(found: NDArray[np.int64], are_short: bool) -> int | None:
+    """Gives the end of the hundred years in which a column's two-digit years lie.
+
+    The century turns in a gap between the years that were `found`, so that they keep their order:
+    at the present if there is a wide gap there, and otherwise at the widest. No gap gives None.
+    """
+    now = datetime.date.today().year
+    horizon = now + _MOST_YEARS_AHEAD
+    if are_short:
+        found = np.unique(now - (now - found) % 100)
+        gaps = np.diff(found, append=found[0] + 100)
+        cut = len(gaps) - 1 if gaps[-1] >= min(_WIDE_GAP, gaps.max()) else gaps.argmax()
+        if gaps[cut] < _LEAST_GAP:
+            return None
+        latest, gap = int(horizon - (horizon - found[cut]) % 100), int(gaps[cut])
+    else:
+        latest, gap = int(found.max()), 100 - int(np.ptp(found))
+    return max(latest, min(latest + gap // 2, horizon))
+
+
+def in_century(times: NDArray[np.datetime64], last: int) -> NDArray[np.datetime64]:
+    """Moves times by whole centuries, into the hundred years that end with `last`."""
+    months = times.astype("datetime64[M]")
+    moved = months + (last - years(times)) // 100 * np.timedelta64(1200, "M")
+    return moved + (times - months)
 
 
 def days(times: Any) -> NDArray[np.float64]:

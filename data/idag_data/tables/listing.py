@@ -73,8 +73,8 @@ def is_listing(frame: pd.DataFrame, folder: Path, options: Options, notices: lis
     if options.image_column or not _other_columns(Cells(frame, "The table"), options, columns):
         return True
     notices += [
-        f"The images in column {name!r} are not read, nor is any split honoured, as the table has "
-        f"other columns to learn from. To train on the images, pass --set image_column='{name}'."
+        f"The images in column {name!r} are not read, as the table has other columns to learn "
+        f"from. To train on the images, pass --set image_column='{name}'."
         for name in columns
         if columns[name]
     ][:1]

@@ -1,7 +1,7 @@
 """A table's split column: which of its rows train, which select, and which test."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from idag_data.dataset import Part
 from idag_data.errors import InputError, fold, listed
-from idag_data.labels import name_key
-from idag_data.options import Options
+from idag_data.names import name_key
+from idag_data.options import EDITION, Options
 from idag_data.tables.cells import Cells
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ WORDS = {
 }
 
 _COLUMN_NAMES = ("split", "partition")
+_MOST_FOLDS = 10
 
 
 def _key(text: str) -> str:
@@ -49,6 +50,25 @@ def split_columns(cells: Cells, options: Options) -> list[str]:
     return called or [n for n in names if not cells.is_all_numbers(n) and names_parts(n)]
 
 
+def table_split_columns(cells: Cells, options: Options, features: Iterable[str] = ()) -> list[str]:
+    """Is `split_columns` for a table of features, where a column may only happen to look like one.
+
+    A column of race splits or of means of transport is no split, nor are a model's `features`.
+    """
+
+    def is_split(name: str) -> bool:
+        keys = set(map(_key, set(cells.text(name)))) - {""}
+        named = {WORDS[key] for key in keys if key in WORDS}
+        if fold(name) not in _COLUMN_NAMES:
+            return len(named) > 1 or (len(keys) == 1 and bool(cells.text(name).all()))
+        return bool(named) or (1 < len(keys) <= _MOST_FOLDS and all(map(str.isdigit, keys)))
+
+    if options.edition < EDITION:
+        return []
+    kept = set(map(fold, (*options.keep, *options.categorical, *features)))
+    return [n for n in split_columns(cells, options) if fold(n) not in kept and is_split(n)]
+
+
 def decoded(cells: Cells, column: str, meanings: Mapping[str, T], wanted: str) -> list[T]:
     """Looks each of a column's cells up, and refuses the first that has no meaning."""
     texts = cells.text(column := cells.find(column))
@@ -62,9 +82,12 @@ def decoded(cells: Cells, column: str, meanings: Mapping[str, T], wanted: str) -
     return [meanings[keys[text]] for text in texts]
 
 
-def read_parts(cells: Cells, options: Options, notices: list[str]) -> NDArray[np.int8] | None:
-    """Gives each row's `Part`, or None if the table has no split."""
-    if not (columns := split_columns(cells, options)):
+def read_parts(
+    cells: Cells, options: Options, notices: list[str], columns: Sequence[str] | None = None
+) -> NDArray[np.int8] | None:
+    """Gives each row's `Part`, or None if there is no split. `columns` replaces the search."""
+    or_keep = "" if columns is None else ", or --keep to learn from it"
+    if not (columns := split_columns(cells, options) if columns is None else columns):
         return None
     column, *others = columns
     if others:
@@ -76,7 +99,8 @@ def read_parts(cells: Cells, options: Options, notices: list[str]) -> NDArray[np
     if numbered:
         notices.append(f"In column {column!r}, 0 is taken as train, 1 as val and 2 as test.")
     wanted = f"train, val or test. Mend it, or pass --ignore '{column}' to do without the split"
-    return np.array(decoded(cells, column, NUMBERED if numbered else WORDS, wanted), np.int8)
+    meanings = NUMBERED if numbered else WORDS
+    return np.array(decoded(cells, column, meanings, wanted + or_keep), np.int8)
 
 
 def check_apart(cells: Cells, paths: Sequence[Path], parts: NDArray[np.int8]) -> None:

@@ -16,6 +16,7 @@ import pandas as pd
 
 from idag_data.archives import check_unpacked_size
 from idag_data.errors import InputError, choose, fold, listed
+from idag_data.tables.quotes import swallowing_cell
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx")
@@ -92,13 +93,31 @@ def _find_separator(text: Iterator[str], expected: set[str]) -> tuple[str, Itera
     return max(_SEPARATORS, key=fit), text
 
 
-def _text_lines(path: Path, expected: set[str]) -> Iterator[Line]:
+def _with_quotes_checked(path: Path, lines: Iterator[Line], separator: str) -> Iterator[Line]:
+    """Refuses a quoted cell that holds whole rows."""
+    top = list(itertools.islice(lines, _ROWS_TO_INSPECT))
+    widths, before = {len(cells) for _, cells in top} - {1}, 0
+    for end, cells in itertools.chain(top, lines):
+        for width in widths if end > before + 1 and not cells[-1].endswith(_END) else ():
+            if (place := swallowing_cell(cells, separator, width)) is not None:
+                start = end - "".join(cells[place:]).count("\n")
+                raise InputError(
+                    f"{path}, line {start}: the quote in column {place + 1} is closed only in line "
+                    f"{start + cells[place].count(chr(10))}, and swallows the rows between. Remove "
+                    'the two quotes, or write such a cell as "5"" pipe".'
+                )
+        before = end
+        yield end, cells
+
+
+def _text_lines(path: Path, expected: set[str], check_quotes: bool = True) -> Iterator[Line]:
     with path.open(encoding="utf-8-sig") as file:
         text: Iterator[str] = itertools.chain.from_iterable(_blocks(path, file))
         before = csv.field_size_limit(2**31 - 1)  # Under a wrong separator a line is one cell.
         try:
             separator, text = _find_separator(text, expected)
             lines = _split(itertools.chain(text, [_END]), separator)
+            lines = _with_quotes_checked(path, lines, separator) if check_quotes else lines
             line = next(lines)
             for following in lines:
                 yield line
@@ -113,7 +132,10 @@ def _text_lines(path: Path, expected: set[str]) -> Iterator[Line]:
 
 def _check_width(source: object, columns: int) -> None:
     if columns > MAX_COLUMNS:
-        raise InputError(f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+        raise InputError(
+            f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer, or "
+            "transpose the table if its columns are the examples."
+        )
 
 
 def _check_cells(source: object, line: int, cells: Iterable[Any], names: Iterable[Any]) -> None:
@@ -121,7 +143,7 @@ def _check_cells(source: object, line: int, cells: Iterable[Any], names: Iterabl
         if isinstance(cell, str) and len(cell) > MAX_CELL_CHARACTERS:
             raise InputError(
                 f"{source}, line {line}: the cell in column {name!r} has {len(cell):,} characters, "
-                f"and the limit is {MAX_CELL_CHARACTERS:,}."
+                f"and the limit is {MAX_CELL_CHARACTERS:,}. Shorten it, or remove the column."
             )
 
 
@@ -259,6 +281,7 @@ def read_table(
     sheet: str | None = None,
     usual_sheet: str | None = None,
     notices: list[str] | None = None,
+    check_quotes: bool = True,
 ) -> pd.DataFrame:
     """Reads a file's cells, indexed by line. `expected` names help find the sheet and header.
 
@@ -275,7 +298,7 @@ def read_table(
             said = [] if notices is None else notices
             lines = _workbook_lines(path, names, sheet, usual_sheet, said)
     else:
-        lines = list(_text_lines(path, names))
+        lines = list(_text_lines(path, names, check_quotes))
     (frame,) = _frames(path, lines, names)
     return frame
 

@@ -1,21 +1,23 @@
 """From a table's cells to a `Dataset`."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from idag_data.dataset import Dataset
-from idag_data.errors import InputError, listed
+from idag_data.errors import InputError, fold, listed
 from idag_data.images import SUFFIXES
-from idag_data.labels import labelled
-from idag_data.options import Options
-from idag_data.tables.cells import AmbiguityError, Cells, Habits, Kind
+from idag_data.labels import labelled, looks_continuous
+from idag_data.options import EDITION, Options
+from idag_data.tables.cells import AmbiguityError, Cells, Habits, Kind, is_spreadsheet_error
+from idag_data.tables.identifiers import identifier_notice, identifiers
+from idag_data.tables.parts import read_parts, table_split_columns
 from idag_data.tables.reader import read_table
 
-MAX_CATEGORIES = 1000
 ONLY_DOMAIN = "all"
 
 
@@ -25,13 +27,17 @@ class TableRows:
 
     frame: pd.DataFrame
     spellings: Mapping[str, str] = field(default_factory=dict)
-    """By column, the decimal mark or the date order that it was read with."""
+    """By column, the decimal mark, date order or duration's spelling that it was read with."""
+    exact: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    last_years: Mapping[str, int] = field(default_factory=dict)
+    """As in `Habits`, by folded name."""
+    edition: int = EDITION
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def __getitem__(self, rows: Any) -> "TableRows":
-        return TableRows(self.frame.iloc[rows], self.spellings)
+        return replace(self, frame=self.frame.iloc[rows])
 
 
 def is_table(dataset: Dataset) -> bool:
@@ -46,11 +52,24 @@ class KnownColumns(dict[str, Kind]):
         self.habits = habits
 
     @classmethod
-    def of(cls, columns: Sequence[Any], *given: str | None) -> "KnownColumns":
+    def of(
+        cls, columns: Sequence[Any], decimal: str | None = None, sheet: str | None = None
+    ) -> "KnownColumns":
         """Takes an encoding's columns, then the decimal mark and sheet given to training."""
         spellings = {column.name: column.spelling for column in columns if column.spelling}
         unused = frozenset(column.name for column in columns if not column.is_used)
-        return cls({c.name: c.kind for c in columns}, Habits(spellings, unused, *given))
+        habits = Habits(
+            spellings,
+            unused,
+            decimal,
+            sheet,
+            exact={c.name: frozenset(c.exact) for c in columns},
+            last_years={c.name: c.last_year for c in columns if c.last_year},
+            named_errors=frozenset(
+                c.name for c in columns if any(map(is_spreadsheet_error, c.shares or ()))
+            ),
+        )
+        return cls({c.name: c.kind for c in columns}, habits)
 
 
 def _habits(kinds: Mapping[str, Kind]) -> Habits:
@@ -88,33 +107,58 @@ def _known(cells: Cells, kinds: Mapping[str, Kind]) -> TableRows:
 
 
 def feature_columns(
-    cells: Cells, options: Options, *others: str | None
+    cells: Cells, options: Options, *others: str | None, domains: Sequence[str] | None = None
 ) -> tuple[TableRows, list[str]]:
-    """Reads and types every column but the ignored and the `others`. Also returns notices."""
+    """Reads and types every column but the ignored, the identifiers and the `others`.
+
+    Also returns notices.
+    """
     left_out = {cells.find(name) for name in (*options.ignore, *others) if name}
     categorical = {cells.find(name) for name in options.categorical}
+    kept = categorical | {
+        cells.find(name) for name in options.keep if fold(name) != "y" or cells.has(name)
+    }
     names = [name for name in cells.frame.columns if name not in left_out]
-    if not names:
-        raise InputError(f"{cells.source} has no column left to predict from.")
     kinds: dict[str, Kind] = {n: "category" if n in categorical else cells.kind(n) for n in names}
-    frame = cells.typed(kinds)
-    for name, kind in kinds.items():
-        if kind == "category" and (count := frame[name].nunique()) > MAX_CATEGORIES:
+    frame, notices = cells.typed(kinds, domains), []
+    for name in identifiers(frame, domains) if options.edition == EDITION else ():
+        if name not in kept:
             images = f" To train on the images that it lists, pass --set image_column='{name}'."
-            raise InputError(
-                f"Column {name!r} has {count:,} categories, and the limit is {MAX_CATEGORIES:,}. "
-                f"If it is an id or free text, pass --ignore '{name}'."
-                + (images if frame[name].iloc[0].endswith(SUFFIXES) else "")
-            )
-    return TableRows(frame, cells.spellings), cells.na_notices(kinds)
+            has_images = str(frame[name].iloc[0]).endswith(SUFFIXES)
+            notices.append(identifier_notice(name) + images * has_images)
+            del kinds[name], frame[name]
+    if not kinds:
+        raise InputError(
+            " ".join([f"{cells.source} has no column left to predict from.", *notices])
+        )
+    rows = TableRows(frame, cells.spellings, cells.exact, cells.last_years, options.edition)
+    return rows, notices + cells.na_notices(kinds)
 
 
 def read_label(cells: Cells, name: str, options: Options) -> tuple[pd.Series, Any]:
-    """Reads the labels as text and, if they are numeric, also as numbers."""
+    """Reads the labels as text and, if they are numeric, also as numbers.
+
+    Among labels that are a quantity, or are compared with one, a cell that is no number is refused.
+    """
     if options.task != "regression" and not cells.is_all_numbers(name):
-        return cells.text(name), None
+        if options.edition < EDITION:
+            return cells.text(name), None
+        within = cells.numbers_within(name)
+        compares = any(re.fullmatch(r"[<>]=? *-?[\d.]+", each.strip()) for each in options.positive)
+        is_named = bool(options.positive) and cells.text(name).isin(options.positive).any()
+        is_open = not (options.task or options.positive or cells.is_declared_category(name))
+        if not (
+            (compares and len(within) and not is_named) or (is_open and looks_continuous(within))
+        ):
+            return cells.text(name), None
     numbers = cells.numbers(name)
     return cells.text(name).where(pd.notna(numbers), ""), numbers
+
+
+def with_declared_task(cells: Cells, label: str, options: Options) -> Options:
+    """A label of pandas's `category` type holds classes, whatever they are called."""
+    is_classes = not options.task and cells.is_declared_category(label)
+    return replace(options, task="classification") if is_classes else options
 
 
 def label_and_domain(cells: Cells, options: Options, training: bool) -> tuple[str, str | None]:
@@ -144,20 +188,25 @@ def table_dataset(
     """
     cells = Cells(frame, source, options, None if kinds is None else _habits(kinds))
     label, domain = label_and_domain(cells, options, training=kinds is None)
+    options, notes = with_declared_task(cells, label, options), list(notices)
     labels, numbers = read_label(cells, label, options)
+    domains = list(cells.text(domain)) if domain else [ONLY_DOMAIN] * len(frame)
+    splits = table_split_columns(cells, options, kinds or ())
+    parts = read_parts(cells, options, notes, splits)
     if kinds is None:
-        x, found = feature_columns(cells, options, label, domain)
+        x, found = feature_columns(cells, options, label, domain, *splits, domains=domains)
     else:
         x, found = _known(cells, kinds), []
-    domains = cells.text(domain) if domain else [ONLY_DOMAIN] * len(frame)
     return labelled(
         x,
         labels,
         domains,
         options,
         numbers=numbers,
-        notices=[*notices, *found],
+        parts=parts,
+        notices=[*notes, *found],
         training=kinds is None,
+        columns=x.frame,
     )
 
 
@@ -166,4 +215,5 @@ def read_cells(
 ) -> pd.DataFrame:
     """Reads a table's file, with the columns that are expected as a guide to its header."""
     expected = filter(None, (options.label, options.domain, *(kinds or ())))
-    return read_table(path, expected, options.sheet, _habits(kinds or {}).sheet, notices)
+    usual_sheet, check_quotes = _habits(kinds or {}).sheet, options.edition == EDITION
+    return read_table(path, expected, options.sheet, usual_sheet, notices, check_quotes)

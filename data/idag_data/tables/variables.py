@@ -9,12 +9,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_data.errors import InputError
-from idag_data.labels import code_names, make_binary
+from idag_data.labels import code_names, make_binary, unknown_labels
+from idag_data.names import exact_keys
 from idag_data.options import Options
 from idag_data.scale import varies
 from idag_data.tables.cells import Cells, Kind
 from idag_data.tables.checks import row_id_warnings
 from idag_data.tables.dates import days
+from idag_data.tables.identifiers import identifier_notice, identifiers
 from idag_data.tables.reader import read_table
 from idag_data.tables.source import read_label
 
@@ -39,12 +41,20 @@ def _read_columns(
     kinds: dict[str, Kind] = {n: "category" if n in categorical else cells.kind(n) for n in names}
     frame = cells.typed(kinds)
     notices += cells.na_notices(kinds)
+    kept = categorical | {cells.find(name) for name in options.keep}
+    for name in identifiers(frame):
+        if name not in kept and kinds[name] == "number":
+            notices.append(identifier_notice(name))
+            del frame[name]
     for name in names:
         if kinds[name] == "date":
             notices.append(f"Column {name!r} is a date, taken as days since 1970.")
     dated = {name: days(frame.pop(name)) for name in names if kinds[name] == "date"}
     frame = frame.mask(frame == "")
     for name in list(frame):
+        if frame[name].nunique() == 1 and 1 < frame[name].count() < len(frame):
+            notices.append(f"Column {name!r} has one value or none, taken as 1 and 0.")
+            frame[name] = frame[name].notna().astype(float)
         if frame[name].dtype == object and (levels := frame[name].nunique()) > MAX_LEVELS:
             notices.append(
                 f"Left out {name!r}: it is text with {levels:,} values, over {MAX_LEVELS}."
@@ -57,9 +67,10 @@ def _read_columns(
 def _target(cells: Cells, name: str, options: Options) -> NDArray[Any]:
     """Returns numbers, 0 and 1, or the names of more classes than two."""
     labels, numbers = read_label(cells, name, options)
+    labels = labels.mask(labels.isin(unknown_labels(labels, options)), "")
     if numbers is not None and not options.positive:
-        return numbers
-    coded = code_names(labels)
+        return np.where(labels == "", np.nan, numbers)
+    coded = code_names(labels, exact_keys(list(labels)))
     coded = make_binary(coded, numbers, options.positive, True) if options.positive else coded
     if len(coded.names) > MAX_LEVELS:
         raise InputError(
@@ -119,7 +130,10 @@ def read_variables(path: Path, options: Options, most: int) -> Variables:
     left_out = {target, by, *map(cells.find, options.ignore)}
     names = [name for name in table.columns if name not in left_out]
     if len(names) > most:
-        raise InputError(f"{path} has {len(names):,} columns, and the limit is {most}.")
+        raise InputError(
+            f"{path} has {len(names):,} columns, and the limit is {most}. Leave some out with "
+            "--ignore."
+        )
     frame = _read_columns(cells, names, options, notices).reindex(table.index)
     if target:
         values = _target(cells, target, options)

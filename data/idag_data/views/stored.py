@@ -28,4 +28,4 @@ def with_views(
         for look, (rows, present) in found[name].items():
             views[f"{folder}/{look}"], masks[f"{folder}/{look}"] = rows, present
         domains[name] = dataclasses.replace(domains[name], views=views, view_masks=masks)
-    return Dataset(domains, dataset.classes, (*dataset.notices, *notices))
+    return dataclasses.replace(dataset, domains=domains, notices=(*dataset.notices, *notices))

@@ -1,1 +1,1 @@
-"""The field's other baselines. Each file has a `SPEC`, and is imported only when it is chosen."""
+"""The field's other baselines. Each file has a `SPEC`, which `idag_jax` exports by name."""

@@ -14,7 +14,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from idag_jax.core.config import ErmConfig, check_fields
-from idag_jax.core.contract import Batch, State
+from idag_jax.core.contract import Batch, Inputs, State
 from idag_jax.core.descent import pooled
 from idag_jax.core.method import Method
 from idag_jax.core.model import init_linear
@@ -68,8 +68,8 @@ class Arm(Method):
         )
         return Outcome(_given(state, contexts), 0.0, {"context": usual}, {})
 
-    def adapt(self, state: State, x: Array) -> State:
-        features = evaluated(self.network, state, jnp.asarray(x))
+    def adapt(self, state: State, x: Inputs) -> State:
+        features = evaluated(self.network, state, x)
         return state.replace(extra={"context": _contexts(state, features).mean(0)})
 
     def algorithm_fields(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from idag_jax.algorithms.pairing import partners
 from idag_jax.core.config import ErmConfig
-from idag_jax.core.contract import Batch, State
+from idag_jax.core.contract import Batch, Inputs, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.spec import AlgorithmSpec
@@ -36,10 +36,16 @@ class Mixup(Method):
         share = jax.random.beta(sharing, alpha, alpha, (domains,), alpha.dtype)
         return other, jnp.where(mask[other] & (alpha > 0), share, 1)
 
-    def network_inputs(self, state: State, batch: Batch) -> Array:
-        x, (other, share) = batch["x"], self.blend(state, batch["mask"])
-        share = jnp.expand_dims(share, range(2, x.ndim))
-        return share * x + (1 - share) * x[other]
+    def network_inputs(self, state: State, batch: Batch) -> Inputs:
+        other, share = self.blend(state, batch["mask"])
+
+        def mixed(x: Array) -> Array:
+            if not jnp.issubdtype(x.dtype, jnp.floating):
+                raise ValueError(f"mixup blends its inputs, so they must be floats, not {x.dtype}.")
+            own = jnp.expand_dims(share, range(2, x.ndim))
+            return own * x + (1 - own) * x[other]
+
+        return jax.tree.map(mixed, batch["x"])
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         head, (other, share) = self.head(state), self.blend(state, batch["mask"])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from idag_jax import dag
-from idag_jax.algorithms.idag.input_graph import InputGraph, Limits, Verdict, solve_graph, unsolved
+from idag_jax.algorithms.idag.input_graph import InputGraph, Verdict, solve_graph, unsolved
 from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.core.method import Method
@@ -18,8 +18,11 @@ from idag_jax.core.model import MAX_FEATURES, Backbone, Featurizer
 from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome, Shared, features_in_use
 from idag_jax.core.tasks import Classification, Task
+from idag_jax.invariance import Thresholds, moments
+from idag_jax.invariance.children import children_from_sums
+from idag_jax.invariance.covariances import projected, within_domains
 
-_MOST_MOMENTS = 2**26
+_MOST_PRODUCTS = 2**24  # Within this, one pass sums each domain's products of all the inputs.
 _MOST_NAMED = 10
 _NEVER_AGAIN = 2**30
 
@@ -28,13 +31,10 @@ _NEVER_AGAIN = 2**30
 class InputsConfig(ErmConfig):
     """Holds the settings of `idag_inputs`. It also has the fields of `ErmConfig`.
 
-    Inputs are left out only if their slopes' variation passes the first three.
-
     Attributes:
-        noise_margin: How many standard deviations beyond sampling noise slopes must vary.
-        least_variation: The share of the label's unexplained variance that their variation between
-            domains must account for.
-        least_reliance: The share of the signal that the varying directions must hold.
+        noise_margin: A child's slopes must vary this many times as much as chance makes any.
+        least_variation: The least variance of its slopes between domains. See `Thresholds`.
+        least_reliance: The share of the signal that the children must hold, to be left out.
         slope_margin: How many standard errors from zero a parent's slope must be. With 0, every
             node that is not a child of the label is a parent.
 
@@ -44,8 +44,8 @@ class InputsConfig(ErmConfig):
     """
 
     noise_margin: float = 2.0
-    least_variation: float = 0.04
-    least_reliance: float = 0.5
+    least_variation: float = 0.01
+    least_reliance: float = 0.0
     slope_margin: float = 3.0
 
 
@@ -58,12 +58,28 @@ def _solved(state: State) -> InputGraph:
     return InputGraph(**state.model_state["inputs"]["graph"])
 
 
+def _with_graph(state: State, graph: InputGraph) -> State:
+    arrays = _as_arrays(graph, _solved(state).mask.dtype)
+    h = dag.acyclicity(arrays["adjacency"]).astype(state.extra["h"].dtype)
+    model_state = state.model_state | {"inputs": {"graph": arrays}}
+    return state.replace(model_state=model_state, extra=state.extra | {"h": h})
+
+
+def _is_unsolved(state: State) -> Array:
+    return _solved(state).verdict == Verdict.UNSOLVED  # type: ignore[return-value]
+
+
+def _takes_one_pass(width: int, domains: int) -> bool:
+    return domains * moments.FOLDS * width**2 <= _MOST_PRODUCTS
+
+
 class _Network(Featurizer):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        if x.ndim != 2:
+        if getattr(x, "ndim", None) != 2:
+            shape = jax.tree.map(lambda leaf: leaf.shape[1:], x)
             raise ValueError(
-                f"idag-inputs takes tables and vectors, not examples of shape {x.shape[1:]}. "
+                f"idag-inputs takes tables and vectors, not examples of shape {shape}. "
                 "For images, use a frozen backbone."
             )
         if x.shape[1] > MAX_FEATURES:
@@ -82,39 +98,63 @@ class _Inputs(Method):
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         return super().init(key, features)[0], {"h": jnp.zeros((), features.dtype)}
 
+    def first_state(self, state: State) -> State:
+        """Makes room for the basis that the first of two passes finds."""
+        centre = _solved(state).centre
+        basis = moments.empty_basis(len(centre), 1)
+        notes = {"basis": jax.tree.map(lambda part: jnp.asarray(part, centre.dtype), basis)}
+        return state.replace(extra=state.extra | {"notes": notes})
+
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         return Outcome(self.head(state), 0.0, state.extra, {"h": state.extra["h"]})
 
-    def summarize(self, state: State, batch: Batch) -> Array:
-        """Sums each domain's products of (inputs, label, 1)."""
+    def summarize(self, state: State, batch: Batch) -> tuple[moments.Sums, Array]:
+        """Gives the sums for the test, and each domain's totals of (inputs, label, 1)."""
         features, batch = features_in_use(self.network, state, batch)
-        x, mask = batch["x"].astype(features.dtype), batch["mask"][..., None]
-        if x.shape[1] * x.shape[2] ** 2 > _MOST_MOMENTS:
-            raise ValueError(
-                f"idag-inputs needs domains × inputs² to be at most {_MOST_MOMENTS:,}, and there "
-                f"are {x.shape[1]:,} domains and {x.shape[2]:,} inputs."
-            )
-        label = batch["y"].reshape(mask.shape)
+        x, mask = batch["x"].astype(features.dtype), batch["mask"]
+        (_, domains, width), (centre, axes) = x.shape, state.extra["notes"]["basis"]
+        axes = axes[:, : moments.empty_basis(width, domains).axes.shape[1]]
+        axes = jnp.eye(width, dtype=x.dtype) if _takes_one_pass(width, domains) else axes
+        label = batch["y"].reshape(*mask.shape, 1).astype(x.dtype)
         if isinstance(self.task, Classification):
             label = jax.nn.one_hot(batch["y"], self.task.num_classes, dtype=x.dtype)
-        rows = jnp.concatenate([x, label, mask], axis=-1) * mask
-        return jnp.einsum("bdf,bdg->dfg", rows, rows, precision="highest")
+        fold = jax.vmap(moments.fold_of, 1, 1)(x, label, mask)
+        rows = jnp.concatenate([x - centre, label, mask[..., None]], axis=-1)
+        totals = jnp.where(mask[..., None], rows, 0).sum(0)
+        return moments.sum_batch(moments.Basis(centre, axes), x, label, mask, fold), totals
 
-    def refit(self, state: State, sums: Any) -> State:
-        """Solves for the graph, unless it has been. It uses SciPy and cannot be traced."""
-        old = _solved(state)
-        if int(old.verdict) != Verdict.UNSOLVED:
+    def refit(self, state: State, total: Any) -> State:
+        """Finds the basis for a second pass, or solves for the graph. It cannot be traced."""
+        if not _is_unsolved(state):
             return state
-        limits = Limits(*(float(state.hyper[name]) for name in Limits._fields))
-        graph = solve_graph(np.asarray(sums, np.float64), len(old.mask), limits)
-        arrays = _as_arrays(graph, old.mask.dtype)
-        return state.replace(
-            model_state=state.model_state | {"inputs": {"graph": arrays}},
-            extra={"h": dag.acyclicity(arrays["adjacency"]).astype(state.extra["h"].dtype)},
-        )
+        (pooled, by_fold), totals = jax.tree.map(lambda part: np.asarray(part, float), total)
+        stored, dtype = state.extra["notes"]["basis"], _solved(state).mask.dtype
+        centre, counts, by_domain = np.asarray(stored.centre, float), totals[:, -1], None
+        if not all(np.isfinite(part).all() for part in pooled):
+            # Training stops at the first batch that holds the value, and says so.
+            return _with_graph(state, unsolved(len(centre))._replace(verdict=Verdict.STEADY))
+
+        first = moments.empty_basis(len(centre), len(counts))._replace(centre=centre)
+        if stored.axes.any():
+            basis = moments.Basis(centre, stored.axes[:, : first.axes.shape[1]])
+        else:
+            basis = moments.principal_basis(pooled, first)
+            if _takes_one_pass(len(centre), len(counts)):
+                by_domain, by_fold = by_fold.total(1), projected(by_fold, basis.axes, basis.centre)
+            elif basis.axes.any():
+                axes = jnp.asarray(stored.axes).at[:, : basis.axes.shape[1]].set(basis.axes)
+                notes = {"basis": moments.Basis(jnp.asarray(basis.centre, dtype), axes)}
+                return state.replace(extra=state.extra | {"notes": notes})
+
+        thresholds = Thresholds(*(float(state.hyper[name]) for name in Thresholds._fields))
+        children = children_from_sums(basis, moments.Sums(pooled, by_fold), thresholds)
+        inputs = within_domains(pooled, counts, totals[:, :-1] / np.maximum(counts, 1)[:, None])
+        limits = (float(state.hyper[name]) for name in ("least_reliance", "slope_margin"))
+        return _with_graph(state, solve_graph(inputs, children, by_domain, *limits))
 
     def algorithm_fields(self) -> dict[str, Any]:
-        return {"summarize": self.summarize, "refit": self.refit, "refit_every": _NEVER_AGAIN}
+        passes = {"summarize": self.summarize, "refit": self.refit, "refit_due": _is_unsolved}
+        return passes | {"refit_every": _NEVER_AGAIN}
 
 
 def idag_inputs(
@@ -122,11 +162,12 @@ def idag_inputs(
 ) -> Algorithm:
     """Builds a model that solves for a DAG over its inputs, and sees only the label's ancestors.
 
-    It takes tables and vectors. An input whose slope varies between domains is an effect of the
-    label. If the inputs are mixtures of causes and effects, the nodes are directions in place of
-    columns. Where it finds no effect, it is exactly ERM.
+    It takes tables and vectors, and leaves out the label's children, as `find_children` finds them.
+    If the inputs are mixtures of causes and effects, the nodes are directions in place of columns.
+    Where it finds no child, it is exactly ERM.
 
-    It needs `summarize` and `refit` before the first step. `fit` calls them.
+    It needs `summarize` and `refit` before the first step: twice, if domains × inputs² is over 2²¹.
+    `fit` calls them, for as long as `refit_due` says.
 
     Args:
         backbone: A Flax module from [rows, inputs] to [rows, features].
@@ -167,15 +208,13 @@ def _report(state: State, columns: list[str]) -> dict[str, Any]:
     seen = nodes[graph.mask > 0].tolist()
     order = np.argsort(-graph.varying, kind="stable")
     most = [columns[i] for i in order if columns and graph.varying[i] > graph.varying.max() / 2]
-    varies = (
-        f"Slopes vary between the training domains{f' (mostly of {_listed(most)})' * bool(most)}, "
-        f"by {graph.variation:.1%} of the label's unexplained variance"
-    )
+    mostly = f" (mostly of {_listed(most)})" * bool(most)
+    varies = f"Slopes vary between the training domains{mostly}"
     plain = "The network sees every input, so this model is ERM's."
     summary = {
         Verdict.UNSOLVED: f"The graph has not been solved. {plain}",
-        Verdict.STEADY: f"No slope varies between training domains beyond sampling noise. {plain}",
-        Verdict.SLIGHT: f"{varies}, which is under inputs.least_variation. {plain}",
+        Verdict.STEADY: f"No input looks like an effect whose strength varies by domain. {plain}",
+        Verdict.SLIGHT: f"{varies}, by less than inputs.least_variation. {plain}",
         Verdict.MINOR: f"{varies}. But those directions hold {graph.reliance:.0%} of the signal, "
         f"which is under inputs.least_reliance. {plain}",
         Verdict.NOTHING_ELSE: f"{varies}. But nothing steady predicts the label. {plain}",

@@ -1,31 +1,32 @@
 """iDAG, Algorithm 1: learn a DAG over features and label; predict from the label's ancestors."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
-from idag_jax import dag
-from idag_jax.algorithms.idag.contrastive import contrastive_loss
+from idag_jax import dag, optim
 from idag_jax.algorithms.idag.exact_dag import exact_dag
+from idag_jax.algorithms.idag.layer import mask_features
+from idag_jax.algorithms.idag.losses import contrastive_loss, reconstruction_loss
+from idag_jax.algorithms.idag.orientation import Orienting, children_of
 from idag_jax.algorithms.idag.prototypes import (
     Prototypes,
-    class_mean_code,
-    class_members,
     init_prototypes,
-    is_seen,
     num_prototypes,
+    prototype_labels,
     update_prototypes,
 )
 from idag_jax.core.config import Config
 from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Metrics, State
-from idag_jax.core.method import Method
 from idag_jax.core.model import Backbone, check_width, init_linear
-from idag_jax.core.numerics import masked_mean, norm, normalize
+from idag_jax.core.optimizer import followed_by
 from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Head, Outcome
 from idag_jax.core.tasks import Task
@@ -68,6 +69,9 @@ class IdagConfig(Config):
             weight decay. Otherwise it shares the network's optimiser.
         exact_dag: If True, the mask comes from an exact DAG: the graph without its weak edges and
             those that close cycles. It is zero for all but the label's ancestors.
+        orient: Whether to look for the label's children, which are features whose link to it
+            differs between the training domains, and to predict without them. False is
+            Algorithm 1 as printed, and so is True where there is no child.
 
     Example:
         >>> idag_jax.IdagConfig(sparsity_weight=0.01, warmup_steps=0).sparsity_weight
@@ -97,6 +101,7 @@ class IdagConfig(Config):
 
     graph_learning_rate: float | None = None
     exact_dag: bool = False
+    orient: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,10 +119,28 @@ def _graph(state: State) -> tuple[Array, Mask]:
     return A, dag.acyclicity_and_mask(A)[1]
 
 
-class IdagMethod(Method):
+def _whole_graph(state: State) -> tuple[Any, ...]:
+    """Adds a node for each child, between the features and the label. It has no effect on it."""
+    (A, mask), (children, _) = map(np.asarray, _graph(state)), children_of(state)
+    places = [len(mask)] * children.count
+    A = np.insert(np.insert(A, places, 0, axis=0), places, 0, axis=1)
+    for index, strengths in enumerate(np.transpose(children.strengths)[: children.count]):
+        A[len(mask) + index, -1] = np.sqrt(np.mean(strengths**2))
+    return A, np.pad(mask, (0, len(places)))
+
+
+class IdagMethod(Orienting):
     """Implements the part of Algorithm 1 that comes after the features."""
 
     config: IdagConfig
+
+    @property
+    def orients(self) -> bool:
+        return self.config.orient
+
+    @property
+    def refit_every(self) -> int:
+        return self.config.outer_every
 
     @property
     def classes(self) -> int:
@@ -140,57 +163,67 @@ class IdagMethod(Method):
         }
 
     def optimizer(self, given: optax.GradientTransformation) -> optax.GradientTransformation:
-        if self.config.graph_learning_rate is None:
-            return given
-        return optax.partition(
-            {"graph": optax.adam(self.config.graph_learning_rate), "rest": given},
-            lambda params: {name: "graph" if name == "graph" else "rest" for name in params},
-        )
+        if self.config.graph_learning_rate is not None:
+            given = optax.partition(
+                {"graph": optax.adam(self.config.graph_learning_rate), "rest": given},
+                lambda params: {name: "graph" if name == "graph" else "rest" for name in params},
+            )
+        return followed_by(given, optim.project_graph())
+
+    def selected_features(self, state: State, features: Array) -> Array:
+        return features * _graph(state)[1]
 
     def head(self, state: State) -> Head:
-        _, mask = _graph(state)
-        return lambda features: state.params["classifier"](features * mask)
+        return lambda features: state.params["classifier"](self.selected_features(state, features))
 
     def contrast(
-        self, state: State, features: Features, mask: Mask, batch: Batch
+        self, state: State, features: Features, masked: Features, batch: Batch, **options: Any
     ) -> tuple[Metrics, Prototypes]:
-        """Updates the prototypes and computes both contrastive losses (lines 5-12, 17-18)."""
-        raw, masked = normalize(features), normalize(features * mask)
-        members = class_members(self.task, batch, self.classes, features.dtype)
-        momentum, temperature = state.hyper["prototype_momentum"], state.hyper["temperature"]
-        banks = update_prototypes(state.extra["prototypes"], raw, masked, members, momentum)
-        return {
-            "in_domain": contrastive_loss(raw, banks.in_domain, members, temperature),
-            "cross_domain": contrastive_loss(
-                masked, banks.cross_domain[None], members, temperature
-            ),
-        }, banks
+        """Updates the prototypes and computes both contrastive losses (lines 7-12, 17-18)."""
+        labels, hyper = prototype_labels(self.task, batch, self.classes), state.hyper
+        banks = update_prototypes(
+            state.extra["prototypes"],
+            features,
+            masked,
+            labels,
+            mask=batch["mask"],
+            momentum=hyper["prototype_momentum"],
+        )
+        loss: Any = functools.partial(
+            contrastive_loss,
+            labels=labels,
+            mask=batch["mask"],
+            temperature=hyper["temperature"],
+            **options,
+        )
+        in_domain, cross_domain = loss(features, banks.in_domain), loss(masked, banks.cross_domain)
+        return {"in_domain": in_domain, "cross_domain": cross_domain}, banks
 
     def after_warmup(self, state: State, loss: Scalar) -> Scalar:
         return jnp.where(state.step >= self.config.warmup_steps, loss, 0)
 
-    def reconstruction(self, params: Any, bank: Array, ancestors: Mask) -> Scalar:
-        """Scores how well the graph rebuilds each prototype and its label (lines 13-14)."""
-        A, seen = params["graph"].matrix, is_seen(bank)
-        classes = jnp.arange(self.classes)
-        label = classes[:, None] if self.config.label_code == "index" else class_mean_code(bank)
-        rebuilt = bank @ A[:-1, :-1].T + label * A[:-1, -1]
-        causes = A[-1, :-1] if self.config.prototype_mask == "parents" else ancestors
-        label_error = optax.softmax_cross_entropy_with_integer_labels(
-            params["prototype_classifier"](bank * causes), jnp.broadcast_to(classes, seen.shape)
-        )
-        if self.config.reconstruction == "cosine":
-            return masked_mean(1 - jnp.sum(normalize(rebuilt) * bank, -1) + label_error, seen)
-        return jnp.sum(norm(rebuilt - bank) + label_error, where=seen)
-
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         params, hyper, lagrangian = state.params, state.hyper, state.extra["lagrangian"]
-        h, ancestors = dag.acyclicity_and_mask(params["graph"].matrix)
-        mask = _graph(state)[1] if self.config.exact_dag else ancestors
-        mask = jax.lax.stop_gradient(mask) if self.config.detach_mask else mask
-        terms, prototypes = self.contrast(state, features, mask, batch)
+        config, ones = self.config, jnp.ones_like(features[0, 0])
+        ancestors, h = mask_features(params["graph"], ones, detach=False)
+        mask = _graph(state)[1] if config.exact_dag else ancestors
+        mask = jax.lax.stop_gradient(mask) if config.detach_mask else mask
+        evidence, extra = self.explained(state, batch)
+
+        def head(features: Features) -> Array:
+            return params["classifier"](features * mask) + evidence
+
+        explained = {"evidence": evidence, "against_batch": ~self.explains(state)}
+        terms, prototypes = self.contrast(state, features, features * mask, batch, **explained)
         terms |= {
-            "reconstruction": self.reconstruction(params, prototypes.in_domain, ancestors),
+            "reconstruction": reconstruction_loss(
+                params["graph"].matrix,
+                prototypes.in_domain,
+                params["prototype_classifier"],
+                distance=config.reconstruction,
+                label_code=config.label_code,
+                causes=ancestors if config.prototype_mask == "ancestors" else None,
+            ),
             "sparsity": params["graph"].l1_norm,
             "constraint": dag.constraint_loss(lagrangian, h),
         }
@@ -199,38 +232,34 @@ class IdagMethod(Method):
             for name in ("cross_domain", "reconstruction", "sparsity")
         )
         penalty = hyper["in_domain_weight"] * terms["in_domain"]
-        penalty += self.after_warmup(state, later)
+        penalty += self.after_warmup(state, later) + self.dependence(state, head(features), batch)
         diagnostics = {"multiplier": lagrangian.multiplier, "penalty": lagrangian.penalty}
         warming = state.step < self.config.warmup_steps
         unused = warming | (hyper["reconstruction_weight"] == 0)
         resting = {"prototype_classifier": unused}
         return Outcome(
             resting=resting | ({"graph": warming} if self.config.detach_mask else {}),
-            head=lambda features: params["classifier"](features * mask),
+            head=head,
             penalty=penalty,
-            extra=state.extra | {"prototypes": prototypes},
+            extra=extra | {"prototypes": prototypes},
             metrics=terms | diagnostics | {"h": h, "peak_h": h},
         )
-
-    def project(self, params: Any) -> Any:
-        return params | {"graph": dag.project(params["graph"])}
 
     def outer(self, state: State) -> State:
         """Updates the Lagrangian (lines 22-27), once the warm-up is over."""
         hyper, before = state.hyper, state.extra["lagrangian"]
-        schedule = dag.Schedule(
+        outer = optim.augmented_lagrangian(
             hyper["penalty_growth"], hyper["required_progress"], hyper["max_penalty"]
         )
-        after = dag.update_lagrangian(
-            before, dag.acyclicity(state.params["graph"].matrix), schedule
-        )
+        _, after = outer.update(dag.acyclicity(state.params["graph"].matrix), before)
         due = state.step > self.config.warmup_steps
         lagrangian = jax.tree.map(lambda new, old: jnp.where(due, new, old), after, before)
         return state.replace(extra=state.extra | {"lagrangian": lagrangian})
 
     def algorithm_fields(self) -> dict[str, Any]:
         every, warmup = self.config.outer_every, self.config.warmup_steps
-        return {"outer": self.outer, "outer_every": every, "warmup_steps": warmup}
+        own = {"outer": self.outer, "outer_every": every, "warmup_steps": warmup}
+        return own | super().algorithm_fields()
 
 
 def idag(
@@ -248,6 +277,10 @@ def idag(
     The head sees `φ(x) ∘ m`, where m is the label's row of `exp(A∘A)`: it is zero for a feature
     that is no ancestor of the label. The loss is a weighted sum of the task's loss, the prototypes'
     reconstruction through A, `‖A‖₁` and two contrastive losses, subject to `h(A) = 0`.
+
+    That says what predicts the label, but not which way the arrow points. So it also compares the
+    training domains, and keeps the network from using the label's children. That takes two passes
+    over the training data, which `fit` makes. In a loop of your own, call `idag_jax.refit`.
 
     Args:
         backbone: Maps [rows, ...] to features. It is passed `train`, `training`, `is_training` or
@@ -282,8 +315,9 @@ def idag(
 
 
 DEFAULTS = {
-    "table": {"warmup_steps": 0},
-    "frozen": {"bottleneck": 512},
+    # A table's labels are noisy, and its classes no clusters. The weights are the least that the
+    # paper searches.
+    "table": {"warmup_steps": 0, "in_domain_weight": 0.1, "cross_domain_weight": 0.1},
     "fine-tuned": {"bottleneck": 512},
 }
 # The spaces are Table E.2 of the paper's appendix.
@@ -304,6 +338,7 @@ SPEC = AlgorithmSpec(
         "frozen": _PRETRAINED | SHARED_SEARCH,
         "fine-tuned": _PRETRAINED | SHARED_SEARCH,
     },
-    graph=_graph,
+    graph=_whole_graph,
+    children=children_of,
     batchable=True,
 )

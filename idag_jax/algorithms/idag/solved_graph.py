@@ -13,9 +13,10 @@ from idag_jax import dag
 from idag_jax.algorithms.idag.learned_graph import DEFAULTS, SHARED_SEARCH, IdagConfig, IdagMethod
 from idag_jax.algorithms.idag.prototypes import class_members
 from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.method import Method
 from idag_jax.core.model import Backbone
 from idag_jax.core.spec import AlgorithmSpec
-from idag_jax.core.step import Features, Head, Outcome, Shared, features_in_use
+from idag_jax.core.step import Features, Outcome, Shared, features_in_use
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.dag.discovery.scores import residual_variances
 from idag_jax.dag.discovery.solver import solve
@@ -76,6 +77,8 @@ def _standardised(products: Any, width: int) -> tuple[Any, Any, Any]:
 
 
 class _SolvedGraph(IdagMethod):
+    start = Method.start  # It does not look for children.
+
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
         params, extra = super().init(key, features)
         return {"classifier": params["classifier"]}, {
@@ -87,12 +90,12 @@ class _SolvedGraph(IdagMethod):
             "penalty": jnp.ones((), features.dtype),
         }
 
-    def head(self, state: State) -> Head:
-        return lambda features: state.params["classifier"](features * state.extra["mask"])
+    def selected_features(self, state: State, features: Array) -> Array:
+        return features * state.extra["mask"]
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         extra, hyper = state.extra, state.hyper
-        terms, prototypes = self.contrast(state, features, extra["mask"], batch)
+        terms, prototypes = self.contrast(state, features, features * extra["mask"], batch)
         penalty = hyper["in_domain_weight"] * terms["in_domain"]
         penalty += self.after_warmup(state, hyper["cross_domain_weight"] * terms["cross_domain"])
         diagnostics = {"h": extra["h"], "peak_h": extra["h"], "penalty": extra["penalty"]}
@@ -103,15 +106,12 @@ class _SolvedGraph(IdagMethod):
     def optimizer(self, given: optax.GradientTransformation) -> optax.GradientTransformation:
         return given
 
-    def project(self, params: Any) -> Any:
-        return params
-
     def summarize(self, state: State, batch: Batch) -> Array:
         features, batch = features_in_use(self.network, state, batch)
         mask = batch["mask"][..., None]
         label = batch["y"].reshape(mask.shape)
         if isinstance(self.task, Classification):
-            label = class_members(self.task, batch, self.classes, features.dtype)
+            label = class_members(features, batch["y"], batch["mask"], self.classes)
         rows = jnp.concatenate([features, label, mask], axis=-1) * mask
         return jnp.einsum("bdf,bdg->fg", rows, rows, precision="highest")
 
@@ -187,7 +187,7 @@ SPEC: AlgorithmSpec = AlgorithmSpec(
     unread=(
         *("reconstruction_weight", "reconstruction", "prototype_mask", "label_code", "detach_mask"),
         *("constrained", "penalty_growth", "required_progress", "max_penalty"),
-        *("graph_learning_rate", "exact_dag"),
+        *("graph_learning_rate", "exact_dag", "orient"),
     ),
     defaults={**DEFAULTS, "outer_every": lambda epoch: max(epoch, 100)},
     search={"frozen": SHARED_SEARCH, "fine-tuned": SHARED_SEARCH},

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from idag_jax.algorithms.linear.solver import Floats, Penalties, Rows, balanced, loss, solve
+from idag_jax.core.folds import with_classes_shared
+from idag_jax.core.watching import stage
 
 UNIT, ROOT = 0, 1
 """The two forms in which a head reads features: see `forms`."""
@@ -85,22 +87,26 @@ def _folds(rows: Rows, most: int) -> Any:
     """Each row's fold: its domain, in groups if there are many. One domain is split evenly."""
     _, domain = np.unique(rows.domain, return_inverse=True)
     if domain.max():
-        return domain % most
+        return with_classes_shared(domain % most, rows.y)
     return np.argsort(np.argsort(rows.y, kind="stable")) % min(_RANDOM_FOLDS, len(domain))
 
 
-def _calibrated(outputs: Floats, y: Any, weights: Floats) -> tuple[float, float]:
+def _loss(outputs: Floats, rows: Rows, weights: Floats) -> float:
+    return loss(outputs if rows.evidence is None else outputs + rows.evidence, rows.y, weights)[0]
+
+
+def _calibrated(outputs: Floats, rows: Rows, weights: Floats) -> tuple[float, float]:
     """Gives the least loss over a factor on the logits, and that factor."""
     from scipy.optimize import minimize_scalar  # Slow to import.
 
-    if y.dtype.kind == "f":
-        return loss(outputs, y, weights)[0], 1.0
+    if rows.y.dtype.kind == "f":
+        return _loss(outputs, rows, weights), 1.0
 
     def at(power: float) -> float:  # The square keeps separable rows from certainty.
-        return loss(outputs * np.exp(power), y, weights)[0] + power**2 / len(y)
+        return _loss(outputs * np.exp(power), rows, weights) + power**2 / len(rows.y)
 
     found = minimize_scalar(at, bounds=(-4, 4), options={"xatol": 0.02})
-    return loss(outputs * np.exp(found.x), y, weights)[0], float(np.exp(found.x))
+    return _loss(outputs * np.exp(found.x), rows, weights), float(np.exp(found.x))
 
 
 def choose(
@@ -114,6 +120,7 @@ def choose(
     """Leaves out each fold in turn, blends greedily over `rounds`, and refits on all the rows.
 
     `names` is the zero-shot kernel, [features, classes]. One round picks the best candidate.
+    Any evidence of the rows is added to the logits in choosing and calibrating too.
     """
     bases = {form: _Basis(rows, form) for form in {each.form for each in candidates}}
     whole = {form: rows.mapped(basis) for form, basis in bases.items()}
@@ -136,22 +143,24 @@ def choose(
         latest: dict[Any, Floats] = {}  # Each solve starts from the one before it on its path.
         for index, each in enumerate(candidates):
             (own, x), path = parts[each.form], each[1:]
-            head = latest[path] = fitted(each, own, latest.get(path), tolerance=_TOLERANCE)
+            with stage(f"fold {fold[held.argmax()] + 1}, head {index + 1} of {len(candidates)}"):
+                head = latest[path] = fitted(each, own, latest.get(path), tolerance=_TOLERANCE)
             left_out[index, held] = x @ head[:-1].astype(x.dtype) + head[-1]
 
-    losses, factors = np.transpose([_calibrated(each, rows.y, weights) for each in left_out])
+    losses, factors = np.transpose([_calibrated(each, rows, weights) for each in left_out])
     left_out *= factors[:, None, None]
     picks: list[int] = []
     for _ in range(rounds):
         total = left_out[picks].sum(0)
-        tried = [loss((total + each) / (len(picks) + 1), rows.y, weights)[0] for each in left_out]
+        tried = [_loss((total + each) / (len(picks) + 1), rows, weights) for each in left_out]
         picks.append(int(np.argmin(tried)))
     shares = np.bincount(picks, minlength=len(candidates)) / rounds
-    blended, factor = _calibrated(left_out[picks].mean(0), rows.y, weights)
+    blended, factor = _calibrated(left_out[picks].mean(0), rows, weights)
 
     heads = np.stack([zero, zero])
     for index in np.flatnonzero(shares).tolist():
         form = candidates[index].form
-        head = bases[form].on_features(fitted(candidates[index], whole[form], None))
+        with stage("the last fit"):
+            head = bases[form].on_features(fitted(candidates[index], whole[form], None))
         heads[form] += factor * shares[index] * factors[index] * head
     return Choice(heads, shares, np.append(losses, blended), factor * left_out[picks].mean(0))

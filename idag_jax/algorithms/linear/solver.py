@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_jax.core.watching import tick
+from idag_jax.invariance.heterogeneity import averaging
+
 Floats = NDArray[np.floating]
 
 _MOST_ITERATIONS = 300
@@ -27,15 +30,18 @@ class Rows:
     domain: NDArray[np.integer]
     views: tuple[tuple[NDArray[np.integer], Floats], ...] = ()
     """For each kind of view: which rows have it, and their [those rows, features]."""
+    evidence: Floats | None = None
+    """[rows, classes]: what the label's children say, which is added to the logits in fitting."""
 
     def where(self, kept: NDArray[np.bool_]) -> "Rows":
         places = np.cumsum(kept) - 1
         views = tuple((places[own[kept[own]]], x[kept[own]]) for own, x in self.views)
-        return Rows(self.x[kept], self.y[kept], self.domain[kept], views)
+        evidence = None if self.evidence is None else self.evidence[kept]
+        return Rows(self.x[kept], self.y[kept], self.domain[kept], views, evidence)
 
     def mapped(self, function: Any) -> "Rows":
         views = tuple((own, function(x)) for own, x in self.views)
-        return Rows(function(self.x), self.y, self.domain, views)
+        return Rows(function(self.x), self.y, self.domain, views, self.evidence)
 
 
 class Penalties(NamedTuple):
@@ -60,13 +66,6 @@ def balanced(rows: Rows) -> Floats:
     weights = np.ones(len(cell)) if rows.y.dtype.kind == "f" else 1 / sizes[cell]
     weights /= np.bincount(rows.domain, weights)[rows.domain]
     return weights / weights.sum()
-
-
-def averaging(group: NDArray[np.integer]) -> Any:
-    """Gives the sparse [groups, rows] matrix that takes each group's mean."""
-    from scipy.sparse import csr_array  # Slow to import.
-
-    return csr_array((1 / np.bincount(group)[group], (group, np.arange(len(group)))))
 
 
 def drift_factor(rows: Rows) -> Floats:
@@ -99,9 +98,10 @@ def objective(
 ) -> tuple[float, Floats]:
     """Gives the value and the gradient at a [features + 1, classes] head, whose bias is last."""
     kernel, bias, dtype = head[:-1], head[-1], rows.x.dtype
-    logits = rows.x @ kernel.astype(dtype) + bias
+    offsets = bias + (np.zeros((len(rows.y), 1)) if rows.evidence is None else rows.evidence)
+    logits = rows.x @ kernel.astype(dtype) + offsets
     views = rows.views if penalties.consistency or penalties.on_views else ()
-    seen = [x @ kernel.astype(dtype) + bias for _, x in views]
+    seen = [x @ kernel.astype(dtype) + offsets[own] for own, x in views]
     counts = np.zeros(len(logits))
     for own, _ in views:
         counts[own] += 1
@@ -152,6 +152,7 @@ def solve(
     start = np.vstack([anchor, np.zeros(anchor.shape[1])]) if start is None else start
 
     def scaled(flat: Floats) -> tuple[float, Floats]:
+        tick()
         head = flat.reshape(start.shape) * scale
         value, gradient = objective(head, rows, weights, penalties, anchor, drift)
         return value, (gradient * scale).ravel()

@@ -12,9 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_jax.algorithms.idag.input_graph import steady_parents
-from idag_jax.algorithms.linear.solver import Floats, Rows, averaging, drift_factor, loss
+from idag_jax.algorithms.linear.solver import Floats, Rows, drift_factor, loss
 from idag_jax.algorithms.tables.ramps import Ramps
+from idag_jax.core.folds import in_largest_domains
+from idag_jax.core.watching import tick
+from idag_jax.invariance.covariances import within_domains
+from idag_jax.invariance.heterogeneity import averaging
+from idag_jax.invariance.moments import grouped_moments
+from idag_jax.invariance.parents import steady_columns, stepwise_parents
 
 _MOST_ROWS = 30_000  # More would hardly move so few weights.
 _MOST_FOR_A_GRAPH = 200
@@ -92,6 +97,7 @@ def solve(rows: Rows, each: Linear, outputs: int) -> Floats:
     scale = 1 / np.sqrt(curvature)[:, None]
 
     def scaled(flat: Floats) -> tuple[float, Floats]:
+        tick()
         value, gradient = objective(flat.reshape(-1, outputs) * scale, rows, each, drift, members)
         return value, (gradient * scale).ravel()
 
@@ -114,13 +120,16 @@ def _ranks(ramps: Ramps, basis: Floats, width: int) -> Floats:
 
 def _parents(rows: Rows, outputs: int) -> NDArray[np.intp]:
     """Of very many features, it tries those that follow the label most, and asks more of them."""
+    if not (large := in_largest_domains(rows.domain)).all():
+        domain = np.unique(rows.domain[large], return_inverse=True)[1]
+        rows = Rows(rows.x[large], rows.y[large], domain)
     label = rows.y[:, None] if rows.y.dtype.kind == "f" else np.eye(outputs)[rows.y]
     leaning = np.abs(label.T.astype(rows.x.dtype) @ rows.x).max(0)  # The features are centred.
     tried = np.sort(np.argsort(-leaning)[:_MOST_FOR_A_GRAPH])
     margin = 2 if len(tried) == len(leaning) else np.sqrt(2 * np.log(len(leaning)))
-    table = np.column_stack([rows.x[:, tried], label, np.ones(len(label))]).astype(float)
-    parts = (table[rows.domain == each] for each in range(rows.domain.max() + 1))
-    return tried[steady_parents(np.stack([own.T @ own for own in parts]), len(tried), margin)]
+    by_domain = grouped_moments(rows.x[:, tried], label, rows.domain, rows.domain.max() + 1)
+    covariances = within_domains(by_domain.total(0), by_domain.counts, by_domain.means)
+    return tried[stepwise_parents(covariances, steady_columns(by_domain, covariances), margin)]
 
 
 def fit_linear(rows: Rows, ramps: Ramps, outputs: int) -> Iterator[Floats]:

@@ -1,5 +1,6 @@
 """The network candidate: small perceptrons on a table's ramps, trained together under `vmap`."""
 
+from threading import Event
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float
 
 from idag_jax.algorithms.linear.solver import Rows
 from idag_jax.algorithms.tables.ramps import Ramps
+from idag_jax.core.watching import tick
 
 _MEMBERS = 4
 _WIDTH = 64
@@ -59,8 +61,13 @@ def _train(state: Any, ramps: Ramps, x: Array, y: Array, rates: Array) -> Any:
     return jax.lax.scan(step, state, (x, y, rates))[0]
 
 
-def fit_networks(rows: Rows, ramps: Ramps, outputs: int, epochs: float, seed: int) -> Networks:
-    """Trains for a fixed time, as a validation set from the same domains would say little."""
+def fit_networks(
+    rows: Rows, ramps: Ramps, outputs: int, epochs: float, seed: int, stop: Event | None = None
+) -> Networks:
+    """Trains for a fixed time, as a validation set from the same domains would say little.
+
+    Another thread sets `stop` when it no longer wants the result.
+    """
     rng, count, size = np.random.default_rng(seed), len(rows.y), len(ramps.feature)
     padded = Ramps(*(np.pad(each, (0, -size % _PADDING)) for each in ramps))
 
@@ -81,6 +88,9 @@ def fit_networks(rows: Rows, ramps: Ramps, outputs: int, epochs: float, seed: in
     zeros = jax.tree.map(np.zeros_like, networks)
     state = networks, optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros)
     for own, rate in zip(order[: np.prod(shape)].reshape(shape), rates, strict=True):
+        if stop and stop.is_set():
+            break
+        tick()
         state = jax.block_until_ready(_train(state, padded, rows.x[own], y[own], rate))
     first, second, last = map(np.asarray, state[0])
     return Networks(np.delete(first, np.s_[size:-1], axis=1), second, last)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Every candidate, fitted to one set of rows; and a blend of them, as arrays that predict."""
 
 import functools
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from idag_jax.algorithms.tables import linear, trees
 from idag_jax.algorithms.tables.network import Networks, fit_networks
 from idag_jax.algorithms.tables.ramps import Ramps, fit_ramps
 from idag_jax.algorithms.tables.trees import Boosted, Forest, forest_of
-from idag_jax.core.threads import is_small
+from idag_jax.core.threads import is_small, threads_again
+from idag_jax.core.watching import stage
 
 _EPOCHS = {"networks, briefly trained": 6, "networks": 25}
 _ROWS_AT_ONCE = 8192
@@ -72,13 +74,22 @@ class Portfolio:
             mean[-1] = np.log(np.bincount(rows.y, minlength=outputs) + 0.01) - np.log(len(rows.y))
         enough = len(rows.y) >= _LEAST_ROWS and np.ptp(rows.y) > 0
         grows = enough and outputs <= trees.MOST_CLASSES
-        train = functools.partial(fit_networks, rows, self.ramps, outputs, seed=seed)
+        stop = threading.Event()
+        train = functools.partial(fit_networks, rows, self.ramps, outputs, seed=seed, stop=stop)
         with ThreadPoolExecutor(1) as beside:  # A small table's other fits leave a core free.
             mapping: Any = beside.map if is_small(rows.x.size) else map
-            networks = mapping(train, _EPOCHS.values() if enough else ())
-            self.heads = np.stack([mean, *linear.fit_linear(rows, self.ramps, outputs)])
-            self.boosted = [Boosted(rows, outputs, deep, seed) for deep in (False, True) if grows]
-            self.networks = list(networks)
+            try:
+                networks = mapping(train, _EPOCHS.values() if enough else ())
+                with stage("linear models"):
+                    self.heads = np.stack([mean, *linear.fit_linear(rows, self.ramps, outputs)])
+                self.boosted = []
+                for deep in (False, True) if grows else ():
+                    with stage("boosted trees"), threads_again(rows.x.size):
+                        self.boosted.append(Boosted(rows, outputs, deep, seed))
+                with stage("networks"):
+                    self.networks = list(networks)
+            finally:
+                stop.set()  # After a signal or an error, the other thread is not waited for long.
 
     def _each(self, x: Floats) -> Iterator[Floats]:
         basis = self.ramps(x)

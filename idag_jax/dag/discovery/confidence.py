@@ -44,9 +44,10 @@ def tally(
     return np.where(edges & ~settled, either, possible) / count, settled
 
 
-def within_rate(confidence: Floats, edges: Edges, rate: float) -> Edges:
-    """Keeps the most confident edges, so many that at most `rate` are expected to be false."""
-    ranked = np.sort(confidence[edges])[::-1]
-    expected = np.cumsum(1 - ranked) / np.arange(1, len(ranked) + 1)
-    last_of_ties = np.diff(ranked, append=-1) != 0
-    return edges & (confidence >= ranked[last_of_ties & (expected <= rate + 1e-12)].min(initial=2))
+def within_rate(confidence: Floats, edges: Edges, rate: float, doubted: np.ndarray) -> Edges:
+    """Keeps the edges that each have at most `rate` as their chance of being false.
+
+    An average over the edges would let the sure ones pay for many that stand in for an error of
+    the model. At the `doubted` variables such an error shows, and resamples all repeat it.
+    """
+    return edges & (confidence >= 1 - rate - 1e-12) & ~(doubted | doubted[:, None])

@@ -14,6 +14,7 @@ from idag_jax.dag.discovery.model import MOST_ROWS, Model
 from idag_jax.dag.discovery.problem import Edges, Floats
 from idag_jax.dag.discovery.table import Rows, groups
 from idag_jax.dag.discovery.terms import LINE
+from idag_jax.invariance.heterogeneity import heterogeneity
 
 _MOST_CANDIDATES = 10
 _FEWEST_EVENTS = 15
@@ -123,10 +124,9 @@ def _absent_somewhere(weights: Floats, precisions: Floats) -> bool:
 
     size, pulls = weights.shape[1], precisions @ weights[..., None]
     ridge = 1e-9 * np.eye(size)
-    mean = np.linalg.solve(precisions.sum(0) + ridge, pulls.sum(0))[..., 0]
     others = np.linalg.solve(precisions.sum(0) - precisions + ridge, pulls.sum(0) - pulls)[..., 0]
-    differs = chdtrc(size * (len(weights) - 1), distance(mean).sum()) < 1e-3
-    nothing = distance(0 * mean)
+    differs = heterogeneity(weights, precisions).p_value < 1e-3
+    nothing = distance(0 * weights)
     absent = chdtrc(size, nothing) > chdtrc(1, _EVIDENT**2)
     return bool(differs and (absent & (distance(others / 2) - nothing > 4)).any())
 

@@ -1,6 +1,7 @@
 """`learn_dag`: the causal graph of a table's columns."""
 
 import typing
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -97,8 +98,9 @@ def learn_dag(
         kinds: For any variable: "continuous", "binary", "categorical", "ordinal" or "count". By
             default its values tell.
         intervened: For any domain, the variable or variables that an experiment set there.
-        false_discovery_rate: Keeps only so many edges that at most this share is expected to be
-            false, going by their confidence. Without a `bootstrap` it draws 100 resamples.
+        false_discovery_rate: Keeps only the edges whose confidence is at least 1 less this rate,
+            and none at a variable where the model fails its test. Without a `bootstrap` it draws
+            100 resamples.
 
     Returns:
         A `LearnedDag`.
@@ -151,7 +153,14 @@ def learn_dag(
             sureness, settled = confidence.tally(_counted(graphs, progress), edges, settled, known)
             sureness = np.minimum(sureness, verdict.ceilings)
         if sureness is not None and false_discovery_rate:
-            kept = confidence.within_rate(sureness, kept, false_discovery_rate) | table.required
+            kept = confidence.within_rate(sureness, kept, false_discovery_rate, verdict.doubted)
+            kept |= table.required
+            if doubted := np.array(names)[verdict.doubted].tolist():
+                warnings.warn(
+                    f"The model fails its own test at {', '.join(doubted)}. No false discovery "
+                    "rate can be promised for the edges there, so they are left out.",
+                    stacklevel=2,
+                )
         testable = table.target is not None and table.domain.any()
         columns = zip(given.columns, model.scaled.scales, strict=True)
         return LearnedDag(

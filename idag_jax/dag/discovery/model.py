@@ -9,7 +9,7 @@ import numpy as np
 
 from idag_jax.dag.discovery import scales
 from idag_jax.dag.discovery.families import as_set, members
-from idag_jax.dag.discovery.problem import Edges
+from idag_jax.dag.discovery.problem import Edges, Floats
 from idag_jax.dag.discovery.scales import Scaled
 from idag_jax.dag.discovery.search import Ordering, topological_order
 from idag_jax.dag.discovery.table import Table
@@ -22,6 +22,8 @@ MOST_ROWS = 20_000
 """For all that reads the rows again and again."""
 
 _MOST_NEIGHBOURS = 10
+_WEAK_LINE = 0.5  # As a correlation.
+_CLEAR_CURVE = 0.1  # In the log-likelihood of a row.
 _MOST_ENTRIES = 5e7  # In the covariances of the regressors.
 _CATEGORIES_MARGIN = 0.02  # For each row, before numbers are taken for names.
 
@@ -180,14 +182,28 @@ def _curves_help(scaled: Scaled, edges: Edges, rng: np.random.Generator) -> bool
         held[order[table.domain[order] == domain][2::3]] = True
     terms = Terms(table, scaled.given, finest_tier(table))
     families, gains = TypedFamilies(table, terms, np.flatnonzero(~held)), []
+    lines = terms.design[terms.index[:, 0]]
+    # A line hardly fits a U, so its direction is chance: the curve may be in the edge's cause.
+    weak = edges.T & table.allowed & (np.abs(lines @ lines.T) < _WEAK_LINE * lines.shape[1])
+
+    def gain(node: int, plain: int, curved: int) -> Floats:
+        rows, mechanism = table.observed(node), families.mechanism(node)
+        tested = rows[held[rows]], table.sites(rows)[held[rows]]
+        return np.subtract(*(mechanism.fit(own).losses(*tested) for own in (plain, curved)))
+
     for node, later in enumerate(descendants(edges).T):
-        curved, _ = families.best_parents(node, as_set(edges[node]), as_set(~later))
-        if curved & ~terms.lines & ~terms.site:
-            rows, mechanism = table.observed(node), families.mechanism(node)
-            tested = rows[held[rows]], table.sites(rows)[held[rows]]
-            straight = as_set(edges[node]) | curved & (terms.lines | terms.site)
-            gain = np.subtract(*(mechanism.fit(own).losses(*tested) for own in (straight, curved)))
-            gains.append((gain.sum(), len(gain) * gain.var()))
+        parents = as_set(edges[node])
+        for turned in {0, as_set(weak[node])}:
+            curved, _ = families.best_parents(node, parents, as_set(~later) | turned)
+            if curved & ~terms.lines & ~terms.site:
+                straight = parents | curved & (terms.lines | terms.site)
+                own = gain(node, straight, curved)
+                if not turned:
+                    gains.append((own.sum(), len(own) * own.var()))
+                elif own.mean() > max(
+                    gain(node, straight & ~turned, straight).mean(), _CLEAR_CURVE
+                ):
+                    return True
     total, variance = np.sum(np.reshape(gains, (-1, 2)), 0)
     return bool(total > 2 * np.sqrt(variance) or any(g > 3 * np.sqrt(v) for g, v in gains))
 

@@ -41,6 +41,18 @@ def _objective(loss: Loss, A: Array, data: Any, lagrangian: Lagrangian) -> tuple
     return fit + constraint_loss(lagrangian, h), (fit, h)
 
 
+def _float64_device() -> Any:
+    """Returns the CPU, since a TPU has no float64 and most GPUs little, or else a GPU."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:  # JAX_PLATFORMS leaves it out.
+        if (device := jax.local_devices()[0]).platform == "tpu":
+            raise ValueError(
+                "Discovery needs float64, which a TPU lacks. Set JAX_PLATFORMS=tpu,cpu."
+            ) from error
+        return device
+
+
 def solve(
     loss: Loss,
     data: tuple[Any, ...],
@@ -75,9 +87,8 @@ def solve(
         return float(value) + weights @ parts, np.concatenate([slope, -slope]) + weights
 
     history: list[dict[str, float]] = []
-    cpu = jax.local_devices(backend="cpu")[0]  # A TPU has no float64, and most GPUs little.
     # BLAS threads that spin while waiting would take the cores from XLA's.
-    with jax.default_device(cpu), jax.enable_x64(), threadpool_limits(1, "blas"):
+    with jax.default_device(_float64_device()), jax.enable_x64(), threadpool_limits(1, "blas"):
         data, lagrangian = jax.device_put(data), init_lagrangian(penalty, jnp.float64)
         while len(edges) and len(history) < _MOST_UPDATES:
             found = minimize(

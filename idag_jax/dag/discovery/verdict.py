@@ -43,6 +43,8 @@ class Verdict(NamedTuple):
     ceilings: Floats
     """On each edge's confidence."""
     test: GraphTest
+    doubted: np.ndarray
+    """The variables at which the model is seen to be wrong."""
 
 
 def _pairs(edges: Edges, names: Sequence[str]) -> Pairs:
@@ -90,4 +92,4 @@ def judge(found: Model, known: Edges, may_drop: bool) -> Verdict:
         tuple(names[node] for node in np.flatnonzero(misfits)),
         _pairs(dropped.T, names),
     )
-    return Verdict(model, model.edges & ~dropped, settled, ceilings, test)
+    return Verdict(model, model.edges & ~dropped, settled, ceilings, test, wrong)

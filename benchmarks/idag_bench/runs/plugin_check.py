@@ -1,0 +1,47 @@
+"""Notices that a plug-in computes something else than it did, where no file's digest shows it.
+
+That is so for an object from a notebook, and for a file that imports its network from another.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from idag_bench.settings.config import RunConfig
+from idag_bench.settings.plugins import ChangedPluginError
+from idag_jax import Algorithm, State
+
+_ROWS = 4
+_MOST_OUTPUTS = 8
+_TOLERANCE = 0.05  # Of the largest output. Another device may round as half precision does.
+
+
+def names_of(config: RunConfig) -> list[str]:
+    """Names the plug-ins that take part in predicting."""
+    plugins = config.components.plugins
+    return [plugins[role].name for role in ("algorithm", "backbone") if role in plugins]
+
+
+def probe(algorithm: Algorithm, state: State, shape: Sequence[int]) -> list[list[float]]:
+    """Gives the model's first outputs on a few fixed rows of this shape, from 0 to 1."""
+    x = np.sin(np.arange(_ROWS * np.prod(shape)) ** 2.0).reshape(_ROWS, *shape) / 2 + 0.5
+    state = jax.device_get(state.replace(opt_state=None, valley=None, hyper={}))
+    outputs = jax.jit(algorithm.predict)(state, x.astype(np.float32))
+    return np.asarray(outputs, float)[:, :_MOST_OUTPUTS].tolist()
+
+
+def check_unchanged(
+    config: RunConfig, algorithm: Algorithm, state: State, stored: dict[str, Any] | None
+) -> None:
+    """Compares the model with the `plugin_check` of its result, if that is of this checkpoint."""
+    if not stored or stored["step"] != int(state.step):
+        return
+    before = np.array(stored["outputs"], float)
+    gap = np.abs(np.array(probe(algorithm, state, stored["shape"])) - before).max()
+    if gap > _TOLERANCE * np.abs(before).max() + 1e-4:
+        raise ChangedPluginError(
+            f"The code of {' or '.join(names_of(config))} has changed since training: the same "
+            "weights now give other outputs. Give the code as it was, or train again."
+        )

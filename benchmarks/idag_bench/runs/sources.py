@@ -1,0 +1,28 @@
+"""The folders that a run reads its examples from, in which nothing may be written."""
+
+from pathlib import Path
+from typing import Any
+
+from idag_bench.output.destinations import kinds_in
+from idag_bench.settings.parsing import Given
+from idag_data import Dataset
+from idag_data.images import ImageFiles
+from idag_data.sources import DIGIT_SETS, IMAGE_SETS
+
+
+def data_folders(data: Any, dataset: Dataset | None = None) -> list[Path]:
+    """Gives the folder that `data` names or, for a named set, the one that its images are in."""
+    if isinstance(data, Given) or not isinstance(data, str | Path) or data in ("", *DIGIT_SETS):
+        return []
+    if dataset and data in IMAGE_SETS:
+        files = [each.x for each in dataset.domains.values() if isinstance(each.x, ImageFiles)]
+        parents = [set(Path(x.paths[0]).absolute().parents) for x in files if len(x)]
+        if len(parents) > 1 and (shared := set.intersection(*parents)):
+            return [max(shared, key=lambda parent: len(parent.parts))]
+    return [Path(data).expanduser()]
+
+
+def stored_data_folders(data: str) -> list[Path]:
+    """Like `data_folders`, for the name that a run has stored, perhaps from another directory."""
+    folders = data_folders(data)
+    return [each for each in folders if each.name not in ("", "..") and not kinds_in(each)]

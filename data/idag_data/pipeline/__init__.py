@@ -1,0 +1,1 @@
+"""From examples to batches: through tf.data, or through NumPy for arrays in memory."""
