@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from idag_jax.backbones.pretrained import PUBLISHED
-from tests.support import SHARED, write_mnist
+from tests.support import ROOT, SHARED, write_mnist
 from tests.tiny_backbones import TINY, write_tiny_weights
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and collecting them often is slow.
@@ -22,16 +22,16 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # A flag that XLA does not know ends the process.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+# One cache of compiled programs serves every worker, every child process and the next run.
+COMPILED = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache/compiled"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", COMPILED)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
 hypothesis.settings.load_profile("seeded")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def compile_each_program_once(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True)
