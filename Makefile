@@ -16,9 +16,9 @@ test-all: install  # Adds several processes, the manual's examples and every alg
 	$(BIN)/pytest -n 2
 
 quick: install  # For everyday use: the maths, the readers, the settings and the stored formats.
-	$(BIN)/pytest -n 2 tests/data tests/rice/test_consistency.py tests/idag/test_algorithm_1.py \
-		tests/idag/test_linear_heads.py tests/training/test_loop.py tests/bench/test_config.py \
-		tests/bench/test_formats.py
+	$(BIN)/pytest -n 2 tests/idag_data tests/rice_jax/test_consistency.py tests/idag_jax/training/test_loop.py \
+		tests/idag_jax/algorithms/test_algorithm_1.py tests/idag_jax/solvers/test_linear_heads.py \
+		tests/idag_bench/settings/test_config.py tests/integration/test_formats.py
 
 lint: install
 	$(BIN)/ruff check .

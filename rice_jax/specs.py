@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from idag_jax.algorithms import erm
+from idag_jax.algorithms.baselines import erm
 from idag_jax.algorithms.idag import learned_graph
 from idag_jax.core.contract import ExtraLoss
 from idag_jax.core.spec import Component

@@ -1,6 +1,7 @@
 """Small data, models and comparisons that several test files use."""
 
 import gzip
+import re
 from pathlib import Path
 
 import flax.linen as nn
@@ -12,6 +13,8 @@ from PIL import Image
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 CLASSES, DOMAINS, INPUTS = 3, 2, 5
+HOSTILE = "<b>$x^{$"
+ACCELERATORS = ("cuda", "tpu")
 
 
 class Awkward(nn.Module):
@@ -111,3 +114,24 @@ TINY_GAN = {"image_size": 16, "batch_size": 2} | {
 
 def sets(**settings):
     return [f"--set={key}={value}" for key, value in settings.items()]
+
+
+def clinics(count=900, seed=0):
+    """`steady` acts alike everywhere, `turns` changes sign, and `echo` is a shortcut."""
+    rng = np.random.default_rng(seed)
+    site = np.arange(count) % 3
+    steady, turns, noise = rng.normal(size=(3, count))
+    risk = 2 * steady + np.array([1, 1, -1])[site] * turns
+    ill = (risk + rng.logistic(size=count) > 0).astype(int)
+    echo = (1 + site) * (2 * ill - 1) + rng.normal(size=count)
+    found = {"steady": steady, "turns": turns, HOSTILE: noise, "echo": echo}
+    return pd.DataFrame(found | {"site": np.array(["a", "b", HOSTILE])[site], "ill": ill})
+
+
+def lowered(function, *arguments, platforms=ACCELERATORS):
+    with jax.default_matmul_precision(None):  # As users have it.
+        return jax.export.export(jax.jit(function), platforms=platforms)(*arguments).mlir_module()
+
+
+def assert_portable(text):
+    assert not re.search(r"[<x]f64>|callback|custom_call @(?!Sharding|cu_threefry)", text)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from idag_bench.api import explain, fit, load_run, report, sweep, train
 
 if TYPE_CHECKING:
-    from idag_bench.estimators import DomainClassifier, DomainRegressor
+    from idag_bench.applied.estimators import DomainClassifier, DomainRegressor
 
 __all__ = [
     "DomainClassifier",
@@ -22,6 +22,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from idag_bench import estimators  # It imports JAX and scikit-learn, which are slow.
+    from idag_bench.applied import estimators
 
     return getattr(estimators, name)

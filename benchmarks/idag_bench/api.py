@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, get_origin
 if TYPE_CHECKING:
     import pandas as pd
 
-    from idag_bench.explaining.run import Explanation
-    from idag_bench.reports.notebook import RunResult
+    from idag_bench.applied.explaining.run import Explanation
     from idag_bench.runs.trained_model import TrainedModel
+    from idag_bench.studies.reports.notebook import RunResult
 
 Assignments = Mapping[str, Any] | Sequence[str]
 
@@ -100,8 +100,8 @@ def train(
         options |= {"data": data, "optimizer": optimizer}
         read = functools.partial(_resolved, options, folder, config, set)
         resolved, dataset = hosts.together(read) if (hosts := _hosts()) else read()
-        from idag_bench.reports.notebook import RunResult
         from idag_bench.runs.train import train as train_run
+        from idag_bench.studies.reports.notebook import RunResult
 
         return RunResult(
             train_run(resolved, dataset, folder, log=log).result, out, folder, resolved
@@ -138,8 +138,8 @@ def fit(
     usual = {"algorithm": DEFAULT, "validation_share": 0.0}
     with run_folder(out, writing=True) as folder:
         resolved, dataset = _resolved(options | {"data": data}, folder, config, set, usual)
-        from idag_bench.fitting.run import fit as fit_run
-        from idag_bench.reports.notebook import RunResult
+        from idag_bench.applied.fitting.run import fit as fit_run
+        from idag_bench.studies.reports.notebook import RunResult
 
         return RunResult(fit_run(resolved, dataset, folder), out, folder, resolved)
 
@@ -208,7 +208,7 @@ def sweep(
     """
     from idag_bench.settings.keywords import as_list, references, settings_from
     from idag_bench.settings.parsing import flatten, read_toml
-    from idag_bench.sweeps.study import Study, parse_study, read_shard
+    from idag_bench.studies.sweeps.study import Study, parse_study, read_shard
     from idag_data.errors import choose
 
     own = {"draws": draws, "seeds": seeds, "selection": selection, "diwa": as_list(diwa) or None}
@@ -229,7 +229,7 @@ def sweep(
         overrides=overrides,
     )
     study = study.with_algorithms(references(algorithm))
-    from idag_bench.sweeps.runner import run_sweep
+    from idag_bench.studies.sweeps.runner import run_sweep
 
     run_sweep(study, Path(out), *how, keep_weights, devices_per_trial, log)
     return report(out)
@@ -271,10 +271,10 @@ def report(
         >>> list(idag_bench.report("reported").index)
         ['a', 'b', 'c', 'average', 'worst']
     """
-    from idag_bench.reports.notebook import data_frame
-    from idag_bench.reports.saving import save_report
-    from idag_bench.reports.writing import data_of, table_of
     from idag_bench.runs.sources import stored_data_folders
+    from idag_bench.studies.reports.notebook import data_frame
+    from idag_bench.studies.reports.saving import save_report
+    from idag_bench.studies.reports.writing import data_of, table_of
     from idag_data.errors import choose
 
     for key in unknown:
@@ -320,10 +320,10 @@ def explain(
         >>> sorted(each["column"] for each in explanation["columns"])
         ['age', 'dose']
     """
-    from idag_bench.explaining.run import explain as explain_run
-    from idag_bench.reports.notebook import RunResult
+    from idag_bench.applied.explaining.run import explain as explain_run
     from idag_bench.settings.keywords import as_list, references
     from idag_bench.settings.parsing import checked, kinds_of
+    from idag_bench.studies.reports.notebook import RunResult
     from idag_data.errors import choose
     from idag_data.options import Options
 

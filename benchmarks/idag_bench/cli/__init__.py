@@ -11,6 +11,7 @@ import typer
 from idag_bench.cli import discovery, doctor, explain, export, finished_runs, fit, process, training
 from idag_bench.cli.bench import bench
 from idag_bench.output.console import printable_output, say
+from idag_bench.settings.allocator import reuse_memory
 
 app = typer.Typer(
     help="Train models that work on domains they never saw, with iDAG and RICE.",
@@ -64,7 +65,7 @@ def main() -> None:
     try:
         if "jax" not in sys.modules and sys.argv[1:] and "--help" not in sys.argv:
             gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
-            process.reuse_memory()
+            reuse_memory()
             process.keep_compiled_programs()
             process.keep_the_cpu(sys.argv[1])
         with printable_output():

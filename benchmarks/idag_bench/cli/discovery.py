@@ -63,7 +63,7 @@ def discover(
     positive: flags.Positive = None,
 ) -> None:
     """Learn which of a table's columns cause which."""
-    from idag_bench.discover import knowledge, run
+    from idag_bench.applied.discover import knowledge, run
     from idag_bench.settings.config import data_options
     from idag_data.errors import choose
     from idag_data.tables.variables import read_variables

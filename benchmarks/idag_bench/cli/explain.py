@@ -37,7 +37,7 @@ def explain(
     positive: flags.Positive = None,
 ) -> None:
     """Write a page that shows what a run left out, and which pixels or columns it uses."""
-    from idag_bench.explaining.run import explain as explain_run
+    from idag_bench.applied.explaining.run import explain as explain_run
 
     with api.run_folder(run) as folder:
         model, options = opened(folder, plugin), reading_options(context)

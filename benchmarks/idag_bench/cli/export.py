@@ -36,7 +36,7 @@ def export(
     plugin: flags.Plugin = None,
 ) -> None:
     """Write a run's model as one file, for ONNX Runtime or for JAX alone."""
-    from idag_bench.export.writing import write
+    from idag_bench.applied.export.writing import write
     from idag_bench.runs.folder import RunFolder
 
     with api.run_folder(run) as folder:

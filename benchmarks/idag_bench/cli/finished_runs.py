@@ -132,7 +132,7 @@ def report(
             folder, selection=selection, score=score, every_run=every_run, format=format, out=out
         )
     else:
-        from idag_bench.reports.writing import rendered, table_of
+        from idag_bench.studies.reports.writing import rendered, table_of
 
         with api.run_folder(folder) as local:
             table = table_of(local, selection, score, every_run)

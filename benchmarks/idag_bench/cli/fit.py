@@ -46,9 +46,9 @@ def fit(
 ) -> None:
     """Fit the best model for the next site, and say how well it should do there."""
     result = api.fit(set=set_ or [], **flags.given(context.params, "set_"))
-    from idag_bench.fitting import findings
+    from idag_bench.applied.fitting import findings
+    from idag_bench.output.formats import show
     from idag_bench.output.summaries import show_result
-    from idag_bench.reports.formats import show
     from idag_bench.runs.folder import RunFolder
 
     with api.run_folder(out) as local:

@@ -26,7 +26,7 @@ def demo(
     steps: Annotated[int | None, Option(help="Steps for each method.")] = None,
 ) -> None:
     """Train ERM, iDAG and RICE on a few coloured digits. Needs no network."""
-    from idag_bench.reproduce.demo import run_demo
+    from idag_bench.studies.reproduce.demo import run_demo
 
     run_demo(out, steps)
 
@@ -164,10 +164,10 @@ def views(
     join(distributed, coordinator, process)
     from idag_bench.output.destinations import VIEWS, check_folder
     from idag_bench.runs.sources import data_folders
+    from idag_bench.runs.views.learning import learn_views, views_config
     from idag_bench.settings.config import data_options
     from idag_bench.settings.parsing import read_assignments
-    from idag_bench.views.learning import learn_views, views_config
-    from idag_data.sources import read_source
+    from idag_data.sources.loading import read_source
     from idag_jax.training import hosts
 
     def given(*names: str) -> dict[str, object]:
@@ -210,8 +210,8 @@ def reproduce(
     set_: flags.Set = None,
 ) -> None:
     """Run one of the papers' experiments, and print its table beside the published one."""
-    from idag_bench.reproduce import preset
-    from idag_bench.sweeps.study import read_shard
+    from idag_bench.studies.reproduce import preset
+    from idag_bench.studies.sweeps.study import read_shard
 
     settings = flags.given(
         {"data": data, "data_dir": data_dir, "backbone": backbone, "steps": steps}

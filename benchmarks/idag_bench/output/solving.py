@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from idag_bench.output.console import console, printable, say
-from idag_jax.core.watching import watched
+from idag_jax.solvers.watching import watched
 
 _SECONDS_BETWEEN_LINES = 5.0
 

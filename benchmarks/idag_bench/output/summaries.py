@@ -8,8 +8,8 @@ import pandas as pd
 
 from idag_bench.output.console import say, show_table
 from idag_data import Dataset, Split, fit_encoding
-from idag_data.checks import class_counts, warnings_about
-from idag_data.scale import digits_needed
+from idag_data.sources.checks import class_counts, warnings_about
+from idag_data.tables.scale import digits_needed
 from idag_data.tables.source import TableRows
 
 _MOST_CLASSES_ACROSS = 12

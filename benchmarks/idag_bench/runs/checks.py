@@ -9,7 +9,7 @@ from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.plugins import blamed
 from idag_bench.settings.registry import PRETRAINED
 from idag_data import InputError
-from idag_data.encoding import Encoding
+from idag_data.pipeline.encoding import Encoding
 from idag_jax import Classification, Regression
 from idag_jax.training.sharding import usable_devices
 

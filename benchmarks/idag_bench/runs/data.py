@@ -13,20 +13,20 @@ import idag_data
 from idag_bench.output.console import say
 from idag_bench.output.summaries import data_warnings
 from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
+from idag_bench.runs.views.choices import domains_seen, functions, with_chosen_views
+from idag_bench.runs.views.prompts import Prompts, embed_prompts
+from idag_bench.runs.views.survival import failed, survival, without
 from idag_bench.settings.config import DataSettings, RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_bench.settings.registry import STYLES_VIEW, WITH_TEXT
-from idag_bench.views.choices import domains_seen, functions, with_chosen_views
-from idag_bench.views.names import function_names, names_and_folders
-from idag_bench.views.prompts import Prompts, embed_prompts
-from idag_bench.views.survival import failed, survival, without
+from idag_bench.settings.view_names import function_names, names_and_folders
 from idag_data import Dataset, Examples, InputError, Split
-from idag_data.checks import fingerprint, views_fingerprint
 from idag_data.dataset import without_views
 from idag_data.errors import listed
-from idag_data.novelty import Profile, profile_of
+from idag_data.pipeline.novelty import Profile, profile_of
+from idag_data.pipeline.splits import roles
 from idag_data.pipeline.stream import Stream
-from idag_data.splits import roles
+from idag_data.sources.checks import fingerprint, views_fingerprint
 from idag_jax.backbones.weights import find_weights
 from idag_jax.training import hosts
 from idag_jax.training.sharding import Layout

@@ -14,15 +14,15 @@ from typing import Any
 from idag_bench.output.console import say
 from idag_bench.output.destinations import RUN, check_file, check_folder, starts_with
 from idag_bench.output.files import finite, write_json, write_text
-from idag_bench.output.tensorboard import Events
 from idag_bench.runs.resuming import FORMAT_VERSION, read_description
+from idag_bench.runs.tensorboard import Events
 from idag_bench.settings.components import components_of
 from idag_bench.settings.config import RunConfig, RunSettings
 from idag_bench.settings.optimizers import differ_only_in_digest
 from idag_bench.settings.parsing import build_config, differences, flatten, kinds_of
 from idag_bench.settings.plugins import ChangedPluginError, Plugin, find_again
 from idag_data.errors import InputError
-from idag_data.novelty import Profile
+from idag_data.pipeline.novelty import Profile
 from idag_data.versioned import read_versioned
 from idag_jax import State
 from idag_jax.training import hosts, leases

@@ -17,8 +17,8 @@ from idag_bench.output.progress import counting
 from idag_bench.settings.model import BackboneSettings
 from idag_data.cache import file_digest, open_store
 from idag_data.dataset import Rows
-from idag_data.images import READER_VERSION, ImageFiles
-from idag_data.nested import NestedRows
+from idag_data.images.files import READER_VERSION, ImageFiles
+from idag_data.pipeline.nested import NestedRows
 from idag_data.pipeline.passes import as_floats, stored_batches
 from idag_jax.training import hosts, signals
 from idag_jax.training.evaluate import predict_all

@@ -19,19 +19,19 @@ from idag_bench.runs.trained_model import TrainedModel, cover_of, outputs_of, su
 from idag_bench.settings.config import data_options
 from idag_bench.settings.parsing import Settings, class_numbers
 from idag_data import Dataset, Examples, InputError
-from idag_data.arrays import as_rows, read_npz
 from idag_data.dataset import Part as SplitPart
 from idag_data.dataset import Rows, in_parts
 from idag_data.errors import choose, listed
-from idag_data.images import check_images, images_under
-from idag_data.labels import unknown_labels
-from idag_data.names import name_key
+from idag_data.images.files import check_images, images_under
 from idag_data.options import EarlierOptions
-from idag_data.scale import digits_needed
-from idag_data.sources import read_source
+from idag_data.sources.arrays import as_rows, read_npz
+from idag_data.sources.listing import image_column, listed_paths
+from idag_data.sources.loading import read_source
 from idag_data.tables.cells import AmbiguityError, Cells
-from idag_data.tables.listing import image_column, listed_paths
+from idag_data.tables.labels import unknown_labels
+from idag_data.tables.names import name_key
 from idag_data.tables.reader import SUFFIXES, TEXT_SUFFIXES, read_in_parts, read_table
+from idag_data.tables.scale import digits_needed
 from idag_data.tables.source import ONLY_DOMAIN, known_columns_of_parts, read_cells
 from idag_jax.training import scores
 

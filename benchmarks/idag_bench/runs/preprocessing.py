@@ -11,15 +11,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_bench.runs.frozen import Pictures, cached_features, pictures
+from idag_bench.runs.views.rendered import rendered
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings
 from idag_bench.settings.parsing import class_numbers
-from idag_bench.views.names import Functions
-from idag_bench.views.rendered import rendered
+from idag_bench.settings.view_names import Functions
 from idag_data import Examples, InputError, Split
 from idag_data.dataset import Rows
-from idag_data.encoding import Encoding
-from idag_data.scale import tamed, varies
+from idag_data.pipeline.encoding import Encoding
+from idag_data.tables.scale import tamed, varies
 from idag_data.tables.source import TableRows
 from idag_jax import Classification, Regression
 from idag_jax.core.tasks import Task

@@ -11,8 +11,8 @@ from idag_bench.output.console import say
 from idag_bench.settings.parsing import Settings, flatten
 from idag_bench.settings.resolve import read_data
 from idag_data import Dataset, InputError
-from idag_data.checks import fingerprint
 from idag_data.options import EDITION, EarlierOptions, Options
+from idag_data.sources.checks import fingerprint
 from idag_data.versioned import read_versioned
 
 FORMAT_VERSION = 4

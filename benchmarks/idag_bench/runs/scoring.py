@@ -17,7 +17,7 @@ from idag_bench.runs.preprocessing import Preprocessing
 from idag_bench.settings.config import RunConfig
 from idag_data import Examples, Split
 from idag_data.dataset import Part
-from idag_data.splits import held_out, selecting
+from idag_data.pipeline.splits import held_out, selecting
 from idag_jax import Algorithm, FitResult, State
 from idag_jax.training import hosts, scores
 

@@ -6,8 +6,8 @@ from typing import Any
 from idag_bench.output.destinations import kinds_in
 from idag_bench.settings.parsing import Given
 from idag_data import Dataset
-from idag_data.images import ImageFiles
-from idag_data.sources import DIGIT_SETS, IMAGE_SETS
+from idag_data.images.files import ImageFiles
+from idag_data.sources.loading import DIGIT_SETS, IMAGE_SETS
 
 
 def data_folders(data: Any, dataset: Dataset | None = None) -> list[Path]:

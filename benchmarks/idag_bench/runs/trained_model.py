@@ -23,20 +23,20 @@ from idag_bench.runs.preprocessing import Preprocessing
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.registry import DEFAULT
-from idag_data.array_scale import like_training_files
-from idag_data.arrays import as_rows
-from idag_data.bit_depth import FRACTIONS, as_bytes
 from idag_data.dataset import Rows
-from idag_data.encoding import Encoding
 from idag_data.errors import InputError, choose, listed
-from idag_data.images import read_pictures
-from idag_data.nested import NestedRows
-from idag_data.novelty import Profile, Surprises
+from idag_data.images.array_scale import like_training_files
+from idag_data.images.bit_depth import FRACTIONS, as_bytes
+from idag_data.images.files import read_pictures
+from idag_data.pipeline.encoding import Encoding
+from idag_data.pipeline.nested import NestedRows
+from idag_data.pipeline.novelty import Profile, Surprises
 from idag_data.pipeline.passes import input_batches
+from idag_data.sources.arrays import as_rows
 from idag_data.tables.reader import tidy_header
 from idag_data.tables.source import KnownColumns, known_columns
 from idag_jax import Algorithm, State
-from idag_jax.core.conformal import left_out_errors
+from idag_jax.solvers.conformal import left_out_errors
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,7 +16,7 @@ from idag_bench.settings.optimizers import unread_settings
 from idag_bench.settings.parsing import Settings, build_config, checked, kinds_of
 from idag_bench.settings.plugins import Plugin
 from idag_bench.settings.registry import ALGORITHMS, BACKBONES
-from idag_bench.views.names import plugin_views
+from idag_bench.settings.view_names import plugin_views
 from idag_data.errors import InputError, fold, listed
 from idag_jax import AlgorithmSpec, SwadConfig
 from idag_jax.core.config import check_fields

@@ -8,9 +8,9 @@ from idag_bench.settings.config import DataSettings
 from idag_bench.settings.parsing import Settings, flatten, read_toml
 from idag_bench.settings.registry import PRETRAINED, WITH_TEXT
 from idag_data import Dataset, InputError
-from idag_data.images import ImageFiles
-from idag_data.nested import NestedRows
-from idag_data.sources import IMAGE_SETS
+from idag_data.images.files import ImageFiles
+from idag_data.pipeline.nested import NestedRows
+from idag_data.sources.loading import IMAGE_SETS
 from idag_data.tables.source import TableRows
 
 if TYPE_CHECKING:

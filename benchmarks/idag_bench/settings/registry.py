@@ -1,27 +1,21 @@
 """The built-in algorithms and backbones, by name. Nothing is imported until it is chosen."""
 
 BASELINES = (
+    *("erm", "irm", "groupdro", "dann", "mtl", "coral", "vrex"),
     *("mixup", "mmd", "cdann", "sd", "rsc", "sagnet", "arm", "mldg", "fish", "fishr", "andmask"),
     *("sandmask", "iga", "selfreg", "ib-erm", "ib-irm", "causirl-coral", "causirl-mmd", "eqrm"),
     *("rdm", "miro", "jtt", "dfr"),
 )
 ALGORITHMS = {
-    "auto": "idag_jax.algorithms.auto:SPEC",
+    "auto": "idag_jax.solvers.auto:SPEC",
     "idag": "idag_jax.algorithms.idag.learned_graph:SPEC",
     "idag-drift": "idag_jax.algorithms.idag.drift:SPEC",
     "idag-features": "idag_jax.algorithms.idag.solved_graph:SPEC",
     "idag-inputs": "idag_jax.algorithms.idag.inputs:SPEC",
     "rice": "rice_jax.specs:RICE",
     "idag+rice": "rice_jax.specs:IDAG_WITH_RICE",
-    "erm": "idag_jax.algorithms.erm:SPEC",
-    "irm": "idag_jax.algorithms.irm:SPEC",
-    "groupdro": "idag_jax.algorithms.groupdro:SPEC",
-    "dann": "idag_jax.algorithms.dann:SPEC",
-    "mtl": "idag_jax.algorithms.mtl:SPEC",
-    "coral": "idag_jax.algorithms.coral:SPEC",
-    "vrex": "idag_jax.algorithms.vrex:SPEC",
-    "linear-probe": "idag_jax.algorithms.linear.heads:LINEAR_PROBE",
-    "zero-shot": "idag_jax.algorithms.linear.heads:ZERO_SHOT",
+    "linear-probe": "idag_jax.solvers.linear.heads:LINEAR_PROBE",
+    "zero-shot": "idag_jax.solvers.linear.heads:ZERO_SHOT",
     **{name: f"idag_jax.algorithms.baselines.{name.replace('-', '_')}:SPEC" for name in BASELINES},
 }
 DEFAULT = "auto"

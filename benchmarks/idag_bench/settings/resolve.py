@@ -18,9 +18,9 @@ from idag_bench.settings.registry import (
 )
 from idag_data import Dataset
 from idag_data.errors import InputError, fold, listed
-from idag_data.nested import NestedRows
 from idag_data.options import Options
-from idag_data.sources import read_source, set_name
+from idag_data.pipeline.nested import NestedRows
+from idag_data.sources.loading import read_source, set_name
 from idag_data.tables.reader import SUFFIXES
 from idag_data.tables.source import is_table
 

@@ -11,16 +11,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from idag_bench import synthetic
-from idag_bench.discover import simulations
 from idag_bench.output.console import say
-from idag_bench.speed import discovery_peers
+from idag_bench.speed import discovery_peers, simulations
 from idag_bench.speed.discovery_peers import PEERS
 from idag_bench.speed.timing import check_writable, in_own_process, save_figures, show_figures
 from idag_bench.synthetic import Floats
 from idag_data.errors import choose
 from idag_jax import dag
-from idag_jax.dag.discovery.checks import LEVEL
-from idag_jax.dag.discovery.confidence import within_rate
+from idag_jax.dag.discovery.diagnostics.checks import LEVEL
+from idag_jax.dag.discovery.diagnostics.confidence import within_rate
 
 PARTS = ("sizes", "tables", "confidence", "empty")
 

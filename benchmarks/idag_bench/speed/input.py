@@ -20,9 +20,9 @@ from idag_bench.speed.timing import (
     publish,
 )
 from idag_data import Examples, InputError
-from idag_data.augment import crop_box
 from idag_data.cores import usable_cores
-from idag_data.images import ImageFiles
+from idag_data.images.augment import crop_box
+from idag_data.images.files import ImageFiles
 
 _SIZE, _BATCH, _WARM_UP_BATCHES = 224, 32, 4
 

@@ -12,10 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from idag_bench.cli.process import reuse_memory
 from idag_bench.output.console import say, show_table
 from idag_bench.output.destinations import check_file, is_versioned
 from idag_bench.output.files import refuse_url, write_json
+from idag_bench.settings.allocator import reuse_memory
 from idag_data import InputError
 from idag_data.cores import usable_cores
 

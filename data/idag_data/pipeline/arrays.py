@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_data.dataset import Examples
-from idag_data.nested import NestedRows, leaves, map_leaves
+from idag_data.pipeline.nested import NestedRows, leaves, map_leaves
 from idag_data.pipeline.order import Order
 from idag_data.pipeline.passes import Batch, as_array, as_floats, as_tree
 from idag_data.pipeline.runtime import LAST_STEP, python_stage, tensorflow

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from idag_data.dataset import Examples, Rows
 from idag_data.errors import InputError
-from idag_data.images import ImageFiles
-from idag_data.nested import NestedRows, leaves, map_leaves
+from idag_data.images.files import ImageFiles
+from idag_data.pipeline.nested import NestedRows, leaves, map_leaves
 from idag_data.pipeline.views import view_mask
 from idag_data.tables.source import TableRows
 

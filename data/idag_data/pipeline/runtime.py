@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from idag_data.nested import leaves, map_leaves
+from idag_data.pipeline.nested import leaves, map_leaves
 
 LAST_STEP = 2**62
 """Where an endless range of steps stops."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from idag_data.dataset import Examples
 from idag_data.errors import InputError, listed
-from idag_data.images import ImageFiles
+from idag_data.images.files import ImageFiles
 from idag_data.pipeline.arrays import ArrayBatches
 from idag_data.pipeline.images import ImageBatches
 from idag_data.pipeline.order import Order, check_start, own_part

@@ -11,9 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_data.errors import InputError, choose, fold, listed
-from idag_data.names import BLANKS, category_key, exact_keys, name_key
 from idag_data.options import EDITION, Options
 from idag_data.tables import dates, durations
+from idag_data.tables.names import BLANKS, category_key, exact_keys, name_key
 
 T = TypeVar("T")
 Kind = Literal["number", "date", "category"]

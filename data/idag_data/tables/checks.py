@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_data.errors import listed
-from idag_data.scale import varies
+from idag_data.tables.scale import varies
 
 MOST_DOMAINS_NAMED = 20
 """More domains than this share one warning of a kind."""

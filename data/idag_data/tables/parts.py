@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from idag_data.dataset import Part
 from idag_data.errors import InputError, fold, listed
-from idag_data.names import name_key
 from idag_data.options import EDITION, Options
 from idag_data.tables.cells import Cells
+from idag_data.tables.names import name_key
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
-from idag_data.archives import check_unpacked_size
 from idag_data.errors import InputError, choose, fold, listed
+from idag_data.tables.archives import check_unpacked_size
 from idag_data.tables.quotes import swallowing_cell
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")

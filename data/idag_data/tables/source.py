@@ -10,11 +10,11 @@ import pandas as pd
 
 from idag_data.dataset import Dataset
 from idag_data.errors import InputError, fold, listed
-from idag_data.images import SUFFIXES
-from idag_data.labels import labelled, looks_continuous
+from idag_data.images.files import SUFFIXES
 from idag_data.options import EDITION, Options
 from idag_data.tables.cells import AmbiguityError, Cells, Habits, Kind, is_spreadsheet_error
 from idag_data.tables.identifiers import identifier_notice, identifiers
+from idag_data.tables.labels import labelled, looks_continuous
 from idag_data.tables.parts import read_parts, table_split_columns
 from idag_data.tables.reader import read_table
 

@@ -9,15 +9,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_data.errors import InputError
-from idag_data.labels import code_names, make_binary, unknown_labels
-from idag_data.names import exact_keys
 from idag_data.options import Options
-from idag_data.scale import varies
 from idag_data.tables.cells import Cells, Kind
 from idag_data.tables.checks import row_id_warnings
 from idag_data.tables.dates import days
 from idag_data.tables.identifiers import identifier_notice, identifiers
+from idag_data.tables.labels import code_names, make_binary, unknown_labels
+from idag_data.tables.names import exact_keys
 from idag_data.tables.reader import read_table
+from idag_data.tables.scale import varies
 from idag_data.tables.source import read_label
 
 MAX_LEVELS = 10

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from idag_data.checks import content
 from idag_data.dataset import Dataset, Part, Rows, in_parts
 from idag_data.errors import InputError, listed
-from idag_data.images import ImageFiles
+from idag_data.images.files import ImageFiles
+from idag_data.sources.checks import content
 from idag_data.versioned import read_versioned
 from idag_data.views.paired import Views, readable
 

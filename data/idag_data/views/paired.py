@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from idag_data.dataset import Dataset, Rows
 from idag_data.errors import InputError, fold, listed
-from idag_data.images import ImageFiles, check_images, images_under
+from idag_data.images.files import ImageFiles, check_images, images_under
 
 Views = dict[str, dict[str, tuple[Rows, NDArray[np.bool_]]]]
 """By domain and then by look: the views, and which examples have one."""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from idag_jax.algorithms.distances import variance
+from idag_jax.algorithms.baselines._distances import variance
 from idag_jax.core.config import ErmConfig, check_shares
 from idag_jax.core.contract import Batch, Metrics, State
 from idag_jax.core.descent import Descent, pooled

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Scalar
 
-from idag_jax.algorithms import coral
-from idag_jax.algorithms.coral import moment_mismatch
+from idag_jax.algorithms.baselines import coral
+from idag_jax.algorithms.baselines.coral import moment_mismatch
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.step import Features, Outcome

@@ -5,7 +5,7 @@ import dataclasses
 from jaxtyping import Array, Scalar
 
 from idag_jax.algorithms.baselines import causirl_coral
-from idag_jax.algorithms.distances import squared_mmds
+from idag_jax.algorithms.baselines._distances import squared_mmds
 
 
 class CausIrlMmd(causirl_coral.CausIrl):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
-from idag_jax.algorithms import dann
-from idag_jax.algorithms.dann import Dann
+from idag_jax.algorithms.baselines import dann
+from idag_jax.algorithms.baselines.dann import Dann
 from idag_jax.core.contract import Batch
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.step import Features

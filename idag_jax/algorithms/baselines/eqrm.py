@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.scipy.stats import norm
 from jaxtyping import Array, Scalar
 
-from idag_jax.algorithms.annealing import Annealed, phase
-from idag_jax.algorithms.distances import variance
+from idag_jax.algorithms.baselines._annealing import Annealed, phase
+from idag_jax.algorithms.baselines._distances import variance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from idag_jax.algorithms.annealing import Annealed, annealed_outcome
+from idag_jax.algorithms.baselines._annealing import Annealed, annealed_outcome
 from idag_jax.core.config import check_shares
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method

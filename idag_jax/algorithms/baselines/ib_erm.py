@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from jaxtyping import Array, Scalar
 
-from idag_jax.algorithms.annealing import SEARCH, Annealed, annealed_outcome
-from idag_jax.algorithms.distances import variance
+from idag_jax.algorithms.baselines._annealing import SEARCH, Annealed, annealed_outcome
+from idag_jax.algorithms.baselines._distances import variance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean

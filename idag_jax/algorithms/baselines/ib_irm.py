@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from idag_jax.algorithms.annealing import SEARCH, annealed_outcome, phase
+from idag_jax.algorithms.baselines._annealing import SEARCH, annealed_outcome, phase
 from idag_jax.algorithms.baselines.ib_erm import spread
-from idag_jax.algorithms.irm import IrmConfig, invariance
+from idag_jax.algorithms.baselines.irm import IrmConfig, invariance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.spec import AlgorithmSpec

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from idag_jax.algorithms.pairing import partners
+from idag_jax.algorithms.baselines._pairing import partners
 from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Inputs, State
 from idag_jax.core.method import Method

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from idag_jax.algorithms.distances import squared_mmds
+from idag_jax.algorithms.baselines._distances import squared_mmds
 from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from idag_jax.algorithms.annealing import Annealed, phase
-from idag_jax.algorithms.distances import GAMMAS, squared_mmds, variance
+from idag_jax.algorithms.baselines._annealing import Annealed, phase
+from idag_jax.algorithms.baselines._distances import GAMMAS, squared_mmds, variance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean

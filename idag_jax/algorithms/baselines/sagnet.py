@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.algorithms.pairing import partners
+from idag_jax.algorithms.baselines._pairing import partners
 from idag_jax.core.config import ErmConfig, check_shares
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method

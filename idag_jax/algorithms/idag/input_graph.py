@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse.csgraph import breadth_first_order
 
-from idag_jax.dag.discovery import problem
-from idag_jax.dag.discovery.equivalence import representative, settled_edges
-from idag_jax.dag.discovery.families import Families, as_set
-from idag_jax.dag.discovery.search import search
+from idag_jax.dag.discovery.model import problem
+from idag_jax.dag.discovery.model.families import Families, as_set
+from idag_jax.dag.discovery.search.equivalence import representative, settled_edges
+from idag_jax.dag.discovery.search.orderings import search
 from idag_jax.invariance import Children
 from idag_jax.invariance.covariances import RIDGE, Covariances, Flags
 from idag_jax.invariance.moments import Floats, Moments, whitening

@@ -18,8 +18,8 @@ from idag_jax.core.model import Backbone
 from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome, Shared, features_in_use
 from idag_jax.core.tasks import Classification, Task
-from idag_jax.dag.discovery.scores import residual_variances
-from idag_jax.dag.discovery.solver import solve
+from idag_jax.dag.discovery.model.scores import residual_variances
+from idag_jax.dag.discovery.search.continuous import solve
 from idag_jax.dag.expm import Matrix
 
 _ITERATIONS = 10

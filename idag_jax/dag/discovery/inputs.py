@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from idag_jax.dag.discovery.problem import Edges, Score
-from idag_jax.dag.discovery.table import Kind, Table, read_column
+from idag_jax.dag.discovery.model.problem import Edges, Score
+from idag_jax.dag.discovery.model.table import Kind, Table, read_column
 from idag_jax.dag.graph import is_acyclic
 
 MAX_VARIABLES = 500

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from idag_jax.dag.discovery import confidence, linear_graph, scales
-from idag_jax.dag.discovery.effects import edge_weights, target_effects
-from idag_jax.dag.discovery.equivalence import representative, settled_edges
+from idag_jax.dag.discovery.diagnostics import confidence
+from idag_jax.dag.discovery.diagnostics.effects import edge_weights, target_effects
+from idag_jax.dag.discovery.diagnostics.invariance import check_invariance, private_edges
+from idag_jax.dag.discovery.diagnostics.verdict import judge
 from idag_jax.dag.discovery.inputs import (
     Experiments,
     Pairs,
@@ -18,12 +19,19 @@ from idag_jax.dag.discovery.inputs import (
     read_arguments,
     variable_names,
 )
-from idag_jax.dag.discovery.invariance import check_invariance, private_edges
-from idag_jax.dag.discovery.model import Mechanisms, Model, best_model, linear_model, prepared
-from idag_jax.dag.discovery.problem import Edges, Score
+from idag_jax.dag.discovery.model import scales
+from idag_jax.dag.discovery.model.problem import Edges, Score
+from idag_jax.dag.discovery.model.table import Kind, Table
 from idag_jax.dag.discovery.result import LearnedDag
-from idag_jax.dag.discovery.table import Kind, Table
-from idag_jax.dag.discovery.verdict import judge
+from idag_jax.dag.discovery.search import linear_graph
+from idag_jax.dag.discovery.search.equivalence import representative, settled_edges
+from idag_jax.dag.discovery.search.model_choice import (
+    Mechanisms,
+    Model,
+    best_model,
+    linear_model,
+    prepared,
+)
 
 MECHANISMS = typing.get_args(Mechanisms)
 

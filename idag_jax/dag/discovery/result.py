@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from idag_jax.dag.discovery.effects import Effect
+from idag_jax.dag.discovery.diagnostics.effects import Effect
+from idag_jax.dag.discovery.diagnostics.invariance import InvarianceTest
+from idag_jax.dag.discovery.diagnostics.verdict import GraphTest
 from idag_jax.dag.discovery.inputs import Variable
-from idag_jax.dag.discovery.invariance import InvarianceTest
-from idag_jax.dag.discovery.problem import Edges, Floats, Score
-from idag_jax.dag.discovery.scales import Scale
-from idag_jax.dag.discovery.table import Kind
-from idag_jax.dag.discovery.verdict import GraphTest
+from idag_jax.dag.discovery.model.problem import Edges, Floats, Score
+from idag_jax.dag.discovery.model.scales import Scale
+from idag_jax.dag.discovery.model.table import Kind
 
 if TYPE_CHECKING:
     import networkx

@@ -1,0 +1,103 @@
+"""Trains the final model, judges its method on outer folds, and writes the findings."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from idag_bench.applied.explaining.measure import measure
+from idag_bench.applied.fitting.columns import describe_columns
+from idag_bench.applied.fitting.findings import FORMAT_VERSION, read_findings
+from idag_bench.applied.fitting.outer import COVERAGE, LeftOut, Problem, by_site, leave_out
+from idag_bench.applied.fitting.page import html
+from idag_bench.output.destinations import RUN, check_file, kinds_in
+from idag_bench.output.files import write_json, write_text
+from idag_bench.output.locking import sole_writer
+from idag_bench.output.markup import is_page_of
+from idag_bench.output.solving import solving
+from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.sources import data_folders
+from idag_bench.runs.train import Run, Trainer, train
+from idag_bench.runs.trained_model import open_run
+from idag_bench.settings.config import RunConfig
+from idag_bench.settings.model import ModelSettings
+from idag_data import Dataset, InputError
+from idag_data.pipeline.splits import roles
+
+_BINS = 10
+_LEAST_ROWS = 8
+
+
+def _reliability(problem: Problem, left_out: LeftOut) -> list[list[float]]:
+    """Gives the mean prediction and the mean outcome, in bins of equally many left-out rows."""
+    outputs, y = next(iter(left_out.outputs.values())), problem.rows[1]
+    if problem.score == "rmse":
+        said, seen = problem.fitted.in_units(outputs[:, 0]), problem.fitted.in_units(y)
+    elif problem.score == "auc":
+        said, seen = softmax(outputs, axis=1)[:, 1], y
+    else:
+        said, seen = softmax(outputs, axis=1).max(1), outputs.argmax(1) == y
+    bins = np.array_split(np.argsort(said, kind="stable"), min(_BINS, len(y)))
+    return [[float(said[own].mean()), float(seen[own].mean())] for own in bins]
+
+
+def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
+    count, report = int(problem.fold.max()) + 1, result.get(problem.model.spec.section) or {}
+    with solving("left-out folds", parts=count) as advance:
+        left_out = leave_out(problem, advance)
+    features = zip(problem.fitted.encoding.features, problem.origins, strict=True)
+    shortcuts = [origin for name, origin in features if name in report.get("shortcuts", ())]
+    columns = describe_columns(problem, left_out.folds, shortcuts) if problem.origins else []
+    return {
+        "format_version": FORMAT_VERSION,
+        "algorithm": result["algorithm"],
+        "data": result["data"],
+        "classes": problem.fitted.classes,
+        "score": problem.score,
+        "domains": len(problem.sites),
+        "folds": count,
+        "copies": problem.copy_counts(),
+        "coverage": COVERAGE,
+        "sites": by_site(problem, left_out),
+        "reliability": _reliability(problem, left_out),
+        "columns": columns,
+        "shortcuts": list(dict.fromkeys(shortcuts)),
+        "choice": report.get("summary", ""),
+    }
+
+
+def _check_page(folder: RunFolder) -> None:
+    """In a folder that is not yet a run, even a page of ours is the report of something else."""
+    is_run = RUN in kinds_in(folder.path)
+    check_file(folder.page, "fit", lambda path: is_run and is_page_of(path, ""))
+
+
+def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
+    """Gives the run's result. Whatever an earlier call has finished is not done again."""
+    if not (spec := config.components.algorithm).solved:
+        raise InputError(
+            f"`idag fit` is for a method that makes its own choices, and {spec.name} does not. "
+            "Train it with `idag train`, or compare it on held-out domains with `idag sweep`."
+        )
+    trained, _ = roles(dataset, config.test_domain, config.train_domains)
+    if (rows := sum(len(dataset.domains[name]) for name in trained)) < _LEAST_ROWS:
+        raise InputError(
+            f"`idag fit` needs {_LEAST_ROWS} rows or more to leave some out, not {rows}."
+        )
+    trainer, folder = Trainer(), RunFolder(out)
+    folder.check_destination(config, data_folders(config.data, dataset))
+    _check_page(folder)
+    result = train(config, dataset, out, trainer).result
+    with sole_writer(out):
+        if not folder.findings.exists():
+            data = trainer.ready(Run(config, folder), 1)[0]
+            prompts = trainer.use(config, dataset).prompts
+            names = prompts and prompts.class_embeddings
+            problem = Problem.of(data, ModelSettings.of(config), config.seed, names)
+            findings = _findings(problem, result)
+            model = open_run(out, [each.value for each in config.components.plugins.values()])
+            write_json(folder.findings, findings | {"explanation": measure(model, folder, dataset)})
+        _check_page(folder)
+        write_text(folder.page, html(read_findings(folder)))
+    return result

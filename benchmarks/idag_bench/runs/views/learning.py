@@ -1,0 +1,222 @@
+"""`idag views`: a CycleGAN for each pair of training domains, and every image's views."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+import idag_data
+import idag_jax
+from idag_bench.output import figures
+from idag_bench.output.console import say
+from idag_bench.output.files import replacing, write_figure, write_json
+from idag_bench.output.locking import sole_writer
+from idag_bench.output.progress import counting
+from idag_bench.runs.folder import usable_step
+from idag_bench.runs.frozen import predict_rows
+from idag_bench.settings.parsing import (
+    Settings,
+    build_config,
+    checked,
+    differences,
+    kinds_of,
+    settings_of,
+)
+from idag_data import Dataset, Examples, InputError
+from idag_data.images.bit_depth import Range
+from idag_data.images.files import ImageFiles
+from idag_data.pipeline.passes import input_batches
+from idag_data.pipeline.splits import roles
+from idag_data.sources.checks import fingerprint
+from idag_data.views.learned import FORMAT_VERSION, LearnedViews, inputs_digest
+from idag_jax.core.config import check_fields
+from idag_jax.training import hosts
+from idag_jax.training.checkpoint import Checkpoints
+from idag_jax.training.sharding import usable_devices
+from rice_jax.cyclegan import CycleGanConfig, cyclegan
+
+_WRITTEN_AT_ONCE = 64
+_ON_THE_SHEET = 8
+
+Translate = Callable[[Any], NDArray[np.floating]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewsConfig:
+    """The settings of `idag views`, apart from those that say how to read the data."""
+
+    size: Literal["small", "paper"] = "paper"
+    steps: int = 200_000
+    batch_size: int = 1
+    image_size: int = 256
+    seed: int = 0
+    checkpoint_every: int = 500
+    cyclegan: CycleGanConfig = field(default_factory=CycleGanConfig)
+
+    def __post_init__(self) -> None:
+        check_fields(self, ("steps", "batch_size", "checkpoint_every"))
+        if not 8 <= self.image_size <= 1024 or self.seed >= 2**31:
+            raise ValueError("image_size must be from 8 to 1,024, and seed below 2³¹.")
+
+
+def views_config(settings: Settings) -> ViewsConfig:
+    """By default the small size on a CPU and the paper's elsewhere, decaying over all the steps."""
+    settings = checked(settings, kinds_of(ViewsConfig))
+    size = settings.get("size", "small" if jax.default_backend() == "cpu" else "paper")
+    small = ViewsConfig(
+        size="small", steps=2000, batch_size=4, image_size=64, cyclegan=CycleGanConfig.small()
+    )
+    defaults = settings_of(small if size == "small" else ViewsConfig())
+    devices = len(usable_devices())
+    defaults["batch_size"] = -(-defaults["batch_size"] // devices) * devices
+    defaults["cyclegan.decay_steps"] = settings.get("steps") or defaults["steps"]
+    return build_config(defaults | settings, ViewsConfig)
+
+
+def _as_pixels(config: ViewsConfig, domains: dict[str, Examples]) -> tuple[Any, Range]:
+    """The domains with values from 0 to 1, and the values that 0 and 1 stand for in a view."""
+    inputs: list[Any] = [examples.x for examples in domains.values()]
+    if isinstance(inputs[0], ImageFiles):
+        inputs = [dataclasses.replace(x, size=config.image_size) for x in inputs]
+    encoding = idag_data.fit_encoding(inputs)
+    if len(encoding.shape) != 3 or (encoding.kind == "array" and min(map(np.min, inputs)) < 0):
+        raise InputError("`idag views` takes images, with no negative values.")
+    if config.batch_size % (devices := len(usable_devices())):
+        raise InputError(f"batch_size must be a multiple of the {devices} devices.")
+    try:
+        x = jax.ShapeDtypeStruct((1, 2, *encoding.shape), np.float32)
+        jax.eval_shape(cyclegan(config.cyclegan).init, jax.random.key(0), {"x": x})
+    except ValueError as error:
+        raise InputError(f"{error} Lower cyclegan.discriminator_halvings.") from error
+    pairs = zip(domains.items(), inputs, strict=True)
+    ends = (encoding.ranges and encoding.ranges.floats) or (0.0, encoding.scale)
+    return {name: Examples(encoding(x), each.y) for (name, each), x in pairs}, ends
+
+
+def _begin(views: LearnedViews, description: dict[str, Any], config: ViewsConfig) -> None:
+    """Finished views stay so, as another trial of a sweep may be reading them."""
+    finished = False
+    if not views.manifest.exists():
+        if [path for path in views.path.iterdir() if not path.name.startswith(".")]:
+            raise InputError(f"{views.path} holds other files. Give --out a new folder.")
+    elif any(views.path.glob("models/*/[0-9]*")):
+        saved = views.description()
+        before = settings_of(build_config(saved["config"], ViewsConfig))
+        changes = differences(before, settings_of(config), {"checkpoint_every"})
+        if changes or saved["domains"] != description["domains"]:
+            what = f"other settings: {changes}" if changes else "other domains or images"
+            raise InputError(f"{views.path} holds views made with {what}. Choose another --out.")
+        finished = saved["finished"]
+    hosts.from_all(None)
+    if hosts.is_first():
+        write_json(views.manifest, description | {"finished": finished})
+
+
+def _train(
+    algorithm: idag_jax.Algorithm, pair: dict[str, Examples], config: ViewsConfig, folder: Path
+) -> idag_jax.State:
+    share = (jax.process_index(), jax.process_count())
+    batches = idag_data.training_batches(
+        pair, config.batch_size, seed=config.seed, augmented=False, share=share, as_bytes=True
+    )
+    checkpoints = Checkpoints(folder)
+    with counting(" ↔ ".join(pair), config.steps, usable_step(checkpoints)) as advance:
+        try:
+            return idag_jax.fit(
+                algorithm,
+                batches,
+                steps=config.steps,
+                seed=config.seed,
+                checkpoint_dir=checkpoints,
+                checkpoint_every=config.checkpoint_every,
+                log=lambda record: advance(int(record["step"]), f"cycle {record['cycle']:.3g}"),
+            ).state
+        except idag_jax.NonFiniteError as error:
+            raise InputError(f"{error} Try a lower cyclegan.learning_rate.") from error
+
+
+def _write(paths: list[Path], x: Any, translate: Translate, ends: Range) -> None:
+    """Only what is not there yet."""
+    paths[0].parent.mkdir(exist_ok=True)
+    absent = hosts.from_all([row for row, path in enumerate(paths) if not path.exists()])[0]
+    if not isinstance(x, ImageFiles):
+        views = ends[0] + (ends[1] - ends[0]) * translate(x) if absent else None
+        if views is not None and hosts.is_first():
+            with replacing(paths[0]) as partial, partial.open("wb") as file:
+                np.save(file, views.round().astype(np.uint8) if x.dtype == np.uint8 else views)
+        return
+    size = _WRITTEN_AT_ONCE * jax.process_count()
+    for block, rows in itertools.groupby(absent, lambda row: row // size):
+        # Whole blocks, because rounding depends on the batch, and resuming must change no pixel.
+        start = block * size
+        whole = np.arange(start, min(start + size, len(x)))
+        views = (255 * translate(x[whole])).round().astype(np.uint8)
+        # Equal images share a file, and two processes must not write the same one.
+        files = list({paths[row]: row for row in rows}.values())
+        for row in files[hosts.own_rows(len(files))]:
+            with replacing(paths[row]) as partial:
+                Image.fromarray(views[row - start]).save(partial, "PNG")
+
+
+def _translate(predict: Any, state: idag_jax.State, x: Any) -> NDArray[np.floating]:
+    return predict_rows(predict, state, x[hosts.own_rows(len(x))])
+
+
+def learn_views(
+    config: ViewsConfig,
+    dataset: Dataset,
+    test_domain: str | None,
+    train_domains: list[str],
+    out: Path,
+    wait: bool = False,
+) -> Path:
+    """Trains or resumes, writes what is missing, and gives the contact sheet's path."""
+    hosts.check_same(
+        lambda: {
+            "the digest of the images": fingerprint(dataset)[:16],
+            "the choice of domains": (test_domain, train_domains),
+            **settings_of(config),
+        }
+    )
+    names, _ = roles(dataset, test_domain, train_domains)
+    if len(names) < 2:
+        raise InputError(
+            "A CycleGAN needs two domains besides the test domain. With one, give `idag train` "
+            "ready-made views, such as --views recolour."
+        )
+    domains, ends = _as_pixels(config, {name: dataset.domains[name] for name in names})
+    description = {
+        "format_version": FORMAT_VERSION,
+        "domains": {name: inputs_digest(dataset.domains[name].x) for name in names},
+        "seed": config.seed,
+        "config": settings_of(config),
+    }
+    views, algorithm, sheet = LearnedViews(out), cyclegan(config.cyclegan), {}
+    into = [lambda state, x, side=side: algorithm.predict(state, x)[:, side] for side in (0, 1)]
+    with sole_writer(out, wait):
+        _begin(views, description, config)
+        for pair in itertools.combinations(range(len(names)), 2):
+            both = {names[index]: domains[names[index]] for index in pair}
+            state = _train(algorithm, both, config, out / "models" / "{}-and-{}".format(*pair))
+            for side, (source, target) in enumerate((pair[::-1], pair)):
+                say(f"Writing {names[source]} in the look of {names[target]}")
+                x = domains[names[source]].x
+                translate = functools.partial(_translate, into[side], state)
+                _write(views.files(source, target, x), x, translate, ends)
+                few = x[np.linspace(0, len(x) - 1, min(len(x), _ON_THE_SHEET)).astype(int)]
+                sheet[source, -1] = names[source], np.concatenate(list(input_batches(few)))
+                sheet[source, target] = f"→ {names[target]}", translate(few)
+        hosts.from_all(None)  # Every process has written its views.
+        if hosts.is_first():
+            figure = figures.contact_sheet([sheet[key] for key in sorted(sheet)])
+            write_figure(out / "contact-sheet.png", figure, 100)
+            write_json(views.manifest, description | {"finished": True})
+    return out / "contact-sheet.png"

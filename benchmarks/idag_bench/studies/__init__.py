@@ -1,0 +1,1 @@
+"""Many runs at once: sweeps, their reports, and the experiments of `idag reproduce`."""

@@ -1,0 +1,72 @@
+"""The augmentation of iDAG's appendix E.4. Randomness comes in as numbers drawn from [0, 1)."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from idag_data.images.files import pixel_view
+
+CROP_DRAWS = 4
+COLOUR_DRAWS = 6
+
+_JITTER = 0.3
+_LUMA = np.array([0.299, 0.587, 0.114])
+_CORNERS = np.array([0, 2, -2], np.int16)[:, None, None]  # Of red, green and blue, in sides.
+
+
+def crop_box(
+    width: int, height: int, draws: NDArray[np.floating]
+) -> tuple[float, float, float, float]:
+    """Picks a crop of 70% to 100% of the picture, with proportions changed by at most 4:3."""
+    area, stretch, across, down = map(float, draws)
+    area = 0.7 + 0.3 * area
+    ratio = min(4 / 3, 1 / area) ** (2 * stretch - 1)
+    wide, high = width * min((area * ratio) ** 0.5, 1), height * min((area / ratio) ** 0.5, 1)
+    left, top = across * (width - wide), down * (height - high)
+    return left, top, min(left + wide, width), min(top + high, height)
+
+
+def _jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
+    brightness, contrast, saturation = 1 + _JITTER * (2 * draws.astype(float) - 1)
+    # The first two act on each value alone, so one table does both, and counts give the mean.
+    levels = np.minimum(brightness * np.arange(256), 255)
+    mean = _LUMA @ np.reshape(image.histogram(), (3, 256)) @ levels / (image.width * image.height)
+    table = np.clip(contrast * levels + (1 - contrast) * mean, 0, 255).round().astype(int)
+    mixing = np.pad(saturation * np.eye(3) + (1 - saturation) * _LUMA, [(0, 0), (0, 1)])
+    return image.point(table.tolist() * 3).convert("RGB", tuple(mixing.ravel()))
+
+
+def turn_hue(pixels: NDArray[np.uint8], turn: float) -> NDArray[np.uint8]:
+    """Rotates the hue by at most a third of a turn, in 16-bit integers and with no division.
+
+    A hue is a distance from red around a hexagon whose side is the chroma. A channel is full within
+    one side of its own corner, and falls to the floor over the next.
+    """
+    red, green, blue = pixels.transpose(2, 0, 1).astype(np.int16, order="C")
+    floor = np.minimum(red, np.minimum(green, blue))
+    side = np.maximum(red, np.maximum(green, blue)) - floor
+    hue = (side + green + blue - red - floor) * (1 - 2 * (green < blue).astype(np.int16))
+    hue += np.rint(side * np.float32(6 * turn)).astype(np.int16)
+    from_opposite = np.abs(np.abs(hue - _CORNERS * side) - 3 * side)
+    planes = np.minimum(np.maximum(from_opposite, side), 2 * side) + (floor - side)
+    return np.stack(planes.astype(np.uint8), axis=-1)
+
+
+def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
+    """Flips half of the images and greys a tenth.
+
+    Brightness, contrast, saturation and hue each change by up to 0.3.
+    """
+    pixels = np.asarray(_jitter(image, draws[1:4]))[:, :: -1 if draws[0] < 0.5 else 1]
+    pixels = turn_hue(pixels, _JITTER * (2 * draws[4] - 1))
+    if draws[5] < 0.1:
+        return np.asarray(Image.fromarray(pixels).convert("L").convert("RGB"))
+    return pixels
+
+
+def augmented(image: Image.Image, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
+    """Crops an image. If there are draws to spare, it flips and jitters it too."""
+    box = crop_box(*image.size, draws[:CROP_DRAWS])
+    image = image.resize((size, size), Image.Resampling.BILINEAR, box)
+    rest = draws[CROP_DRAWS:]
+    return flip_and_jitter(image, rest) if len(rest) else pixel_view(image)

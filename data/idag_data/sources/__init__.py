@@ -1,0 +1,1 @@
+"""Readers that give a `Dataset`: folders, arrays, named sets and TensorFlow Datasets."""

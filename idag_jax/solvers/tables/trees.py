@@ -1,0 +1,108 @@
+"""The boosted-tree candidates: grown by scikit-learn, and kept as arrays that JAX can run."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from idag_jax.solvers.linear.solver import Floats, Rows
+
+DEPTH = 8
+MOST_CLASSES = 30
+STAGES = {", stopped early": 0.15, ", stopped midway": 0.4, "": 1.0}
+"""By the end of its name, the share of the rounds that a candidate takes."""
+
+
+class Forest(NamedTuple):
+    """Holds trees as one list of nodes. A leaf is both of its own children."""
+
+    feature: Any
+    threshold: Any
+    """A row goes to the right if its feature is above this."""
+    left: Any
+    right: Any
+    value: Any
+    root: Any
+    """[trees]"""
+    weight: Any
+    """[trees, outputs]: what a tree's leaf adds to each output."""
+
+    def __call__(self, x: Float[Array, "rows features"]) -> Float[Array, "rows outputs"]:
+        feature, threshold, left, right, value, root, weight = map(jnp.asarray, self)
+        node = jnp.broadcast_to(root, (x.shape[0], len(root)))
+        for _ in range(DEPTH):
+            above = jnp.take_along_axis(x, feature[node], axis=1) > threshold[node]
+            node = jnp.where(above, right[node], left[node])
+        return jnp.matmul(value[node], weight, precision="highest")
+
+
+def forest_of(trees: list[tuple[Any, Floats]]) -> Forest:
+    """Joins scikit-learn's arrays of nodes, each with its tree's weights."""
+    sizes = [len(nodes) for nodes, _ in trees]
+    nodes, root = np.concatenate([nodes for nodes, _ in trees]), np.cumsum([0, *sizes[:-1]])
+    left, right = (
+        np.where(nodes["is_leaf"], np.arange(len(nodes)), nodes[side] + np.repeat(root, sizes))
+        for side in ("left", "right")
+    )
+    exact = nodes["num_threshold"]
+    rounded = exact.astype(np.float32)  # Rounded up, it could reach the next value of the feature.
+    return Forest(
+        nodes["feature_idx"].astype(np.int32),
+        np.where(rounded > exact, np.nextafter(rounded, np.float32(-np.inf)), rounded),
+        left.astype(np.int32),
+        right.astype(np.int32),
+        nodes["value"].astype(np.float32),
+        root.astype(np.int32),
+        np.array([weight for _, weight in trees], np.float32),
+    )
+
+
+class Boosted:
+    """One run of boosting. Stopping it early, midway or at its end makes three candidates."""
+
+    def __init__(self, rows: Rows, outputs: int, deep: bool, seed: int) -> None:
+        from sklearn import ensemble  # Slow to import.
+
+        count, is_number = len(rows.y), rows.y.dtype.kind == "f"
+        present = np.arange(1) if is_number else np.unique(rows.y)
+        rounds = (200 if deep and count > 3000 else 100) // (2 if len(present) > 2 else 1)
+        self.stages = [round(rounds * share) for share in STAGES.values()]
+        # A class that these rows lack gets no tree. With two classes, one tree serves both.
+        self.weights = np.eye(outputs)[present[-1:] if len(present) == 2 else present]
+        self.absent = np.where(np.isin(np.arange(outputs), present), 0, -np.log(100 * count))
+        kind = "Regressor" if is_number else "Classifier"
+        self.model = getattr(ensemble, f"HistGradientBoosting{kind}")(
+            learning_rate=(0.08 if deep else 0.12) * (2 if len(present) > 2 else 1),
+            max_iter=rounds,
+            max_depth=DEPTH if deep else 2,
+            max_leaf_nodes=int(np.clip(count // 100, 6, 40)),
+            min_samples_leaf=int(np.clip(count // 20, 1, 20)),
+            l2_regularization=3.0,
+            max_features=min(2 / np.sqrt(rows.x.shape[1]), 0.7),
+            max_bins=255 if count > 5000 else 63,
+            early_stopping=False,
+            random_state=seed,
+        ).fit(rows.x, rows.y)
+
+    def outputs(self, x: Floats) -> Iterator[Floats]:
+        """Yields each stage's [rows, outputs]."""
+        staged = getattr(self.model, "staged_decision_function", self.model.staged_predict)
+        for done, raw in enumerate(staged(x), 1):
+            if done in self.stages:
+                yield raw.reshape(len(x), -1) @ self.weights + self.absent
+
+    def blended(self, shares: Floats) -> tuple[list[tuple[Any, Floats]], Floats]:
+        """Gives the trees and the bias of a weighted sum of the stages, for `forest_of`."""
+        factors = (np.arange(self.stages[-1])[:, None] < self.stages) @ shares
+        # scikit-learn has no public view of these. A test holds the result to its predictions.
+        grown, start = self.model._predictors, self.model._baseline_prediction.ravel()
+        trees = (
+            [(tree.nodes, factor * row) for tree, row in zip(own, self.weights, strict=True)]
+            for own, factor in zip(grown, factors, strict=True)
+            if factor
+        )
+        bias = shares.sum() * (start @ self.weights + self.absent)
+        return list(itertools.chain.from_iterable(trees)), bias

@@ -1,0 +1,45 @@
+"""Rows that are unlike the training sites'."""
+
+import numpy as np
+import pandas as pd
+
+from idag_data.pipeline.encoding import Column, Encoding
+from idag_data.pipeline.novelty import Surprises, profile_of
+from idag_data.tables.source import TableRows
+
+NAMES = ["height", "dose"]
+ENCODING = Encoding("table", (2,), columns=tuple(Column(name, "number", 0, 1) for name in NAMES))
+
+
+def said(profile, *parts):
+    surprises = Surprises(ENCODING, profile)
+    for x in parts:
+        surprises.encode(TableRows(pd.DataFrame(x, columns=NAMES)))
+    return " ".join(surprises.notices())
+
+
+def site(height, shift=0, rows=200):
+    """Each site has one height above the sea."""
+    doses = np.random.default_rng(rows).normal(shift, size=rows)
+    return np.column_stack([np.full(rows, height), doses]).astype("f")
+
+
+def test_a_mixture_of_sites_is_familiar_and_a_site_beyond_them_is_not():
+    sites = [site(height) for height in range(5)]
+    profile = profile_of([*sites, site(2, shift=3, rows=2)])
+
+    def notices(x):
+        return said(profile, x)
+
+    assert notices(np.vstack(sites)) == notices(site(2.5)) == notices(site(1, 0.5)) == ""
+    assert "in height, so" in notices(site(5)) and "in dose, so" in notices(site(1, 2))
+    assert notices(site(1, 2, rows=3)) == ""  # Chance could do that.
+
+
+def test_parts_get_the_warnings_of_the_whole():
+    profile = profile_of([site(height) for height in range(5)])
+    x = site(5)
+    x[[3, 150], 1], x[[4, 190], 1] = 50, 1e6
+    whole = said(profile, x)
+    assert "blank: 1000000.0." in whole and "in height, so" in whole and "2 of 200 rows" in whole
+    assert said(profile, *np.array_split(x, 67)) == whole
