@@ -42,11 +42,11 @@ from idag_jax.algorithms.idag.prototypes import Prototypes, init_prototypes, upd
 from idag_jax.algorithms.idag.solved_graph import idag_features
 from idag_jax.algorithms.penalized import penalized
 from idag_jax.core.config import ErmConfig
-from idag_jax.core.contract import Algorithm, State
+from idag_jax.core.contract import Algorithm, Refitting, Solver, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import init_linear
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import AlgorithmSpec, SolverSpec
 from idag_jax.core.step import Outcome
 from idag_jax.core.tasks import Classification, Regression
 from idag_jax.dag import acyclicity, learn_dag, total_effects
@@ -79,7 +79,10 @@ __all__ = [
     "Outcome",
     "ProbeConfig",
     "Prototypes",
+    "Refitting",
     "Regression",
+    "Solver",
+    "SolverSpec",
     "State",
     "SwadConfig",
     "VrexConfig",

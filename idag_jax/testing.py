@@ -6,7 +6,7 @@ import itertools
 import operator
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import flax.linen as nn
 import jax
@@ -18,11 +18,9 @@ from jaxtyping import Array
 
 from idag_jax.core.contract import Algorithm, Batch, Metrics, State
 from idag_jax.core.model import Backbone
+from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.training.fit import fit
-
-if TYPE_CHECKING:
-    from idag_jax.core.spec import AlgorithmSpec
 
 __all__ = ["check_algorithm"]
 
@@ -34,7 +32,7 @@ Check = TypeVar("Check", bound=Callable[..., None])
 
 
 def check_algorithm(
-    spec: "AlgorithmSpec",
+    spec: AlgorithmSpec,
     *,
     config: Any = None,
     backbone: Backbone | None = None,
@@ -138,7 +136,7 @@ class Battery:
         self.build = functools.partial(build, optimizer=optimizer, axis_name=None)
         self.algorithm = algorithm = self.build()
         every = algorithm.outer_every
-        first_outer = every * (algorithm.warmup_steps // every + 1)
+        first_outer = every * (algorithm.hints.warmup_steps // every + 1)
         self.first_step = max(first_outer - 2, 0) if first_step is None else first_step
         self.traces: list[dict[str, Any]] = []
 
@@ -321,8 +319,8 @@ def two_devices_under_jit(battery: Battery) -> None:
     if len(battery.devices) < 2:
         return
     algorithm = battery.algorithm
-    if algorithm.summarize:  # The reference run never refits.
-        algorithm = dataclasses.replace(algorithm, summarize=None)
+    if algorithm.refitting:  # The reference run never refits.
+        algorithm = dataclasses.replace(algorithm, refitting=None)
     last, start = battery.first_step + _STEPS, battery.start()
     state = fit(algorithm, battery.batches, steps=last, state=start, devices=battery.devices).state
     _require(len(state.step.devices()) == 2, "step is not on both devices")

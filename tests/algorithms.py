@@ -52,5 +52,5 @@ FACTORIES |= {
     name: pkgutil.resolve_name(ALGORITHMS[name])
     for name in ALGORITHMS
     if name not in (*FACTORIES, *FURTHER_BASELINES)
-    and not pkgutil.resolve_name(ALGORITHMS[name]).solved
+    and isinstance(pkgutil.resolve_name(ALGORITHMS[name]), idag_jax.AlgorithmSpec)
 }

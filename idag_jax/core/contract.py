@@ -1,8 +1,8 @@
-"""The Algorithm contract: a frozen dataclass of pure functions over one pytree of state."""
+"""The contracts: `Algorithm` for what is trained, `Solver` for what is solved, and their state."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import flax.struct
 from jaxtyping import Array, PRNGKeyArray, Scalar
@@ -36,7 +36,6 @@ class State(flax.struct.PyTreeNode):
         step: The number of steps taken.
         key: Raw random key data. It never changes: each step folds its own number in.
         extra: The algorithm's own state, such as prototypes and the Lagrangian.
-        valley: SWAD's running means. The loop keeps them, and `Algorithm.step` never sees them.
 
     Example:
         >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
@@ -53,7 +52,6 @@ class State(flax.struct.PyTreeNode):
     step: Array
     key: Array
     extra: Any
-    valley: Any = None
 
 
 def _unchanged(state: State, *_: Any) -> State:
@@ -64,14 +62,77 @@ def _no_features(state: State, x: Inputs) -> Array:
     raise ValueError("This algorithm was built without `features`.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Algorithm:
-    """Holds the pure functions that train a model and predict with it.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Predictor:
+    """The functions that an `Algorithm` and a `Solver` share, and that `evaluate` needs."""
 
-    Every factory returns one. Pass it to `fit`, or wrap its functions in `jit`, `vmap`, `pmap` or
-    `shard_map` in a loop of your own. A batch holds `x`, [batch, domain, ...], `y`,
-    [batch, domain], and optionally a `mask` that is False for padding. `x` may be a pytree of
-    such arrays, which the backbone then gets as its argument.
+    task: Task
+    init: Callable[[PRNGKeyArray, Batch], State]
+    predict: Callable[[State, Inputs], Array]
+    features: Callable[[State, Inputs], Array] = _no_features
+    children: Callable[[State, Inputs], Array] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refitting:
+    """The functions of a method that needs passes over the whole training split.
+
+    `fit` makes the passes. In a loop of your own, call `idag_jax.refit`.
+
+    Attributes:
+        summarize: `summarize(state, batch)` returns sums that add up across batches.
+        refit: `refit(state, total)` updates the state from the total of `summarize`.
+        every: A pass is scheduled before the first step, and then every so many steps. If None, it
+            is scheduled before the first step and whenever the state is about to be used.
+        is_due: If given, a scheduled pass is made, and repeated, only while `is_due(state)`.
+        for_validation: Maps a state to the one to score when choosing a checkpoint. If that is not
+            the state itself, choose by the loss, and among such states alone.
+
+    Example:
+        Count the training examples before the first step:
+
+        >>> counting = idag_jax.Refitting(
+        ...     summarize=lambda state, batch: batch["y"].size,
+        ...     refit=lambda state, total: state.replace(extra={"examples": total}),
+        ... )
+        >>> erm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
+        >>> import dataclasses
+        >>> algorithm = dataclasses.replace(erm, refitting=counting)
+        >>> state = algorithm.init(jax.random.key(0), batch)
+        >>> int(idag_jax.refit(algorithm, state, lambda: [batch] * 3).extra["examples"])
+        48
+    """
+
+    summarize: Callable[[State, Batch], Any]
+    refit: Callable[[State, Any], State]
+    every: int | None = None
+    is_due: Callable[[State], Any] | None = None
+    for_validation: Callable[[State], State] = _unchanged
+
+
+class LoopHints(NamedTuple):
+    """What an algorithm tells `fit`. A loop of your own can do without them."""
+
+    num_domains: int | None = None
+    """The length of a batch's domain axis, if the factory was told it."""
+    warmup_steps: int = 0
+    """Up to this step the method is not fully on, so no checkpoint is selected."""
+    steps_per_dispatch: int = 1
+    """How many steps may run in one compiled loop, which saves time on small ones.
+
+    The factories read the backbone's attribute of this name. Leave it at 1 for a convolution, whose
+    gradient is some 50 times slower inside a loop on a CPU.
+    """
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Algorithm(Predictor):
+    """Holds the pure functions that train a model step by step, and predict with it.
+
+    Pass it to `fit`, or wrap its functions in `jit`, `vmap`, `pmap` or `shard_map` in a loop of
+    your own. A batch holds `x`, [batch, domain, ...], `y`, [batch, domain], and optionally a `mask`
+    that is False for padding. `x` may be a pytree of such arrays, which the backbone then gets as
+    its argument.
 
     Attributes:
         task: `Classification(n)` or `Regression()`.
@@ -80,30 +141,14 @@ class Algorithm:
             dictionary of scalars that includes `loss`.
         predict: `predict(state, x)` maps [rows, ...] to [rows, outputs], each row on its own.
         features: `features(state, x)` maps [rows, ...] to what the head sees, [rows, features].
-        num_domains: The length of a batch's domain axis, if the factory was told it.
         children: For a method that looks for the label's children, `children(state, x)` maps
             [rows, ...] to their values, [rows, children], followed by any columns of zeros.
         outer: `outer(state)` makes a slower update, such as that of iDAG's Lagrangian.
         outer_every: The number of steps between calls of `outer`.
-        warmup_steps: Up to this step the method is not fully on, so no checkpoint is selected.
-        for_validation: Maps a state to the one to score when choosing a checkpoint. If that is not
-            the state itself, choose by the loss, and among such states alone.
-        summarize: For a method that needs a pass over the training split, `summarize(state, batch)`
-            returns sums that add up across batches.
-        refit: `refit(state, total)` updates the state from the total of `summarize`.
-        refit_every: `refit` is due before the first step, and then after this many steps each time.
-            If None, it is due instead whenever the state is about to be used, and leaves training
-            alone.
-        refit_due: If given, `refit_due(state)` says at those steps whether a pass is needed. Make
-            one after another for as long as it is True, as `idag_jax.refit` does.
-        solve: For a method with no steps to take, `solve(state, batch)` fits it to the whole
-            training split, given as one batch with a `mask`. A `domain` in it numbers each
-            example's domain, in place of its position. It is due before the first step.
+        refitting: A `Refitting`, for a method that needs passes over the training split.
         adapt: For a method that can use a new domain's unlabelled rows, `adapt(state, x)` returns
             a state that predicts for the domain of x, [rows, ...]. `fit` never calls it.
-        steps_per_dispatch: How many steps `fit` may run in one compiled loop, which saves time on
-            small ones. The factories read the backbone's attribute of this name. Leave it at 1 for
-            a convolution, whose gradient is some 50 times slower inside a loop on a CPU.
+        hints: For `fit`: `num_domains`, `warmup_steps` and `steps_per_dispatch`.
 
     Example:
         >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
@@ -113,23 +158,51 @@ class Algorithm:
         (8, 2)
     """
 
-    task: Task
-    init: Callable[[PRNGKeyArray, Batch], State]
     step: Callable[[State, Batch], tuple[State, Metrics]]
-    predict: Callable[[State, Inputs], Array]
-    features: Callable[[State, Inputs], Array] = _no_features
-    num_domains: int | None = None
-    children: Callable[[State, Inputs], Array] | None = None
     outer: Callable[[State], State] = _unchanged
     outer_every: int = 100
-    warmup_steps: int = 0
-    for_validation: Callable[[State], State] = _unchanged
-    summarize: Callable[[State, Batch], Any] | None = None
-    refit: Callable[[State, Any], State] = _unchanged
-    refit_every: int | None = None
-    refit_due: Callable[[State], Any] | None = None
-    solve: Callable[[State, Batch], State] | None = None
+    refitting: Refitting | None = None
     adapt: Callable[[State, Inputs], State] | None = None
-    steps_per_dispatch: int = 1
-    _compiled: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """The loop's programs for this algorithm, kept so that a second `fit` compiles nothing."""
+    hints: LoopHints = LoopHints()  # noqa: RUF009 (a tuple is immutable)
+
+    @property
+    def summarize(self) -> Callable[[State, Batch], Any] | None:
+        """`Refitting.summarize`, or None for a method that needs no pass."""
+        return self.refitting.summarize if self.refitting else None
+
+    @property
+    def refit(self) -> Callable[[State, Any], State]:
+        """`Refitting.refit`. For a method that needs no pass, it changes nothing."""
+        return self.refitting.refit if self.refitting else _unchanged
+
+    @property
+    def refit_every(self) -> int | None:
+        """`Refitting.every`, or None for a method that needs no pass."""
+        return self.refitting.every if self.refitting else None
+
+    def for_validation(self, state: State) -> State:
+        """Returns the state to score when choosing a checkpoint. See `Refitting`."""
+        return self.refitting.for_validation(state) if self.refitting else state
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Solver(Predictor):
+    """Holds the functions of a model that is solved on all the training rows at once.
+
+    It has no training step. `auto`, `linear_probe` and `zero_shot` return one, and `fit` and
+    `evaluate` take it. Its `task`, `init`, `predict`, `features` and `children` are as in an
+    `Algorithm`.
+
+    Attributes:
+        solve: `solve(state, batch)` fits the model to the whole training split, given as one
+            [batch, domain, ...] batch with an optional `mask`. A `domain` in the batch numbers each
+            example's domain, in place of its position. It runs on the host, outside `jit`.
+
+    Example:
+        >>> probe = idag_jax.linear_probe(task=idag_jax.Classification(2))
+        >>> state = probe.solve(probe.init(jax.random.key(0), batch), batch)
+        >>> probe.predict(state, batch["x"][:, 0]).shape
+        (8, 2)
+    """
+
+    solve: Callable[[State, Batch], State]

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,24 @@ from jaxtyping import Array, PRNGKeyArray, Scalar
 from idag_jax.core import collectives
 from idag_jax.core.batches import flat_rows, leading_shape
 from idag_jax.core.contract import Batch, ExtraLoss, Inputs, Metrics, State
+from idag_jax.core.model import Featurizer
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.optimizer import with_hyper, without_moments
+from idag_jax.core.step import Features, Outcome
+from idag_jax.core.tasks import Task
 
-if TYPE_CHECKING:
-    from idag_jax.core.method import Method
+
+class Objective(Protocol):
+    """The parts of a `Method` that computing and applying a gradient needs."""
+
+    @property
+    def task(self) -> Task: ...
+    @property
+    def network(self) -> Featurizer: ...
+    def network_inputs(self, state: State, batch: Batch) -> Inputs: ...
+    def cleaned(self, state: State, x: Inputs) -> Inputs: ...
+    def objective(self, state: State, features: Features, batch: Batch) -> Outcome: ...
+    def project(self, params: Any) -> Any: ...
 
 
 class Report(NamedTuple):
@@ -53,7 +66,7 @@ def pooled(by_domain: Any, batch: Batch) -> Any:
 class Descent:
     """What `Method.take_step` builds on. Each part gives the same on any number of devices."""
 
-    method: "Method"
+    method: Objective
     transform: optax.GradientTransformationExtraArgs
     axis_name: str | None
     extra_losses: Sequence[ExtraLoss]

@@ -12,10 +12,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from idag_jax.core.contract import Algorithm
+from idag_jax.core.contract import Algorithm, Predictor
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Model = TypeVar("Model", bound=Predictor)
 
 
 def _spec(leaf: Any) -> PartitionSpec:
@@ -78,8 +79,8 @@ def on_any_mesh(
     return wrapped
 
 
-def for_any_mesh(algorithm: Algorithm) -> Algorithm:
-    """Wraps each of an algorithm's functions that sees a batch, or a state that may be split."""
+def for_any_mesh(model: Model) -> Model:
+    """Wraps each of a model's functions that sees a batch, or a state that may be split."""
     results = {
         "init": replicated,
         "step": like_state_with_metrics,
@@ -87,9 +88,11 @@ def for_any_mesh(algorithm: Algorithm) -> Algorithm:
         "features": like_rows,
         "children": like_rows,
         "outer": like_state,
-        "summarize": replicated,
         "adapt": like_state,
     }
-    functions = {name: getattr(algorithm, name) for name in results}
+    functions = {name: getattr(model, name, None) for name in results}
     wrapped: Any = {name: on_any_mesh(f, results[name]) for name, f in functions.items() if f}
-    return dataclasses.replace(algorithm, **wrapped)
+    if isinstance(model, Algorithm) and model.refitting:
+        summarize = on_any_mesh(model.refitting.summarize)
+        wrapped["refitting"] = dataclasses.replace(model.refitting, summarize=summarize)
+    return dataclasses.replace(model, **wrapped)

@@ -1,20 +1,23 @@
-"""`Method`: what follows the features. Every built-in algorithm is a subclass of it."""
+"""`Method`, the base of every built-in algorithm, and the training step that they share."""
 
-import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Unpack
 
 import jax
+import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.core.batches import as_arrays
+from idag_jax.core import collectives
+from idag_jax.core.batches import as_arrays, check_batch, flat_rows, leading_shape, with_mask
 from idag_jax.core.config import ErmConfig
-from idag_jax.core.contract import Algorithm, Batch, Inputs, Metrics, State
+from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Inputs, LoopHints, Metrics, State
 from idag_jax.core.descent import Descent
 from idag_jax.core.meshes import for_any_mesh
 from idag_jax.core.model import Backbone, Featurizer, init_linear
-from idag_jax.core.step import Features, Head, Outcome, Shared, assemble, evaluated
+from idag_jax.core.optimizer import coupled_adam, injected
+from idag_jax.core.step import Features, Head, Outcome, Shared, evaluated, first_hyper
 from idag_jax.core.tasks import Classification, Task
 
 
@@ -117,9 +120,17 @@ class Method:
         """Restores constraints on the parameters after the optimiser's step."""
         return params
 
-    def algorithm_fields(self) -> dict[str, Any]:
-        """Returns any further fields of the `Algorithm`, such as `outer` or `warmup_steps`."""
-        return {}
+    @property
+    def warmup_steps(self) -> int:
+        """The number of steps before the method is fully on. No checkpoint of these is selected."""
+        return 0
+
+    def extend(self, algorithm: Algorithm) -> Algorithm:
+        """Returns the algorithm with any further functions, such as `outer` or `refitting`.
+
+        Add them with `dataclasses.replace`.
+        """
+        return algorithm
 
     @classmethod
     def build(
@@ -128,8 +139,61 @@ class Method:
         """Joins the method to a backbone. The arguments are those of `idag_jax.idag`."""
         config = config or ErmConfig()
         method = cls(task, config, cls.featurizer(backbone, config.bottleneck))
-        declared: dict[str, Any] = {
-            "steps_per_dispatch": getattr(backbone, "steps_per_dispatch", 1)
-        }
-        fields = declared | method.algorithm_fields()
-        return for_any_mesh(dataclasses.replace(assemble(method, **shared), **fields))
+        algorithm = _assemble(method, getattr(backbone, "steps_per_dispatch", 1), **shared)
+        return for_any_mesh(method.extend(algorithm))
+
+
+def _assemble(
+    method: Method,
+    steps_per_dispatch: int,
+    *,
+    num_domains: int | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    axis_name: str | None = None,
+    extra_losses: Sequence[ExtraLoss] = (),
+) -> Algorithm:
+    """Builds `init`, `step`, `predict` and `features` around a method and its network."""
+    task, config, network = method.task, method.config, method.network
+    transform = optax.with_extra_args_support(method.optimizer(optimizer or coupled_adam()))
+    descent = Descent(method, transform, axis_name, extra_losses)
+
+    @jax.jit
+    def init(key: PRNGKeyArray, batch: Batch) -> State:
+        network_key, method_key, step_key = jax.random.split(key, 3)
+        x = batch["x"]
+        flat, variables = network.init_with_output(network_key, flat_rows(x), False)
+        features = flat.reshape(*leading_shape(x), -1)
+        groups, extra = method.init(method_key, features)
+        model_state = dict(variables)
+        params = {"network": model_state.pop("params", {}), **groups}
+        opt_state = transform.init(params)
+        numbers = first_hyper(config, extra_losses)
+        hyper = {name: jnp.asarray(value, flat.dtype) for name, value in numbers.items()}
+        state = State(
+            params=params,
+            model_state=model_state,
+            opt_state=opt_state,
+            hyper=hyper | jax.tree.map(jnp.copy, injected(opt_state)),
+            step=jnp.zeros((), jnp.int32),
+            key=jax.random.key_data(step_key),
+            extra=extra,
+        )
+        return method.first_state(method.start(state, batch, features))
+
+    def step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        check_batch(batch, task, num_domains)
+        batch = collectives.gather(dict(batch), axis_name)
+        after, metrics = method.take_step(state, with_mask(batch), descent)
+        return after.replace(step=state.step + 1), metrics
+
+    def predict(state: State, x: Inputs) -> Array:  # A function of its own, which `jit` can hash.
+        return method.predict(state, x)
+
+    def features(state: State, x: Inputs) -> Array:
+        found = evaluated(network, state, method.cleaned(state, as_arrays(x)))
+        return method.selected_features(state, found)
+
+    hints = LoopHints(num_domains, method.warmup_steps, steps_per_dispatch)
+    return Algorithm(
+        task=task, init=init, step=step, predict=predict, features=features, hints=hints
+    )

@@ -1,4 +1,4 @@
-"""`AlgorithmSpec`: all that the command, the sweeps and the reports know of an algorithm."""
+"""The specs: all that the command, the sweeps and the reports know of a method."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from idag_jax.core.config import ErmConfig
-from idag_jax.core.contract import Algorithm, State
+from idag_jax.core.contract import Algorithm, Solver, State
 
 KINDS_OF_DATA = ("table", "images", "frozen", "fine-tuned")
 FROZEN_BOTTLENECK = 512
@@ -51,7 +51,19 @@ def _for_kind(table: Mapping[str, Any], kind: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AlgorithmSpec(Component):
+class ModelSpec(Component):
+    """What the command reads from either kind of spec. `AlgorithmSpec` describes the fields."""
+
+    batchable: bool = False
+    least_batch_size: int = 1
+    graph: Callable[[State], tuple[Any, ...]] | None = None
+    children: Callable[[State], tuple[Any, bool]] | None = None
+    report: Callable[[State, list[str]], dict[str, Any]] | None = None
+    view_loss: Component | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AlgorithmSpec(ModelSpec):
     """Describes an algorithm, so that it can be trained, searched and reported by name.
 
     Give one to `idag train --algorithm FILE.py:NAME` or to `idag_bench.train`. Calling a spec
@@ -70,11 +82,6 @@ class AlgorithmSpec(Component):
             "uniform(LOW, HIGH)" or "log10(LOW, HIGH)".
         batchable: True if it reads its `float` settings from `state.hyper` alone. Trials that
             differ only in those then share one compiled program.
-        solved: True for a head on fixed features that has `Algorithm.solve`, and so no network or
-            optimiser. Its factory takes `task`, `config` and `class_embeddings` alone.
-        needs_class_names: True if such a head cannot do without `class_embeddings`.
-        takes_tables: True if it is solved and also takes a table. Its factory is then given
-            `columns`, which numbers the column that each feature comes from.
         least_batch_size: The fewest examples from each domain that a step needs.
         graph: If it learns one, `graph(state)` gives the [n, n] adjacency matrix, with the label
             last, and the [n − 1] mask on the features; and optionally True, if the nodes are the
@@ -98,20 +105,40 @@ class AlgorithmSpec(Component):
         2
     """
 
-    batchable: bool = False
-    solved: bool = False
-    needs_class_names: bool = False
-    takes_tables: bool = False
-    least_batch_size: int = 1
-    graph: Callable[[State], tuple[Any, ...]] | None = None
-    children: Callable[[State], tuple[Any, bool]] | None = None
-    report: Callable[[State, list[str]], dict[str, Any]] | None = None
-    view_loss: Component | None = None
-
     def __call__(self, backbone: Any, *, task: Any, config: Any = None, **shared: Any) -> Algorithm:
-        if self.solved:
-            raise TypeError(f"{self.name} takes no backbone: call its factory on the features.")
         if self.view_loss:
             own = self.view_loss.factory(task=task)
             shared["extra_losses"] = (own, *shared.get("extra_losses", ()))
         return self.factory(backbone, task=task, config=config or self.config(), **shared)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SolverSpec(ModelSpec):
+    """Describes a `Solver`, so that it can be fitted, searched and reported by name.
+
+    It takes frozen features or a table, and has no backbone or optimiser. Its `factory` is called
+    as `factory(task=..., config=..., class_embeddings=...)`. Its `name`, `config`, `section`,
+    `unread`, `defaults`, `search`, `children` and `report` are as in an `AlgorithmSpec`.
+
+    Attributes:
+        needs_class_names: True if it cannot do without `class_embeddings`.
+        takes_tables: True if it also takes a table. Its factory is then given `columns`, which
+            numbers the column that each feature comes from.
+
+    Example:
+        >>> spec = idag_jax.SolverSpec(
+        ...     name="strong-ridge",
+        ...     factory=idag_jax.linear_probe,
+        ...     config=idag_jax.ProbeConfig,
+        ...     defaults={"ridge": 0.1},
+        ... )
+        >>> probe = spec(task=idag_jax.Classification(2))
+        >>> probe.predict(idag_jax.fit(probe, [batch]).state, batch["x"][:, 0]).shape
+        (8, 2)
+    """
+
+    needs_class_names: bool = False
+    takes_tables: bool = False
+
+    def __call__(self, *, task: Any, config: Any = None, **options: Any) -> Solver:
+        return self.factory(task=task, config=config or self.config(), **options)

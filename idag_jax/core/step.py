@@ -1,23 +1,15 @@
-"""The one training step. An algorithm supplies what follows the features; the rest is shared."""
+"""The types and helpers from which a method writes its part of the training step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+from jaxtyping import Array, Float, Scalar
 
-from idag_jax.core import collectives
-from idag_jax.core.batches import as_arrays, check_batch, flat_rows, leading_shape, with_mask
+from idag_jax.core.batches import as_arrays, flat_rows, with_mask
 from idag_jax.core.config import Config, hyper_fields
-from idag_jax.core.contract import Algorithm, Batch, ExtraLoss, Inputs, Metrics, State
-from idag_jax.core.descent import Descent
-from idag_jax.core.optimizer import coupled_adam, injected
-
-if TYPE_CHECKING:
-    from idag_jax.core.method import Method
+from idag_jax.core.contract import Batch, ExtraLoss, Inputs, Metrics, State
 
 Features = Float[Array, "batch domain features"]
 Head = Callable[[Array], Array]
@@ -88,57 +80,3 @@ def first_hyper(config: Config, extra_losses: Sequence[ExtraLoss]) -> dict[str, 
             is_share = name.endswith("supervised_weight")
             numbers[name] = value * config.supervised_weight if is_share else value
     return numbers
-
-
-def assemble(
-    method: "Method",
-    *,
-    num_domains: int | None = None,
-    optimizer: optax.GradientTransformation | None = None,
-    axis_name: str | None = None,
-    extra_losses: Sequence[ExtraLoss] = (),
-) -> Algorithm:
-    """Builds `init`, `step`, `predict` and `features` around a method and its network."""
-    task, config, network = method.task, method.config, method.network
-    transform = optax.with_extra_args_support(method.optimizer(optimizer or coupled_adam()))
-    descent = Descent(method, transform, axis_name, extra_losses)
-
-    @jax.jit
-    def init(key: PRNGKeyArray, batch: Batch) -> State:
-        network_key, method_key, step_key = jax.random.split(key, 3)
-        x = batch["x"]
-        flat, variables = network.init_with_output(network_key, flat_rows(x), False)
-        features = flat.reshape(*leading_shape(x), -1)
-        groups, extra = method.init(method_key, features)
-        model_state = dict(variables)
-        params = {"network": model_state.pop("params", {}), **groups}
-        opt_state = transform.init(params)
-        numbers = first_hyper(config, extra_losses)
-        hyper = {name: jnp.asarray(value, flat.dtype) for name, value in numbers.items()}
-        state = State(
-            params=params,
-            model_state=model_state,
-            opt_state=opt_state,
-            hyper=hyper | jax.tree.map(jnp.copy, injected(opt_state)),
-            step=jnp.zeros((), jnp.int32),
-            key=jax.random.key_data(step_key),
-            extra=extra,
-        )
-        return method.first_state(method.start(state, batch, features))
-
-    def step(state: State, batch: Batch) -> tuple[State, Metrics]:
-        check_batch(batch, task, num_domains)
-        batch = collectives.gather(dict(batch), axis_name)
-        after, metrics = method.take_step(state, with_mask(batch), descent)
-        return after.replace(step=state.step + 1), metrics
-
-    def predict(state: State, x: Inputs) -> Array:  # A function of its own, which `jit` can hash.
-        return method.predict(state, x)
-
-    def features(state: State, x: Inputs) -> Array:
-        found = evaluated(network, state, method.cleaned(state, as_arrays(x)))
-        return method.selected_features(state, found)
-
-    return Algorithm(
-        task=task, init=init, step=step, predict=predict, features=features, num_domains=num_domains
-    )

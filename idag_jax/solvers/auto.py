@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxtyping import ArrayLike
 
-from idag_jax.core.contract import Algorithm, State
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.contract import Solver, State
+from idag_jax.core.spec import SolverSpec
 from idag_jax.core.tasks import Task
 from idag_jax.solvers.linear import heads
 from idag_jax.solvers.tables import algorithm as tables
@@ -41,7 +41,7 @@ def auto(
     config: AutoConfig | None = None,
     class_embeddings: ArrayLike | None = None,
     columns: Sequence[int] | None = None,
-) -> Algorithm:
+) -> Solver:
     """Blends the models that do best on left-out training domains, and refits them on all rows.
 
     On a backbone's features the candidates are the heads of `linear_probe`, also on whitened square
@@ -57,7 +57,7 @@ def auto(
             from. The indicators of one category share a number; otherwise give `range(features)`.
 
     Returns:
-        An `Algorithm` that is used like `linear_probe`'s.
+        A `Solver` that is used like `linear_probe`'s.
 
     Example:
         >>> blend = idag_jax.auto(task=idag_jax.Classification(2), columns=range(5))
@@ -81,11 +81,10 @@ def _children(state: State) -> tuple[Any, bool]:
     return (heads.children if "heads" in state.extra else tables.children)(state)
 
 
-SPEC = AlgorithmSpec(
+SPEC = SolverSpec(
     name="auto",
     factory=auto,
     config=AutoConfig,
-    solved=True,
     takes_tables=True,
     children=_children,
     report=_report,

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.core.contract import Algorithm, Batch, Metrics, State
+from idag_jax.core.contract import Batch, Solver, State
 from idag_jax.core.meshes import for_any_mesh
 from idag_jax.core.model import MAX_FEATURES
-from idag_jax.core.numerics import masked_mean
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.solvers.conformal import Conformal
 from idag_jax.solvers.linear.solver import Rows
@@ -43,7 +42,7 @@ def solved(
     predict: Callable[[State, Array], Array],
     features: Callable[[State, Array], Array] = without_children,
     finds_children: bool = True,
-) -> Algorithm:
+) -> Solver:
     """Builds an algorithm whose `solve` puts what `find(rows, seed)` gives into `state.extra`.
 
     `blank(features, dtype)` is the first `extra`. An empty array in it may take any shape later.
@@ -62,11 +61,6 @@ def solved(
         step, extra = jnp.zeros((), jnp.int32), jax.tree.map(jnp.asarray, extra)
         return State({}, {}, (), {}, step, jax.random.key_data(key), extra)
 
-    def step(state: State, batch: Batch) -> tuple[State, Metrics]:
-        outputs = jax.vmap(predict, (None, 1), 1)(state, batch["x"])
-        value = masked_mean(task.loss(outputs, batch["y"]), batch.get("mask"))
-        return state.replace(step=state.step + 1), {"loss": value, "supervised": value}
-
     def solve(state: State, batch: Batch) -> State:
         found = find(_rows(batch, task), int(np.asarray(state.key)[-1]))
         blanks = {name: state.extra[name] for name in found}
@@ -75,14 +69,9 @@ def solved(
         )
         return state.replace(extra=state.extra | jax.device_put(typed))
 
+    children = child_values if finds_children else None
     return for_any_mesh(
-        Algorithm(
-            task=task,
-            init=init,
-            step=step,
-            predict=predict,
-            features=features,
-            children=child_values if finds_children else None,
-            solve=solve,
+        Solver(
+            task=task, init=init, solve=solve, predict=predict, features=features, children=children
         )
     )

@@ -150,7 +150,7 @@ def evidence_of(children: Children, rows: Rows) -> Floats | None:
 
 
 def child_values(state: State, x: Array) -> Array:
-    """Is `Algorithm.children`."""
+    """Is `Solver.children`."""
     return state.extra["shortcuts"].values(jax.lax.collapse(jnp.asarray(x), 1))
 
 

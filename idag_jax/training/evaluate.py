@@ -12,7 +12,7 @@ from flax.errors import FlaxError
 from numpy.typing import NDArray
 
 from idag_jax.core.batches import check_labels
-from idag_jax.core.contract import Algorithm, Batch, Inputs, State
+from idag_jax.core.contract import Batch, Inputs, Predictor, State
 from idag_jax.training import hosts
 from idag_jax.training.loaders import as_arrays, as_batch, iterate
 from idag_jax.training.pixels import as_floats
@@ -79,7 +79,7 @@ def predict_all(
     return hosts.joined([np.asarray(values)[:rows] for values, rows in pairs])
 
 
-def _takes(algorithm: Algorithm, state: State, x: Inputs) -> bool:
+def _takes(algorithm: Predictor, state: State, x: Inputs) -> bool:
     try:
         jax.eval_shape(algorithm.predict, state, x)
     except (TypeError, ValueError, FlaxError):
@@ -87,7 +87,7 @@ def _takes(algorithm: Algorithm, state: State, x: Inputs) -> bool:
     return True
 
 
-def _real_rows(algorithm: Algorithm, state: State, batch: Batch) -> tuple[Inputs, NDArray[Any]]:
+def _real_rows(algorithm: Predictor, state: State, batch: Batch) -> tuple[Inputs, NDArray[Any]]:
     """Returns the inputs and labels of the rows that are not masked, with no domain axis."""
     if absent := [name for name in ("x", "y") if name not in batch]:
         raise ValueError(f"A batch to evaluate needs {absent[0]!r}, but has {sorted(batch)}.")
@@ -105,7 +105,7 @@ def _real_rows(algorithm: Algorithm, state: State, batch: Batch) -> tuple[Inputs
 
 
 def evaluate(
-    algorithm: Algorithm,
+    algorithm: Predictor,
     state: State,
     batches: Iterable[Any],
     *,
@@ -116,7 +116,7 @@ def evaluate(
     Under `jax.distributed` each process gives its own batches, and gets the scores of all.
 
     Args:
-        algorithm: The algorithm that trained the state.
+        algorithm: The `Algorithm` or the `Solver` that fitted the state.
         state: The state to predict with, such as `FitResult.selected`.
         batches: An iterable that ends, such as a `tf.data.Dataset`, a PyTorch `DataLoader` or
             Grain's. A batch is a dict, `(x, y)` or `(x, y, domain)`. `x` is [rows, ...], or a

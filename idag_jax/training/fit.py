@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from idag_jax.core.contract import Algorithm, State
+from idag_jax.core.contract import Algorithm, Solver, State
 from idag_jax.training.buckets import local_copy
 from idag_jax.training.checkpoint import Checkpoints
 from idag_jax.training.feed import Batches, FullPass
@@ -19,6 +19,7 @@ from idag_jax.training.monitor import (
     Trial,
     Validate,
 )
+from idag_jax.training.solving import fit_solver
 from idag_jax.training.swad import SwadConfig
 
 
@@ -35,7 +36,7 @@ def _out_of_data(result: FitResult, steps: int, folder: object) -> OutOfDataErro
 
 
 def fit(
-    algorithm: Algorithm,
+    algorithm: Algorithm | Solver,
     batches: Batches,
     *,
     steps: int | None = None,
@@ -61,7 +62,8 @@ def fit(
     Under `jax.distributed` every process calls it, with its own part of each batch and of the pass.
 
     Args:
-        algorithm: Anything that keeps the `Algorithm` contract.
+        algorithm: Anything that keeps the `Algorithm` contract. A `Solver` takes no steps: it is
+            solved on `full_pass`, then validated and saved.
         batches: An iterable, such as a `tf.data.Dataset`, a PyTorch `DataLoader` or Grain's, or a
             function from the first step to one. On resuming, an iterable is wound forward past the
             batches already used. A batch is a dict, `(x, y)` or `(x, y, domain)`. Its arrays are
@@ -79,9 +81,9 @@ def fit(
         select_by: Which of a dict's scores selects: by default `accuracy`, or without one `loss`.
             Lower is better for `loss`, `rmse`, `mae` and `calibration_error`.
         validate_every: The number of steps between validations.
-        full_pass: A loader of every training example once, or a function that gives one, for an
-            algorithm that has `summarize`. Its batches take the same forms as `batches`. By
-            default `batches` serves if it is a list, and otherwise its first 200 batches do;
+        full_pass: A loader of every training example once, or a function that gives one, for a
+            `Solver` or an algorithm with `refitting`. Its batches take the same forms as `batches`.
+            By default `batches` serves if it is a list, and otherwise its first 200 batches do;
             examples that these repeat make chance patterns look real.
         checkpoint_dir: Written every `checkpoint_every` steps, last, and before Ctrl-C or SIGTERM
             takes effect. The last two checkpoints and those that they select are kept. A damaged
@@ -132,12 +134,13 @@ def fit(
         average_from=average_from,
         shard_state=shard_state,
     )
-    algorithm = with_head_first(algorithm, head_first)
     with local_copy(checkpoint_dir, writing=True) as folder, writing_checkpoints(folder):
         trial = Trial(
             state=state, validate=validate, select_by=select_by, checkpoint_dir=folder, log=log
         )
-        (result,) = fit_together(algorithm, batches, [trial], plan)
+        if isinstance(algorithm, Solver):
+            return fit_solver(algorithm, batches, trial, plan)
+        (result,) = fit_together(with_head_first(algorithm, head_first), batches, [trial], plan)
     if isinstance(result, NonFiniteError):
         raise result
     if steps is not None and int(result.state.step) < steps:

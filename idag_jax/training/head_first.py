@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from idag_jax.core.contract import Algorithm, Batch, Metrics, State
+from idag_jax.training.programs import remembered
 
 
 def with_head_first(algorithm: Algorithm, steps: int) -> Algorithm:
@@ -21,6 +22,8 @@ def with_head_first(algorithm: Algorithm, steps: int) -> Algorithm:
     if not steps:
         return algorithm
 
+    inner_step = algorithm.step
+
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
         if not (isinstance(state.params, Mapping) and "network" in state.params):
             raise ValueError('head_first needs the backbone in state.params["network"].')
@@ -29,9 +32,8 @@ def with_head_first(algorithm: Algorithm, steps: int) -> Algorithm:
             follows = jax.tree_util.keystr(path, simple=True).startswith("bottleneck_")
             return new if follows else jnp.where(state.step < steps, old, new)
 
-        after, metrics = algorithm.step(state, batch)
+        after, metrics = inner_step(state, batch)
         network = jax.tree.map_with_path(held, state.params["network"], after.params["network"])
         return after.replace(params={**after.params, "network": network}), metrics
 
-    wrapped = dataclasses.replace(algorithm, step=step)
-    return algorithm._compiled.setdefault(("head_first", steps), wrapped)
+    return remembered(algorithm, ("head_first", steps), dataclasses.replace(algorithm, step=step))

@@ -14,12 +14,18 @@ import numpy as np
 from idag_jax.core.batches import check_labels
 from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts, leases
-from idag_jax.training.averaging import Averager, MovingAverage, init_moving_average
+from idag_jax.training.averaging import (
+    Averager,
+    MovingAverage,
+    init_moving_average,
+    means_of,
+    with_means,
+)
 from idag_jax.training.checkpoint import CheckpointError, Checkpoints
 from idag_jax.training.feed import Batches, Feed, FullPass, with_stand_in_pass
 from idag_jax.training.monitor import FitResult, Monitor, NonFiniteError, Trial
 from idag_jax.training.pixels import unpacked
-from idag_jax.training.refit import Pass, is_due, needs_pass, refitted
+from idag_jax.training.refit import Pass, is_due, refitted
 from idag_jax.training.sharding import Layout
 from idag_jax.training.signals import deferred_stops
 from idag_jax.training.stepper import Stepper, Taken, copied, pick, shapes, stack
@@ -45,11 +51,6 @@ class Plan:
     shard_state: bool = False
 
 
-def _checkpoints(trial: Trial) -> Checkpoints | None:
-    folder = trial.checkpoint_dir
-    return folder if isinstance(folder, Checkpoints | None) else Checkpoints(folder)
-
-
 def _saved_step(folders: list[Checkpoints | None]) -> int | None:
     warn = functools.partial(warnings.warn, stacklevel=5)
     (common,) = {folder.step_to_resume(warn) if folder else None for folder in folders}
@@ -58,12 +59,12 @@ def _saved_step(folders: list[Checkpoints | None]) -> int | None:
 
 def _first_averages(algorithm: Algorithm, plan: Plan, state: State) -> Any:
     """A state that already has the running means that the plan asks for goes on with them."""
-    had = state.valley
+    had = means_of(state)
     if plan.swad:
         return had if isinstance(had, Averages) else init_averages(state.params)
     if not plan.average_from:
         return None
-    first = max(plan.average_from, algorithm.warmup_steps + 1)
+    first = max(plan.average_from, algorithm.hints.warmup_steps + 1)
     goes_on = isinstance(had, MovingAverage) and int(had.first_step) == first
     return had if goes_on else init_moving_average(state.params, first)
 
@@ -77,7 +78,7 @@ def _first_state(algorithm: Algorithm, trial: Trial, plan: Plan, batch: Batch | 
         state = state.replace(hyper=state.hyper | given)
     if plan.swad and not trial.validate:
         raise ValueError("SWAD needs `validate`, to give minus the validation loss.")
-    return state.replace(valley=_first_averages(algorithm, plan, state))
+    return with_means(state, _first_averages(algorithm, plan, state))
 
 
 def _common_to_hosts(plan: Plan, trial: Trial, state: State) -> dict[str, object]:
@@ -136,8 +137,8 @@ class _Loop:
         new = refitted(algorithm, state, self.full_pass, monitor.layout)
         if _validated_as_is(algorithm, state) and not _validated_as_is(algorithm, new):
             monitor.forget_selection()  # Earlier scores are of another thing.
-            averages = _first_averages(algorithm, self.plan, hosts.local(new.replace(valley=None)))
-            new = copied(new.replace(valley=monitor.layout.replicate(averages)))
+            averages = _first_averages(algorithm, self.plan, hosts.local(with_means(new, None)))
+            new = copied(with_means(new, monitor.layout.replicate(averages)))
         return new
 
     def read_metrics(self, leave: int) -> None:
@@ -169,7 +170,8 @@ class _Loop:
                 if self.full_pass and not self.algorithm.refit_every:
                     state = self.refit(state, monitor)
                 if last or on_schedule:
-                    state = monitor.validate(state, on_schedule, step > self.algorithm.warmup_steps)
+                    selectable = step > self.algorithm.hints.warmup_steps
+                    state = monitor.validate(state, on_schedule, selectable)
             finally:
                 monitor.log()
             if saving:
@@ -259,9 +261,9 @@ def fit_together(
     if plan.swad and plan.average_from:
         raise ValueError("swad and average_from are two ways to average the weights. Choose one.")
     stand_in: FullPass = ()
-    if plan.swad or plan.average_from or (needs_pass(algorithm) and plan.full_pass is None):
+    if plan.swad or plan.average_from or (algorithm.refitting and plan.full_pass is None):
         batches, stand_in = with_stand_in_pass(batches)
-    layout, folders = Layout(plan.devices, plan.shard_state), list(map(_checkpoints, trials))
+    layout, folders = Layout(plan.devices, plan.shard_state), [t.checkpoints() for t in trials]
     saved = _saved_step(folders)
     given = 0 if trials[0].state is None else int(trials[0].state.step)
     step = given if saved is None else saved
@@ -271,18 +273,20 @@ def fit_together(
         )
 
     feed = Feed(
-        algorithm.num_domains if plan.domains is None else plan.domains,
+        algorithm.hints.num_domains if plan.domains is None else plan.domains,
         folders[0].domains(saved) if folders[0] and saved is not None else None,
         len(layout.local_devices),
     )
     whole = stand_in if plan.full_pass is None else plan.full_pass
-    full_pass = feed.passes(whole) if needs_pass(algorithm) else None
+    full_pass = feed.passes(whole) if algorithm.refitting else None
     first, stream = feed.training(batches, step, step - given)
     if first is None and trials[0].state is None:
         raise ValueError(f"There is no batch for step {step + 1}.")
-    averager = Averager(algorithm, layout, feed.passes(stand_in, in_step=True), full_pass)
+    averager = None
+    if plan.swad or plan.average_from:
+        averager = Averager(algorithm, layout, feed.passes(stand_in, in_step=True), full_pass)
     monitors = [
-        Monitor(trial, folder, averager, plan.swad, feed.domains)
+        Monitor(trial, folder, layout, feed.domains, averager, plan.swad)
         for trial, folder in zip(trials, folders, strict=True)
     ]
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from idag_jax.core.contract import State
 from idag_jax.training import hosts, swad
-from idag_jax.training.averaging import Averager, MovingAverage
+from idag_jax.training.averaging import Averager, MovingAverage, means_of, with_means
 from idag_jax.training.checkpoint import CheckpointError, Checkpoints, Selection
 from idag_jax.training.domains import Domains
 from idag_jax.training.scores import LOWER_IS_BETTER
+from idag_jax.training.sharding import Layout
 from idag_jax.training.stepper import copied
 
 Record = dict[str, float]
@@ -93,6 +94,10 @@ class Trial:
     hyper: dict[str, float] | None = None
     """Values that replace those in a new state's `hyper`."""
 
+    def checkpoints(self) -> Checkpoints | None:
+        folder = self.checkpoint_dir
+        return folder if isinstance(folder, Checkpoints | None) else Checkpoints(folder)
+
 
 @jax.jit
 def _are_finite(tree: Any) -> Any:
@@ -100,7 +105,7 @@ def _are_finite(tree: Any) -> Any:
 
 
 def _is_moving(state: State) -> bool:
-    return isinstance(state.valley, MovingAverage)
+    return isinstance(means_of(state), MovingAverage)
 
 
 def _merit(scores: Mapping[str, float], name: str | None) -> float:
@@ -123,12 +128,13 @@ class Monitor:
         self,
         trial: Trial,
         checkpoints: Checkpoints | None,
-        averager: Averager,
-        config: swad.SwadConfig | None,
+        layout: Layout,
         domains: Domains | None,
+        averager: Averager | None = None,
+        config: swad.SwadConfig | None = None,
     ) -> None:
         self.trial, self.averager, self.swad_config = trial, averager, config
-        self.layout, self.checkpoints, self.domains = averager.layout, checkpoints, domains
+        self.layout, self.checkpoints, self.domains = layout, checkpoints, domains
         self.history: list[Record] = []
         self.selected: State | None = None
         self.selection = self._saved_selection = Selection()
@@ -144,10 +150,11 @@ class Monitor:
             self.selected = self.layout.spread(self.layout.replicate(selected))
         state = self.checkpoints.restore(step, like)
         self.checkpoints.forget()
-        if _is_moving(state) and state.valley.first_step != hosts.local(like.valley.first_step):
+        means = means_of(state)
+        if _is_moving(state) and means.first_step != hosts.local(means_of(like).first_step):
             raise CheckpointError(
                 f"The average in {self.checkpoints.folder} starts at step "
-                f"{state.valley.first_step}, so it cannot go on with another average_from."
+                f"{means.first_step}, so it cannot go on with another average_from."
             )
         return self.layout.replicate(state)
 
@@ -197,12 +204,12 @@ class Monitor:
     def validate(self, state: State, on_schedule: bool, selectable: bool) -> State:
         if not self.trial.validate:
             return state
-        model = self.averager.moving(state)[0] if _is_moving(state) else state
+        model = self.averager.moving(state)[0] if self.averager and _is_moving(state) else state
         step, score = int(state.step), self._score(self.trial.validate(model))
         score = score if selectable else np.nan
         if self.swad_config and on_schedule:  # So that a continued run equals a longer one.
-            averages = swad.observe(hosts.local(state.valley), -score, step, self.swad_config)
-            return copied(state.replace(valley=self.layout.replicate(averages)))
+            averages = swad.observe(hosts.local(means_of(state)), -score, step, self.swad_config)
+            return copied(with_means(state, self.layout.replicate(averages)))
         if not self.swad_config and score >= self.selection.score:
             self.selected = self.layout.spread(copied(state))
             self.selection = Selection(step, score)
@@ -223,11 +230,11 @@ class Monitor:
 
     def result(self, state: State) -> FitResult:
         selected = state if self.selected is None else self.layout.gathered(self.selected)
-        if state.valley is None:
+        if not self.averager:
             return FitResult(state, selected, self.history, domains=self.domains)
         steps: range | None
         if self.swad_config:
-            params, steps = swad.chosen(state)
+            params, steps = swad.chosen(means_of(state), state)
             average, last = self.averager.model(state, params), None
         else:
             average, steps = self.averager.moving(selected)

@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from idag_jax.core.batches import check_labels
-from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.contract import Algorithm, Batch, Refitting, State
 from idag_jax.training import hosts
 from idag_jax.training.pixels import unpacked
 from idag_jax.training.sharding import Layout
-from idag_jax.training.signals import prompt_stops
 
 Pass = Callable[[], Iterable[Batch]]
 
@@ -23,30 +21,9 @@ def _added(sums: Any, part: Any) -> Any:
     return jax.tree.map(np.add, sums, part)
 
 
-def needs_pass(algorithm: Algorithm) -> bool:
-    return bool(algorithm.summarize or algorithm.solve)
-
-
-def _on_the_host(batch: Batch) -> Batch:
-    return jax.device_get(unpacked(batch))
-
-
-def _solved(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
-    """Joins all processes' batches into one, on which each process calls `solve`."""
-    assert algorithm.solve
-    own = [check_labels(algorithm.task, _on_the_host(batch)) for batch in full_pass()]
-    batches = [batch for each in hosts.from_all(own) for batch in each]
-    if not batches:
-        raise ValueError("The pass over the training data had no batch.")
-    with prompt_stops():
-        whole = jax.tree.map(lambda *x: np.concatenate(x), *batches)
-        return algorithm.solve(hosts.local(state), whole)
-
-
-def _summed(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> Any:
+def _summed(refitting: Refitting, state: State, full_pass: Pass, layout: Layout) -> Any:
     """Sums `summarize` over all processes' batches, in float64."""
-    assert algorithm.summarize
-    summarize, sums = jax.jit(algorithm.summarize), None
+    summarize, sums = jax.jit(refitting.summarize), None
     for batch in full_pass():
         part = summarize(state, unpacked(layout.shard(batch)))
         sums = _added(sums, jax.tree.map(lambda x: np.asarray(x, np.float64), part))
@@ -58,7 +35,9 @@ def _summed(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout)
 
 def is_due(algorithm: Algorithm, state: State) -> bool:
     """Tests whether a refit that is on schedule is needed, by any of a stack of states."""
-    return not algorithm.refit_due or bool(np.any(algorithm.refit_due(hosts.local(state))))
+    if not (refitting := algorithm.refitting):
+        return False
+    return not refitting.is_due or bool(np.any(refitting.is_due(hosts.local(state))))
 
 
 def refit(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
@@ -86,7 +65,7 @@ def refit(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
         >>> state.extra["orientation"].children.count
         1
     """
-    if not (needs_pass(algorithm) and is_due(algorithm, state)):
+    if not is_due(algorithm, state):
         return state
     own = jax.device_get(hosts.local(state))
     with jax.set_mesh(None):  # The passes run on one device, whatever mesh the steps use.
@@ -105,12 +84,10 @@ def refit(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
 
 def refitted(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> State:
     """Makes the passes that are due, and calls `refit` on each one's sum."""
-    if algorithm.solve:
-        return layout.replicate(_solved(algorithm, state, full_pass)) if state.step == 0 else state
     own = layout.local()
-    while is_due(algorithm, state):
+    while (refitting := algorithm.refitting) and is_due(algorithm, state):
         state = own.replicate(state)
-        state = layout.replicate(algorithm.refit(state, _summed(algorithm, state, full_pass, own)))
-        if not algorithm.refit_due:
+        state = layout.replicate(refitting.refit(state, _summed(refitting, state, full_pass, own)))
+        if not refitting.is_due:
             break
     return state

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from idag_jax.core.contract import Algorithm, Batch, Metrics, State
-from idag_jax.training import averaging
+from idag_jax.training.averaging import accumulate, means_of, with_means
 from idag_jax.training.pixels import unpacked
+from idag_jax.training.programs import remembered
 from idag_jax.training.sharding import Layout
 
 _LARGEST_SMALL_BATCH = 2**21  # In bytes. For larger batches, a dispatch's cost is negligible.
@@ -30,16 +31,18 @@ class _Programs(NamedTuple):
 
 
 def _programs(algorithm: Algorithm, stacked: bool, layout: Layout, places: Any) -> _Programs:
+    own_step, own_outer = algorithm.step, algorithm.outer
+    most_steps = algorithm.hints.steps_per_dispatch
+
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
         if layout.shard_state:  # Or XLA might split the layers, in place of the batch.
             whole = jax.lax.with_sharding_constraint(state.params, layout.replicated)
             state = state.replace(params=whole)
-        after, metrics = algorithm.step(state.replace(valley=None), unpacked(batch))
-        averages = state.valley and averaging.accumulate(state.valley, after)
-        return after.replace(valley=averages), metrics
+        after, metrics = own_step(with_means(state, None), unpacked(batch))
+        return with_means(after, accumulate(means_of(state), after)), metrics
 
     def outer(state: State) -> State:
-        return algorithm.outer(state.replace(valley=None)).replace(valley=state.valley)
+        return with_means(own_outer(with_means(state, None)), means_of(state))
 
     traced_once = jax.jit(jax.vmap(step, (0, None)) if stacked else step)
 
@@ -60,7 +63,7 @@ def _programs(algorithm: Algorithm, stacked: bool, layout: Layout, places: Any) 
             )
 
         blank = jax.tree.map(
-            lambda like: jnp.zeros((algorithm.steps_per_dispatch, *like.shape), like.dtype),
+            lambda like: jnp.zeros((most_steps, *like.shape), like.dtype),
             traced_once.eval_shape(state, batch_at(0))[1],
         )
         return jax.lax.fori_loop(0, count, body, (state, blank))
@@ -93,9 +96,9 @@ class Stepper:
         stacked, places = bool(state.step.ndim), layout.of_state(state)
         kind = stacked, jax.tree.structure(places), *jax.tree.leaves(places)
         programs = _programs(algorithm, stacked, layout, places)
-        self._programs = algorithm._compiled.setdefault(kind, programs)
+        self._programs = remembered(algorithm, kind, programs)
         self.outer: Callable[[State], State] = self._programs.outer
-        most = algorithm.steps_per_dispatch
+        most = algorithm.hints.steps_per_dispatch
         self.most_steps = most if most > 1 and self._worth_a_loop(state, batch) else 1
 
     def _worth_a_loop(self, state: State, batch: Batch) -> bool:

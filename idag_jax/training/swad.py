@@ -6,20 +6,16 @@ to be inside, and of those that are inside if the loss comes down again.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Scalar
 
 from idag_jax.core.config import check_fields
-from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.contract import State
 from idag_jax.training import hosts
-from idag_jax.training.pixels import unpacked
-from idag_jax.training.sharding import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,48 +113,15 @@ def observe(averages: Averages, loss: float, step: int, config: SwadConfig) -> A
     )
 
 
-def chosen(state: State) -> tuple[Any, range]:
+def chosen(averages: Averages, state: State) -> tuple[Any, range]:
     """Returns the averaged parameters so far, and the steps that they cover.
 
     Steps since the last validation count only if that validation's loss was not too high.
     """
-    averages = hosts.local(state.valley)
+    averages = hosts.local(averages)
     mean = averages.inside if averages.high_losses else merged(averages.inside, averages.pending)
     step = int(state.step)
     if not mean.steps:
         return hosts.local(state.params), range(step, step + 1)
     first = int(averages.first_step) if averages.inside.steps else step - int(mean.steps) + 1
     return mean.params, range(first, first + int(mean.steps))
-
-
-def with_fresh_statistics(
-    algorithm: Algorithm, state: State, batches: Iterable[Batch], layout: Layout
-) -> State:
-    """Recomputes the batch statistics for averaged parameters, as a mean over the batches.
-
-    A step moves a running mean some fixed share of the way to its batch's value. Two steps on one
-    batch reveal that share, so nothing need be known about the layers.
-    """
-    if not jax.tree.leaves(state.model_state):
-        return state
-    advance = jax.jit(  # Only the forward pass is needed for this, and so compiled.
-        lambda state, batch: algorithm.step(state, unpacked(batch))[0].model_state,
-        out_shardings=layout.replicated,
-    )
-    advance = algorithm._compiled.setdefault(("statistics", layout.replicated), advance)
-    old, stream = jax.device_get(state.model_state), map(layout.shard, batches)
-    once = advance(state, first := next(stream))
-    if jax.tree.all(jax.tree.map(np.array_equal, jax.device_get(once), old)):
-        return state  # They are frozen.
-    twice = advance(state.replace(model_state=once), first)
-
-    def settled(old: Any, once: Any, twice: Any, *others: Any) -> Any:
-        move, next_move = np.subtract(once, old, dtype=float), np.subtract(twice, once, dtype=float)
-        share = 1 - np.vdot(move, next_move) / np.vdot(move, move) if move.any() else 0
-        if share < 1e-4:
-            return old
-        return (old + (np.mean([once, *others], 0, float) - old) / share).astype(old.dtype)
-
-    others = [jax.device_get(advance(state, batch)) for batch in stream]
-    fresh = jax.tree.map(settled, old, *jax.device_get((once, twice)), *others)
-    return state.replace(model_state=layout.replicate(fresh))

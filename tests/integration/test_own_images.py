@@ -48,7 +48,7 @@ def test_a_moved_run_predicts_without_its_data(train, idag, tmp_path, monkeypatc
     shutil.move("pictures/sketch", "new")
     shutil.rmtree("pictures")
     monkeypatch.setenv("IDAG_CACHE", str(tmp_path / "empty cache"))
-    monkeypatch.delattr("idag_bench.runs.train.find_weights")
+    monkeypatch.delattr("idag_bench.runs.preparing.find_weights")
 
     assert idag("evaluate", "moved", "--data", "new", "--json", "scores.json").code == 0
     scores = json.loads((tmp_path / "scores.json").read_text())["scores"]["new"]

@@ -8,7 +8,7 @@ from PIL import Image
 
 from idag_bench import load_run
 from idag_bench.runs.data import InputSettings, RunData
-from idag_bench.runs.train import starting_weights
+from idag_bench.runs.preparing import starting_weights
 from idag_bench.settings.resolve import resolve
 from tests.support import TINY_GAN, sets, write_hospitals, write_pictures
 

@@ -86,7 +86,6 @@ class _DomainEstimator(BaseEstimator):
         seed = seed if isinstance(seed, int) else check_random_state(seed).randint(2**31)
         config = idag_jax.AutoConfig(folds=self.folds, keep_shortcuts=self.keep_shortcuts)
         algorithm = self._algorithm(config)
-        assert algorithm.solve
         batch = {"x": x[:, None], "y": y[:, None], "domain": domain[:, None]}
         first = algorithm.init(jax.random.key(seed), {"x": batch["x"][:1]})
         self._state = jax.device_get(algorithm.solve(first, batch))
@@ -107,7 +106,7 @@ class _DomainEstimator(BaseEstimator):
             )
         return self
 
-    def _algorithm(self, config: idag_jax.AutoConfig | None = None) -> idag_jax.Algorithm:
+    def _algorithm(self, config: idag_jax.AutoConfig | None = None) -> idag_jax.Solver:
         columns = pd.factorize(np.array(self._encoding.origins))[0]
         return idag_jax.auto(task=self._task, config=config, columns=columns)
 

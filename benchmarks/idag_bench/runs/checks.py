@@ -10,7 +10,7 @@ from idag_bench.settings.plugins import blamed
 from idag_bench.settings.registry import PRETRAINED
 from idag_data import InputError
 from idag_data.pipeline.encoding import Encoding
-from idag_jax import Classification, Regression
+from idag_jax import Algorithm, Classification, Regression
 from idag_jax.training.sharding import usable_devices
 
 _MOST_BATCH_BYTES = 2**33
@@ -19,7 +19,7 @@ _MOST_BATCH_BYTES = 2**33
 def check_batches(config: RunConfig, data: RunData) -> None:
     size, domains = config.batch_size, len(data.split.train)
     # A solved model draws no batches: it reads whole passes, which are padded to fit the devices.
-    devices = 1 if config.components.algorithm.solved else len(usable_devices())
+    devices = 1 if config.components.solver else len(usable_devices())
     if size % devices:
         raise InputError(
             f"batch_size must be a multiple of {devices}, the number of devices, and is {size}. "
@@ -56,7 +56,7 @@ def check_model(config: RunConfig, data: RunData) -> None:
             encoding = Encoding("array", features.shape[1:])
         batch = {"x": encoding.zeros(*rows), "views": encoding.zeros(*rows, 1)}
         batch["y"] = jax.ShapeDtypeStruct(rows, np.int32 if classes else np.float32)
-        algorithm = model.build(task, origins=data.encoding.origins)
+        algorithm = model.build_predictor(task, data.encoding.origins)
         state = jax.eval_shape(algorithm.init, key, batch)
-        if config.components.plugins or config.optimizer:
+        if isinstance(algorithm, Algorithm) and (config.components.plugins or config.optimizer):
             jax.eval_shape(algorithm.step, state, batch)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_bench.settings.config import RunConfig
-from idag_jax import AlgorithmSpec, State
+from idag_jax import State
+from idag_jax.core.spec import ModelSpec
 
 _MOST_COLUMNS = 8
 _MOST_IN_A_NAME = 3
@@ -28,7 +29,7 @@ def child_name(number: int, columns: Sequence[str]) -> str:
 
 
 def _names_and_columns(
-    spec: AlgorithmSpec, state: State, columns: Sequence[str]
+    spec: ModelSpec, state: State, columns: Sequence[str]
 ) -> list[dict[str, Any]]:
     if not spec.children:
         return []
@@ -44,7 +45,7 @@ def _names_and_columns(
     ]
 
 
-def child_names(spec: AlgorithmSpec, state: State, columns: Sequence[str]) -> list[str]:
+def child_names(spec: ModelSpec, state: State, columns: Sequence[str]) -> list[str]:
     return [child["name"] for child in _names_and_columns(spec, state, columns)]
 
 

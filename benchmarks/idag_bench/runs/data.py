@@ -65,9 +65,9 @@ class InputSettings:
         return cls(
             config.only(DataSettings),
             extractor,
-            bool(parts.view_loss or (parts.algorithm.solved and config.views)),
+            bool(parts.view_loss or config.views),
             tuple(own),
-            parts.algorithm.solved and not config.frozen,
+            bool(parts.solver) and not config.frozen,
         )
 
 

@@ -28,9 +28,6 @@ from idag_jax import State
 from idag_jax.training import hosts, leases
 from idag_jax.training.checkpoint import Checkpoints
 
-ALWAYS_IN_A_RESULT = ("drift",)
-"""Reports of an algorithm that the format promises, as null, to every run."""
-
 _MAY_CHANGE = {
     *("data", "data_dir"),  # The fingerprints are compared instead.
     "steps",

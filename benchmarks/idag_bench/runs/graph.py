@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from idag_bench.output.files import write_csv, write_figure
 from idag_bench.runs.children import child_names
-from idag_jax import AlgorithmSpec, State, dag
+from idag_jax import State, dag
+from idag_jax.core.spec import ModelSpec
 
 if TYPE_CHECKING:  # Matplotlib is slow to import, and few runs draw.
     from matplotlib.figure import Figure
@@ -32,7 +33,7 @@ class Graph(NamedTuple):
     """The names of the label's children that the run left out."""
 
 
-def graph_of(spec: AlgorithmSpec, state: State, columns: list[str]) -> Graph:
+def graph_of(spec: ModelSpec, state: State, columns: list[str]) -> Graph:
     """A third item from `spec.graph`, if there is one, says whether the nodes are the inputs."""
     assert spec.graph
     A, mask, *stated = map(np.asarray, spec.graph(state))
@@ -90,7 +91,7 @@ def summarize_graph(graph: Graph) -> dict[str, Any]:
 
 
 def save_graph(
-    spec: AlgorithmSpec,
+    spec: ModelSpec,
     state: State,
     columns: list[str],
     records: list[dict[str, Any]],

@@ -11,7 +11,7 @@ import numpy as np
 
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.plugins import ChangedPluginError
-from idag_jax import Algorithm, State
+from idag_jax.core.contract import Predictor, State
 
 _ROWS = 4
 _MOST_OUTPUTS = 8
@@ -24,16 +24,16 @@ def names_of(config: RunConfig) -> list[str]:
     return [plugins[role].name for role in ("algorithm", "backbone") if role in plugins]
 
 
-def probe(algorithm: Algorithm, state: State, shape: Sequence[int]) -> list[list[float]]:
+def probe(algorithm: Predictor, state: State, shape: Sequence[int]) -> list[list[float]]:
     """Gives the model's first outputs on a few fixed rows of this shape, from 0 to 1."""
     x = np.sin(np.arange(_ROWS * np.prod(shape)) ** 2.0).reshape(_ROWS, *shape) / 2 + 0.5
-    state = jax.device_get(state.replace(opt_state=None, valley=None, hyper={}))
+    state = jax.device_get(state.replace(opt_state=None, hyper={}))
     outputs = jax.jit(algorithm.predict)(state, x.astype(np.float32))
     return np.asarray(outputs, float)[:, :_MOST_OUTPUTS].tolist()
 
 
 def check_unchanged(
-    config: RunConfig, algorithm: Algorithm, state: State, stored: dict[str, Any] | None
+    config: RunConfig, algorithm: Predictor, state: State, stored: dict[str, Any] | None
 ) -> None:
     """Compares the model with the `plugin_check` of its result, if that is of this checkpoint."""
     if not stored or stored["step"] != int(state.step):

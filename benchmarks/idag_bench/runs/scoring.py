@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_bench.runs.children import summarize_children
-from idag_bench.runs.folder import ALWAYS_IN_A_RESULT, RunFolder
+from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.frozen import predict_rows
 from idag_bench.runs.graph import graph_of, summarize_graph
 from idag_bench.runs.preprocessing import Preprocessing
@@ -18,8 +18,10 @@ from idag_bench.settings.config import RunConfig
 from idag_data import Examples, Split
 from idag_data.dataset import Part
 from idag_data.pipeline.splits import held_out, selecting
-from idag_jax import Algorithm, FitResult, State
+from idag_jax import Algorithm, FitResult, Solver, State
+from idag_jax.core.contract import Predictor
 from idag_jax.training import hosts, scores
+from idag_jax.training.averaging import with_means
 
 Scores = dict[str, dict[str, Any]]
 
@@ -58,14 +60,14 @@ class Scorer:
     folder: RunFolder
     preprocessing: Preprocessing
     split: Split
-    algorithm: Algorithm
+    algorithm: Predictor
 
     def _outputs(self, state: State, domains: Mapping[str, Examples]) -> dict[str, NDArray[Any]]:
         def of(examples: Examples) -> NDArray[Any]:
             x = examples.x[hosts.own_rows(len(examples))]
             return self.preprocessing.in_units(predict_rows(self.algorithm.predict, state, x))
 
-        state = state.replace(opt_state=None, valley=None)
+        state = with_means(state, None).replace(opt_state=None)
         inputs: list[Any] = [examples.x for examples in domains.values()]
         if len(inputs) > _MANY_DOMAINS and all(isinstance(x, np.ndarray) for x in inputs):
             whole = np.concatenate(inputs)
@@ -99,7 +101,9 @@ class Scorer:
     def validation_record(self, state: State) -> dict[str, Any]:
         """Scores the validation examples, as a line of `metrics.jsonl`."""
         config, step, held = self.config, int(state.step), self.split.validation
-        scored = self.algorithm.for_validation(own := hosts.local(state))
+        scored = own = hosts.local(state)
+        if isinstance(self.algorithm, Algorithm):
+            scored = self.algorithm.for_validation(own)
         outputs = self._outputs(scored, held)
         by_domain = {n: scores.scores(self.algorithm.task, outputs[n], held[n].y) for n in held}
         record = {"step": step, "validation": by_domain}
@@ -180,7 +184,6 @@ class Scorer:
             "confusion": self._confusion(tested or held),
             "graph": spec.graph and summarize_graph(graph_of(spec, state, columns)),
             "children": summarize_children(self.config, state, columns, list(split.train)),
-            **dict.fromkeys(ALWAYS_IN_A_RESULT),
             **({spec.section: spec.report(state, columns)} if spec.report else {}),
         }
 
@@ -201,7 +204,7 @@ class Scorer:
             "validation_domains": selecting(self.split.validation),
             "selection": "swad" if averaged else selection,
             "select_by": config.select_by,
-            "solved": config.components.algorithm.solved,
+            "solved": isinstance(self.algorithm, Solver),
             "swad": averaged and {"first_step": averaged[0], "last_step": averaged[-1]},
             **(last if same else self._describe(fitted.selected, unseen)),
             "peak_h": max([*peaks, last["graph"]["h"]]) if last["graph"] else None,

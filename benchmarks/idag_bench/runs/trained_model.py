@@ -35,7 +35,7 @@ from idag_data.pipeline.passes import input_batches
 from idag_data.sources.arrays import as_rows
 from idag_data.tables.reader import tidy_header
 from idag_data.tables.source import KnownColumns, known_columns
-from idag_jax import Algorithm, State
+from idag_jax.core.contract import Predictor, State
 from idag_jax.solvers.conformal import left_out_errors
 
 
@@ -76,7 +76,7 @@ class TrainedModel:
 
     def __repr__(self) -> str:
         name, config = self.config.components.algorithm.name, self.config
-        if config.components.algorithm.solved:
+        if config.components.solver:
             return f"<{name}{f' on {config.backbone}' * config.frozen}, trained on {config.data}>"
         return (
             f"<{name} on {config.backbone}, trained on {config.data} for {self.state.step} steps>"
@@ -295,13 +295,13 @@ def _extracted(preparation: Preprocessing, extractor: Any, x: Any) -> Any:
 
 
 def _apply(
-    algorithm: Algorithm, preparation: Preprocessing, state: State, extractor: Any, x: Any
+    algorithm: Predictor, preparation: Preprocessing, state: State, extractor: Any, x: Any
 ) -> Any:
     return preparation.in_units(algorithm.predict(state, _extracted(preparation, extractor, x)))
 
 
 def _features(
-    algorithm: Algorithm, preparation: Preprocessing, state: State, extractor: Any, x: Any
+    algorithm: Predictor, preparation: Preprocessing, state: State, extractor: Any, x: Any
 ) -> Any:
     return algorithm.features(state, _extracted(preparation, extractor, x))
 
@@ -315,7 +315,7 @@ def open_run(path: Path, plugins: Sequence[Any] = ()) -> TrainedModel:
     if model.extractor:
         extractor = backbone_function(model.extractor, folder.weights, encoding.shape)
         encoding = Encoding("array", jax.eval_shape(extractor, encoding.zeros(1)).shape[1:])
-    algorithm = model.build(preparation.task, origins=preparation.encoding.origins)
+    algorithm = model.build_predictor(preparation.task, preparation.encoding.origins)
     rows = config.batch_size, len(description["train_domains"])
     labels = jax.ShapeDtypeStruct(rows, np.int32 if preparation.classes else np.float32)
     batch = {"x": encoding.zeros(*rows), "y": labels}

@@ -18,9 +18,9 @@ from idag_bench.settings.plugins import Plugin
 from idag_bench.settings.registry import ALGORITHMS, BACKBONES
 from idag_bench.settings.view_names import plugin_views
 from idag_data.errors import InputError, fold, listed
-from idag_jax import AlgorithmSpec, SwadConfig
+from idag_jax import AlgorithmSpec, SolverSpec, SwadConfig
 from idag_jax.core.config import check_fields
-from idag_jax.core.spec import Component
+from idag_jax.core.spec import Component, ModelSpec
 from rice_jax.specs import AUGMENTATION
 
 
@@ -74,7 +74,7 @@ def _component(plugin: Plugin, kind: str) -> Any:
     value, modules = plugin.value, (nn.Module, nnx.Module)
     is_class = isinstance(value, type) and issubclass(value, modules)
     wanted, fits = {
-        "algorithm": ("an idag_jax.AlgorithmSpec", isinstance(value, AlgorithmSpec)),
+        "algorithm": ("an idag_jax.AlgorithmSpec", isinstance(value, ModelSpec)),
         "backbone": ("a Flax module", is_class or isinstance(value, modules)),
         "view": ("a function (key, x)", callable(value)),
     }[kind]
@@ -104,7 +104,7 @@ def _component(plugin: Plugin, kind: str) -> Any:
 class Components:
     """A run's algorithm, backbone and view functions, and where any plug-ins came from."""
 
-    algorithm: AlgorithmSpec
+    algorithm: AlgorithmSpec | SolverSpec
     backbone: Component
     view_loss: Component | None
     views: Mapping[str, Component]
@@ -120,6 +120,11 @@ class Components:
             raise InputError(f"A plug-in shares its name with the settings of {listed(clashes)}.")
 
     @property
+    def solver(self) -> SolverSpec | None:
+        """The method, if it is solved and not trained."""
+        return self.algorithm if isinstance(self.algorithm, SolverSpec) else None
+
+    @property
     def all(self) -> list[Component]:
         views = [each for each in self.views.values() if each.fields]
         return [self.backbone, self.algorithm, *filter(None, [self.view_loss]), *views, _SWAD]
@@ -133,7 +138,7 @@ class Components:
             for key, kind in kinds_of(each.config).items()
             if key in each.fields
         }
-        unread = _FOR_TRAINING if self.algorithm.solved else self.unread
+        unread = _FOR_TRAINING if self.solver else self.unread
         return {key: kind for key, kind in kinds.items() if key not in unread}
 
     def reads(self, key: str) -> bool:
@@ -144,7 +149,7 @@ class Components:
         own = {each.section: each for each in self.all}
         for key in (key for key in settings if not self.reads(key)):
             section, _, name = key.partition(".")
-            idle = self.algorithm.solved and key in _FOR_TRAINING
+            idle = self.solver and key in _FOR_TRAINING
             if key in self.unread and not idle:
                 raise InputError(
                     f"This optimizer does not read {key}. Set it in the optimiser, or give a "
@@ -180,10 +185,11 @@ def components_of(
     is_ours = name in ALGORITHMS
     spec = pkgutil.resolve_name(ALGORITHMS[name]) if is_ours else plugged("algorithm", name)
     chosen = plugin_views(settings.get("views", ())) if views else ()
+    augments = settings.get("views") and isinstance(spec, AlgorithmSpec)
     return Components(
         spec,
         BUILT_IN_BACKBONE if backbone in BACKBONES else plugged("backbone", backbone),
-        spec.view_loss or (AUGMENTATION if settings.get("views") and not spec.solved else None),
+        spec.view_loss or (AUGMENTATION if augments else None),
         {view: plugged(f"view {view.rpartition(':')[2]}", view) for view in chosen},
         loaded,
         unread_settings(settings.get("optimizer")),

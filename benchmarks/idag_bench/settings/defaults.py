@@ -15,7 +15,7 @@ from idag_data.tables.source import TableRows
 
 if TYPE_CHECKING:
     from idag_bench.settings.components import Components
-    from idag_jax import AlgorithmSpec
+    from idag_jax.core.spec import ModelSpec
 
 
 _MOST_DOMAINS_IN_FULL = 200  # With more, each gives a step fewer examples, and validation is rarer.
@@ -53,11 +53,11 @@ def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
     return "images"
 
 
-def _trainable_features(spec: "AlgorithmSpec") -> Settings:
+def _trainable_features(spec: "ModelSpec") -> Settings:
     """A plug-in may act on the features, so frozen ones get a bottleneck, unless it says no."""
     from idag_jax.core.spec import FROZEN_BOTTLENECK  # It imports JAX.
 
-    has_none = "bottleneck" in spec.fields and not spec.solved and spec.config().bottleneck == 0
+    has_none = "bottleneck" in spec.fields and spec.config().bottleneck == 0
     return {f"{spec.section}.bottleneck": FROZEN_BOTTLENECK} if has_none else {}
 
 
@@ -73,10 +73,9 @@ def defaults(
     shared = _tables()["benchmark"] if name in IMAGE_SETS else {}
     found = flatten(_tables()[kind]) | flatten(shared.get(kind, {}))
     found |= flatten(protocol.get(kind, {}))
-    if parts.algorithm.solved:
+    if parts.solver:
         found |= _tables()["solved"] | (_tables()["solved-table"] if kind == "table" else {})
-    if parts.algorithm.needs_class_names:
-        found["backbone"] = WITH_TEXT[0]
+        found |= {"backbone": WITH_TEXT[0]} if parts.solver.needs_class_names else {}
     if kind == "table" and given.get("backbone") == "linear":
         found["learning_rate"] = 1e-2
     if "backbone" in parts.plugins:
@@ -94,7 +93,8 @@ def defaults(
     share = (found | given).get("validation_share", DataSettings.validation_share)
     rows = max(map(len, dataset.domains.values())) * (1 - share)
     epoch = int(rows / (found | given)["batch_size"])
-    if kind == "frozen" and "algorithm" in parts.plugins and not given.get("model.widths"):
+    trains_plugin = "algorithm" in parts.plugins and not parts.solver
+    if kind == "frozen" and trains_plugin and not given.get("model.widths"):
         found |= _trainable_features(parts.algorithm)
     for each in parts.all:
         own = each.keyed(each.defaults, kind)

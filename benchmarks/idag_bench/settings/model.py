@@ -14,12 +14,13 @@ from idag_bench.settings.config import MemorySettings, OptimizerSettings, RunCon
 from idag_bench.settings.optimizers import is_built, takes_weight_decay
 from idag_bench.settings.parsing import Given
 from idag_bench.settings.registry import PRETRAINED
-from idag_jax import Algorithm, AlgorithmSpec, Regression
+from idag_jax import Algorithm, Regression, Solver, SolverSpec
 from idag_jax.backbones import MLP, ConvNet, in_micro_batches, pretrained
 from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.core.config import hyper_fields
+from idag_jax.core.contract import Predictor
 from idag_jax.core.optimizer import coupled_adam
-from idag_jax.core.spec import Component
+from idag_jax.core.spec import Component, ModelSpec
 from idag_jax.core.step import first_hyper
 from idag_jax.core.tasks import Task
 from idag_jax.training.head_first import with_head_first
@@ -76,7 +77,7 @@ class BackboneSettings:
 class ModelSettings:
     """All that decides the training step. Runs with equal ones share a compiled program."""
 
-    spec: AlgorithmSpec
+    spec: ModelSpec
     config: Any
     view_loss: Component | None
     view_config: Any
@@ -136,20 +137,22 @@ class ModelSettings:
         names = ("config", "view_config", "optimizer") if self.spec.batchable else ()
         return replace(self, **{name: plain(getattr(self, name)) for name in names})
 
+    def build_predictor(self, task: Task, origins: Sequence[str]) -> Predictor:
+        """Builds a model of either kind, to predict from a stored state or to find its shapes."""
+        is_solver = isinstance(self.spec, SolverSpec)
+        return self.build_solver(task, None, origins) if is_solver else self.build(task)
+
+    def build_solver(self, task: Task, class_embeddings: Any, origins: Sequence[str]) -> Solver:
+        """Builds the solver. `origins` names the column behind each feature of a table."""
+        table = {"columns": np.unique(origins, return_inverse=True)[1]} if origins else {}
+        return self.spec.factory(
+            task=task, config=self.config, class_embeddings=class_embeddings, **table
+        )
+
     def build(
-        self,
-        task: Task,
-        weights: Path | None = None,
-        views: Sequence[Transformation] = (),
-        class_embeddings: Any = None,
-        origins: Sequence[str] = (),
+        self, task: Task, weights: Path | None = None, views: Sequence[Transformation] = ()
     ) -> Algorithm:
-        """`origins` names the column behind each feature of a table."""
-        if self.spec.solved:
-            table = {"columns": np.unique(origins, return_inverse=True)[1]} if origins else {}
-            return self.spec.factory(
-                task=task, config=self.config, class_embeddings=class_embeddings, **table
-            )
+        """Builds the algorithm, with its backbone, its optimiser and any loss on views."""
         backbone = self.backbone.build(weights, remat=self.memory.remat)
         parts = self.memory.micro_batches
         algorithm = self.spec.factory(

@@ -26,6 +26,7 @@ from idag_data.tables.source import is_table
 
 if TYPE_CHECKING:
     from idag_bench.settings.components import Components
+    from idag_jax import SolverSpec
 
 _SMALL_IMAGE_SIZE = 64
 
@@ -67,6 +68,18 @@ def checked_names(settings: Settings) -> Settings:
     return settings
 
 
+def _check_solver(spec: "SolverSpec", config: RunConfig, dataset: Dataset) -> None:
+    if spec.takes_tables and is_table(dataset):
+        if config.views:
+            raise InputError(f"{spec.name} takes no views of a table: try --algorithm rice.")
+    elif not config.frozen:
+        raise InputError(
+            f"{spec.name} is for the features of a pretrained backbone: give --frozen."
+        )
+    if getattr(config.sections[spec.section], "consistency_weight", 0) and not config.views:
+        raise InputError(f"{spec.section}.consistency_weight needs --views.")
+
+
 def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
     weights = getattr(config.model, "weights", None) if config.backbone in BACKBONES else "default"
     if config.backbone not in PRETRAINED and (config.frozen or weights != "default"):
@@ -79,17 +92,12 @@ def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
         raise InputError(
             "--head-first needs a backbone that trains: not --frozen, nor --backbone linear."
         )
-    spec = parts.algorithm
-    if spec.takes_tables and is_table(dataset):
-        if config.views:
-            raise InputError(f"{spec.name} takes no views of a table: try --algorithm rice.")
-    elif spec.solved and not config.frozen:
-        raise InputError(
-            f"{spec.name} is for the features of a pretrained backbone: give --frozen."
-        )
+    spec, solver = parts.algorithm, parts.solver
+    if solver:
+        _check_solver(solver, config, dataset)
     pulled = getattr(config.sections[spec.section], "from_class_names", False)
     by_name = (
-        spec.needs_class_names
+        (solver and solver.needs_class_names)
         or pulled
         or config.styles
         or STYLES_VIEW in fold(",".join(config.views)).split(",")
@@ -98,12 +106,6 @@ def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
         raise InputError(
             f"Class names and styles need classes, and --frozen --backbone {listed(WITH_TEXT)}."
         )
-    if (
-        getattr(config.sections[spec.section], "consistency_weight", 0)
-        and spec.solved
-        and not config.views
-    ):
-        raise InputError(f"{spec.section}.consistency_weight needs --views.")
     for_numbers = config.select_by in ("rmse", "mae", "r2")
     if config.select_by != "loss" and for_numbers == bool(dataset.classes):
         raise InputError(f"{config.select_by} is not a score of {config.task}.")
@@ -132,14 +134,14 @@ def resolve(
     settings = parts.checked(settings)
     if settings.get("model.weights") == "none":
         settings.setdefault("model.freeze_statistics", False)
-    if "backbone" in parts.plugins and not parts.algorithm.solved:
+    if "backbone" in parts.plugins and not parts.solver:
         # A stored run that lacks the setting took its integers for a table.
         settings.setdefault("keep_integers", stored.get("keep_integers", False) if stored else True)
     parts.configured(settings)
     options = data_options(settings)
     name, dataset = named_set(settings["data"], options), read(settings["data"], options)
     is_nested = isinstance(next(iter(dataset.domains.values())).x, NestedRows)
-    if is_nested and ("backbone" not in parts.plugins or parts.algorithm.solved):
+    if is_nested and ("backbone" not in parts.plugins or parts.solver):
         raise InputError(
             "Nested inputs and token ids need your own network as the backbone, and an algorithm "
             "that trains it, such as erm. For a table, make x a data frame."
@@ -148,7 +150,7 @@ def resolve(
         raise InputError(
             "Give --algorithm: only a table or --frozen has one by default, not images."
         )
-    if parts.algorithm.solved and not (parts.algorithm.takes_tables and is_table(dataset)):
+    if parts.solver and not (parts.solver.takes_tables and is_table(dataset)):
         settings.setdefault("frozen", settings.get("backbone") in (None, *PRETRAINED))
     settings = defaults(settings, parts, name, dataset, stored or {}) | settings
     config = parts.configured(settings | {"data": name or settings["data"]})

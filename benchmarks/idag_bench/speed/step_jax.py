@@ -27,6 +27,7 @@ def algorithm_of(case: Case, dtype: str) -> idag_jax.Algorithm:
     backbone = plain.get(case.backbone) or pretrained(case.backbone, weights=None, dtype=dtype)
     task, optimizer = idag_jax.Classification(case.classes), coupled_adam(LEARNING_RATE)
     spec = components_of({"algorithm": case.algorithm}).algorithm
+    assert isinstance(spec, idag_jax.AlgorithmSpec)
     config = spec.config(
         **{name: 0 for name in ("warmup_steps", "anneal_steps") if name in spec.fields}
     )

@@ -5,6 +5,7 @@ uses the training domains' context until `Algorithm.adapt` is given a new domain
 joins the features, not the input, so that any backbone serves.
 """
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from idag_jax.core.config import ErmConfig, check_fields
-from idag_jax.core.contract import Batch, Inputs, State
+from idag_jax.core.contract import Algorithm, Batch, Inputs, State
 from idag_jax.core.descent import pooled
 from idag_jax.core.method import Method
 from idag_jax.core.model import init_linear
@@ -72,8 +73,8 @@ class Arm(Method):
         features = evaluated(self.network, state, x)
         return state.replace(extra={"context": _contexts(state, features).mean(0)})
 
-    def algorithm_fields(self) -> dict[str, Any]:
-        return {"adapt": self.adapt}
+    def extend(self, algorithm: Algorithm) -> Algorithm:
+        return dataclasses.replace(algorithm, adapt=self.adapt)
 
 
 SPEC = AlgorithmSpec(name="arm", factory=Arm.build, config=Config, batchable=True)

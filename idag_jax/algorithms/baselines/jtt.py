@@ -65,8 +65,9 @@ class Jtt(Method):
         metrics = {"upweighted": masked_mean(wrong.astype(risk.dtype), mask)}
         return Outcome(self.head(state), 0.0, state.extra, metrics, since == 0, supervised=risk)
 
-    def algorithm_fields(self) -> dict[str, Any]:
-        return {"warmup_steps": self.config.first_steps}
+    @property
+    def warmup_steps(self) -> int:
+        return self.config.first_steps
 
 
 SPEC = AlgorithmSpec(

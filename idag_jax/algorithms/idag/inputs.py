@@ -1,5 +1,6 @@
 """`idag-inputs`: a DAG over the inputs is solved first; the network sees the label's ancestors."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -12,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from idag_jax import dag
 from idag_jax.algorithms.idag.input_graph import InputGraph, Verdict, solve_graph, unsolved
 from idag_jax.core.config import ErmConfig
-from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.contract import Algorithm, Batch, Refitting, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import MAX_FEATURES, Backbone, Featurizer
 from idag_jax.core.spec import AlgorithmSpec
@@ -24,7 +25,6 @@ from idag_jax.invariance.covariances import projected, within_domains
 
 _MOST_PRODUCTS = 2**24  # Within this, one pass sums each domain's products of all the inputs.
 _MOST_NAMED = 10
-_NEVER_AGAIN = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,9 +152,9 @@ class _Inputs(Method):
         limits = (float(state.hyper[name]) for name in ("least_reliance", "slope_margin"))
         return _with_graph(state, solve_graph(inputs, children, by_domain, *limits))
 
-    def algorithm_fields(self) -> dict[str, Any]:
-        passes = {"summarize": self.summarize, "refit": self.refit, "refit_due": _is_unsolved}
-        return passes | {"refit_every": _NEVER_AGAIN}
+    def extend(self, algorithm: Algorithm) -> Algorithm:
+        refitting = Refitting(summarize=self.summarize, refit=self.refit, is_due=_is_unsolved)
+        return dataclasses.replace(algorithm, refitting=refitting)
 
 
 def idag_inputs(
@@ -166,8 +166,8 @@ def idag_inputs(
     If the inputs are mixtures of causes and effects, the nodes are directions in place of columns.
     Where it finds no child, it is exactly ERM.
 
-    It needs `summarize` and `refit` before the first step: twice, if domains × inputs² is over 2²¹.
-    `fit` calls them, for as long as `refit_due` says.
+    It needs a pass over the training data before the first step: two, if domains × inputs² is over
+    2²¹. `fit` makes them. In a loop of your own, call `idag_jax.refit`.
 
     Args:
         backbone: A Flax module from [rows, inputs] to [rows, features].

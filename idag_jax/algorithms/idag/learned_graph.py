@@ -1,5 +1,6 @@
 """iDAG, Algorithm 1: learn a DAG over features and label; predict from the label's ancestors."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -256,10 +257,13 @@ class IdagMethod(Orienting):
         lagrangian = jax.tree.map(lambda new, old: jnp.where(due, new, old), after, before)
         return state.replace(extra=state.extra | {"lagrangian": lagrangian})
 
-    def algorithm_fields(self) -> dict[str, Any]:
-        every, warmup = self.config.outer_every, self.config.warmup_steps
-        own = {"outer": self.outer, "outer_every": every, "warmup_steps": warmup}
-        return own | super().algorithm_fields()
+    @property
+    def warmup_steps(self) -> int:
+        return self.config.warmup_steps
+
+    def extend(self, algorithm: Algorithm) -> Algorithm:
+        algorithm = super().extend(algorithm)
+        return dataclasses.replace(algorithm, outer=self.outer, outer_every=self.config.outer_every)
 
 
 def idag(

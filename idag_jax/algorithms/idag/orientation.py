@@ -5,6 +5,7 @@ only in a network's features, so a copy of that network is kept to read them. Un
 leaves nothing of them, training adds their evidence to the logits. Predictions never use it.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jaxtyping import Array, Bool, Scalar
 
 from idag_jax.algorithms.idag.evidence import Evidence, dependence_on_children, init_evidence
 from idag_jax.core.batches import as_arrays, flat_rows, is_vectors, with_mask
-from idag_jax.core.contract import Batch, Inputs, State
+from idag_jax.core.contract import Algorithm, Batch, Inputs, Refitting, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import MAX_FEATURES
 from idag_jax.core.step import Features, evaluated
@@ -221,7 +222,14 @@ class Orienting(Method):
             own = own._replace(evidence=init_evidence(self.step_key(state), MOST_CHILDREN, shares))
         return _with(state, own)
 
-    def algorithm_fields(self) -> dict[str, Any]:
-        names = ("summarize", "refit", "refit_due", "refit_every", "for_validation")
-        fields = {name: getattr(self, name) for name in names} | {"children": self.child_values}
-        return fields if self.orients else {}
+    def extend(self, algorithm: Algorithm) -> Algorithm:
+        if not self.orients:
+            return algorithm
+        refitting = Refitting(
+            summarize=self.summarize,
+            refit=self.refit,
+            every=self.refit_every,
+            is_due=self.refit_due,
+            for_validation=self.for_validation,
+        )
+        return dataclasses.replace(algorithm, refitting=refitting, children=self.child_values)

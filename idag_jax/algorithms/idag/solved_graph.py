@@ -1,5 +1,6 @@
 """`idag-features` (appendix D.2): the DAG is solved on all features, not learned on prototypes."""
 
+import dataclasses
 import math
 import warnings
 from typing import Any, Unpack
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 from idag_jax import dag
 from idag_jax.algorithms.idag.learned_graph import DEFAULTS, SHARED_SEARCH, IdagConfig, IdagMethod
 from idag_jax.algorithms.idag.prototypes import class_members
-from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.contract import Algorithm, Batch, Refitting, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import Backbone
 from idag_jax.core.spec import AlgorithmSpec
@@ -142,11 +143,16 @@ class _SolvedGraph(IdagMethod):
         new = {"graph": graph, "mask": mask, "h": h, "penalty": penalty, "solved": jnp.array(True)}
         return state.replace(extra=old | new)
 
-    def algorithm_fields(self) -> dict[str, Any]:
+    @property
+    def warmup_steps(self) -> int:
+        """The warm-up lasts until the graph is first solved."""
         every = self.config.outer_every
-        first_solve = every * max(math.ceil(self.config.warmup_steps / every), 1)
-        passes = {"summarize": self.summarize, "refit": self.refit, "refit_every": every}
-        return passes | {"warmup_steps": first_solve}
+        return every * max(math.ceil(self.config.warmup_steps / every), 1)
+
+    def extend(self, algorithm: Algorithm) -> Algorithm:
+        every = self.config.outer_every
+        refitting = Refitting(summarize=self.summarize, refit=self.refit, every=every)
+        return dataclasses.replace(algorithm, refitting=refitting)
 
 
 def idag_features(

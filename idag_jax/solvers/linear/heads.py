@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from idag_jax.core.config import check_fields
-from idag_jax.core.contract import Algorithm, State
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.contract import Solver, State
+from idag_jax.core.spec import SolverSpec
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.invariance import Children, find_children
 from idag_jax.solvers.conformal import calibrate
@@ -122,7 +122,7 @@ def _predict(state: State, x: Array) -> Array:
 
 def _solved(
     task: Task, find: Callable[[Rows, int], dict[str, Any]], finds_children: bool
-) -> Algorithm:
+) -> Solver:
     def blank(width: int, dtype: Any) -> dict[str, Any]:
         return {
             "heads": jnp.zeros((2, width + 1, task.num_outputs), dtype),
@@ -143,7 +143,7 @@ def _chosen(
     task: Task,
     config: ProbeConfig,
     embeddings: ArrayLike | None,
-) -> Algorithm:
+) -> Solver:
     names = None if embeddings is None else _kernel(embeddings, task)
 
     def find(rows: Rows, seed: int) -> dict[str, Any]:
@@ -187,14 +187,13 @@ def _kernel(embeddings: ArrayLike, task: Task) -> Any:
 
 def linear_probe(
     *, task: Task, config: ProbeConfig | None = None, class_embeddings: ArrayLike | None = None
-) -> Algorithm:
+) -> Solver:
     """Solves a regularised linear head on fixed features, with RICE's term if there are views.
 
     It minimises `loss + ridge/2·‖W − W₀‖² + drift/2·tr(WᵀΣW) + λ·mean max_T ‖Wᵀ(x − T(x))‖` on
     features of unit length, where Σ is the covariance of the class means between domains. Weights
     that are not given are chosen by leaving out each training domain in turn. The label's children
-    are left out first. `fit` solves it before the first step, from its `full_pass`; the steps
-    change nothing, so take one.
+    are left out first. `fit` solves it on its `full_pass`, or else on its batches.
 
     Args:
         task: `Classification(n)` or `Regression()`.
@@ -202,7 +201,7 @@ def linear_probe(
         class_embeddings: [classes, features], the W₀ of `from_class_names`. See `zero_shot`.
 
     Returns:
-        An `Algorithm` whose inputs are the features.
+        A `Solver` whose inputs are the features.
 
     Example:
         >>> probe = idag_jax.linear_probe(task=idag_jax.Classification(2))
@@ -212,14 +211,12 @@ def linear_probe(
     return _chosen(_probe_path, 1, task, config or ProbeConfig(), class_embeddings)
 
 
-def blend_of_heads(
-    task: Task, config: ProbeConfig, class_embeddings: ArrayLike | None
-) -> Algorithm:
+def blend_of_heads(task: Task, config: ProbeConfig, class_embeddings: ArrayLike | None) -> Solver:
     """Builds `auto` for a backbone's features."""
     return _chosen(_portfolio, _ROUNDS, task, config, class_embeddings)
 
 
-def zero_shot(*, task: Task, class_embeddings: ArrayLike | None) -> Algorithm:
+def zero_shot(*, task: Task, class_embeddings: ArrayLike | None) -> Solver:
     """Classifies features by their likeness to the classes' names, and learns nothing.
 
     The logit of class c is `class_embeddings[c] · x / ‖x‖`.
@@ -230,7 +227,7 @@ def zero_shot(*, task: Task, class_embeddings: ArrayLike | None) -> Algorithm:
             the model's logit scale. It may be None only to predict from a stored state.
 
     Returns:
-        An `Algorithm` that is used like `linear_probe`'s.
+        A `Solver` that is used like `linear_probe`'s.
 
     Example:
         >>> task = idag_jax.Classification(2)
@@ -284,7 +281,7 @@ def report(state: State, columns: list[str], section: str = "probe") -> dict[str
     }
 
 
-_spec = functools.partial(AlgorithmSpec, config=ProbeConfig, section="probe", solved=True)
+_spec = functools.partial(SolverSpec, config=ProbeConfig, section="probe")
 _WEIGHTS = ("ridge", "consistency_weight", "drift_weight", "from_class_names")
 
 LINEAR_PROBE = _spec(name="linear-probe", factory=linear_probe, children=children, report=report)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 from numpy.typing import NDArray
 
-from idag_jax.core.contract import Algorithm, State
+from idag_jax.core.contract import Solver, State
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.invariance import Children
 from idag_jax.solvers.conformal import calibrate
@@ -97,9 +97,7 @@ def _predict(state: State, x: Array) -> Array:
     return state.extra["blend"](_features(state, x))
 
 
-def blend_for_table(
-    task: Task, columns: Sequence[int], folds: int, keep_shortcuts: bool
-) -> Algorithm:
+def blend_for_table(task: Task, columns: Sequence[int], folds: int, keep_shortcuts: bool) -> Solver:
     """Builds the algorithm. `idag_jax.auto` describes the arguments."""
     origins, none = np.asarray(columns), np.zeros(0, np.float32)
 

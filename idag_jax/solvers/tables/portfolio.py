@@ -46,7 +46,7 @@ class Blend(NamedTuple):
 
     def __call__(self, x: Float[Array, "rows features"]) -> Float[Array, "rows outputs"]:
         if not self.head.size:
-            raise ValueError("This state has not been solved: see `Algorithm.solve`.")
+            raise ValueError("This state has not been solved: see `Solver.solve`.")
         with jax.default_matmul_precision("highest"):
             basis = self.ramps(jnp.asarray(x))
             outputs = basis @ self.head[:-1] + self.head[-1]

@@ -203,7 +203,7 @@ def check_algorithm(build):
 )
 def test_every_algorithm_translates(name):
     spec = components_of({"algorithm": name}).algorithm
-    if spec.solved:
+    if isinstance(spec, idag_jax.SolverSpec):
         check_algorithm(lambda task: spec.factory(task=task, config=None, class_embeddings=None))
     else:
         for backbone in (MLP(()), MLP((4,))):

@@ -7,7 +7,7 @@ import pytest
 
 from idag_bench import api
 from idag_bench.runs.across_hosts import common_to_hosts
-from idag_bench.runs.train import Trainer
+from idag_bench.runs.preparing import Workspace
 from idag_jax.training import hosts
 
 X = np.random.default_rng(0).normal(size=(60, 2))
@@ -20,7 +20,7 @@ def compare(tmp_path, monkeypatch):
         np.savez(path := tmp_path / name, **ARRAYS | arrays)
         options = {"data": str(path), "algorithm": "erm"} | options
         config, dataset = api._resolved(options, Path(tmp_path, "run"), None, ())
-        facts = common_to_hosts(config, Trainer().use(config, dataset))
+        facts = common_to_hosts(config, Workspace().split(config, dataset))
         return {key: repr(value) for key, value in facts.items()}
 
     def run(arrays, **options):

@@ -69,7 +69,7 @@ def trainer(model):
     return run
 
 
-TRAINED = [name for name in ALGORITHMS if not components_of({"algorithm": name}).algorithm.solved]
+TRAINED = [name for name in ALGORITHMS if not components_of({"algorithm": name}).solver]
 
 
 @pytest.mark.parametrize("name", [name for name in TRAINED if name not in FURTHER_BASELINES])

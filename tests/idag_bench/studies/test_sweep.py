@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from idag_bench.runs.train import Trainer
 from idag_bench.settings.components import components_of
+from idag_bench.studies.sweeps import runner
 from idag_bench.studies.sweeps.devices import device_groups, side_by_side
 from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_bench.studies.sweeps.search import draw, usual_space
@@ -100,7 +100,7 @@ def test_a_sweep_that_never_chose_keeps_every_weight(sweep, tmp_path):
 
 
 def test_trials_are_spread_over_the_devices_and_score_as_on_all_of_them(sweep, monkeypatch):
-    train, used, both = Trainer.train, set(), threading.Barrier(2, timeout=120)
+    train, used, both = runner.fit_runs, set(), threading.Barrier(2, timeout=120)
 
     def watched(*arguments, **options):
         both.wait()
@@ -110,7 +110,7 @@ def test_trials_are_spread_over_the_devices_and_score_as_on_all_of_them(sweep, m
 
     arguments = ("--algorithm=erm", "--draws=1", "--seeds=2")
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "train", watched)
+        patch.setattr(runner, "fit_runs", watched)
         assert sweep(*arguments).code == 0
     assert used == {(device,) for device in jax.devices()}
     apart = [result["test_loss"] for _, result in results()]

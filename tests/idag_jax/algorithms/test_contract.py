@@ -76,7 +76,9 @@ def test_it_learns_a_regression_in_float64(name, x64):
             yield {"x": x, "y": x[..., 3] - x[..., 4]}
 
     algorithm = FACTORIES[name](MLP((16,)), task=Regression(), optimizer=optax.adam(1e-2))
-    algorithm = dataclasses.replace(algorithm, refit_every=algorithm.refit_every and 50)
+    if algorithm.refit_every:
+        often = dataclasses.replace(algorithm.refitting, every=50)
+        algorithm = dataclasses.replace(algorithm, refitting=often)
     result = idag_jax.fit(algorithm, batches, steps=150)
     assert algorithm.predict(result.state, np.zeros((4, 5))).dtype == np.float64
     assert result.history[-1]["supervised"] < result.history[0]["supervised"] / 2

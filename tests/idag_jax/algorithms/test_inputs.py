@@ -23,9 +23,9 @@ def solved(x, y, passes=1, **config):
     batch = {"x": x.astype("f"), "y": y}
     state = jax.jit(algorithm.init)(jax.random.key(0), batch)
     for _ in range(passes):
-        assert algorithm.refit_due(state)
+        assert algorithm.refitting.is_due(state)
         state = algorithm.refit(state, jax.jit(algorithm.summarize)(state, batch))
-    assert not algorithm.refit_due(state)
+    assert not algorithm.refitting.is_due(state)
     graph = InputGraph(**jax.device_get(state.model_state["inputs"]["graph"]))
     assert dag.is_acyclic(graph.adjacency)
     return graph

@@ -98,7 +98,12 @@ BREACHES = [
     ),
     (
         testing.summaries_add_up,
-        replacing(summarize=lambda state, batch: {"mean": batch["x"].mean()}),
+        replacing(
+            refitting=idag_jax.Refitting(
+                summarize=lambda state, batch: {"mean": batch["x"].mean()},
+                refit=lambda state, total: state,
+            )
+        ),
         "add up.*sums.mean differs",
     ),
     (testing.jit_equals_eager, counts_in_python, "eager.*params.classifier.bias differs"),

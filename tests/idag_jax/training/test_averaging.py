@@ -63,7 +63,7 @@ def test_the_moving_average_is_validated_selected_and_resumed(tmp_path):
 
 def test_the_average_waits_for_the_warm_up_and_has_its_own_batch_statistics():
     algorithm = idag_jax.erm(Awkward(), task=TASK, optimizer=optax.adam(0.05))
-    algorithm = dataclasses.replace(algorithm, warmup_steps=4)
+    algorithm = dataclasses.replace(algorithm, hints=algorithm.hints._replace(warmup_steps=4))
     batches, validated = [make_batch(step, size=32) for step in range(12)], []
     result = fit(algorithm, batches, average_from=1, validate=lambda s: validated.append(s) or 0)
     assert result.averaged_steps == range(5, 13)

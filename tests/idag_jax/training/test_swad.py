@@ -42,7 +42,7 @@ def test_the_valley_is_the_papers(losses, opening, patience):
         averages = swad.accumulate(averages, jnp.float32(step**2))
         if step % 2 == 0:
             averages = swad.observe(averages, losses[step // 2 - 1], step, config)
-    mean, steps = swad.chosen(State(None, None, None, {}, step, None, None, averages))
+    mean, steps = swad.chosen(averages, State(None, None, None, {}, step, None, None))
     first, last = by_the_paper(losses, opening, patience, 0.301)
     assert steps == range(2 * first + 1, 2 * last + 3)
     assert mean == pytest.approx(np.mean(np.square(steps)), rel=1e-5)

@@ -17,7 +17,7 @@ from idag_bench.runs.graph import diagram_of, graph_of
 from idag_bench.runs.predict import as_model_classes
 from idag_bench.runs.trained_model import TrainedModel
 from idag_data import Dataset, InputError
-from idag_jax import AlgorithmSpec
+from idag_jax.core.spec import ModelSpec
 
 _LEAST_USE = 0.2  # Of the most used column's.
 
@@ -50,7 +50,7 @@ def _graph(
 
 
 def _summary(
-    spec: AlgorithmSpec, children: dict[str, Any] | None, result: dict[str, Any]
+    spec: ModelSpec, children: dict[str, Any] | None, result: dict[str, Any]
 ) -> dict[str, Any]:
     """A result with no `children` entry may tell, in the algorithm's report, of what it removed."""
     if not children:

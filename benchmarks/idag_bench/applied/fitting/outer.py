@@ -16,7 +16,7 @@ from idag_bench.runs.preprocessing import Preprocessing
 from idag_bench.settings.model import ModelSettings
 from idag_data import InputError
 from idag_data.pipeline.passes import input_batches
-from idag_jax import Algorithm, State
+from idag_jax import Solver, State
 from idag_jax.solvers.conformal import left_out_errors
 from idag_jax.solvers.folds import deal, have_both_classes
 from idag_jax.solvers.near_copies import copies_of, copy_groups
@@ -31,7 +31,7 @@ LEAST_ROWS = 20
 _FOLDS = 4
 
 
-def outputs_of(algorithm: Algorithm, state: State, x: NDArray[Any]) -> NDArray[np.float64]:
+def outputs_of(algorithm: Solver, state: State, x: NDArray[Any]) -> NDArray[np.float64]:
     found = predict_all(algorithm.predict, state, input_batches(x), least_rows=256)
     return found.astype(float)
 
@@ -40,7 +40,7 @@ class Fold(NamedTuple):
     """Holds a model, and the rows that it never saw."""
 
     held: NDArray[np.bool_]
-    algorithm: Algorithm
+    algorithm: Solver
     state: State
 
 
@@ -49,7 +49,7 @@ class Problem:
     """Holds all the training rows, encoded, and the method that is to be judged on them."""
 
     batch: dict[str, NDArray[Any]]
-    """As `Algorithm.solve` takes it."""
+    """As `Solver.solve` takes it."""
     sites: Sequence[str]
     origins: Sequence[str]
     """For a table, the column behind each feature."""
@@ -111,8 +111,7 @@ class Problem:
         if hasattr(model.config, "folds"):
             inner = dataclasses.replace(model.config, folds=max(count - 1, 2))
             model = dataclasses.replace(model, config=inner)
-        algorithm = model.build(self.fitted.task, None, (), self.class_embeddings, self.origins)
-        assert algorithm.solve
+        algorithm = model.build_solver(self.fitted.task, self.class_embeddings, self.origins)
         first = algorithm.init(jax.random.key(self.seed), {"x": self.batch["x"][:1]})
         for held in (self.fold == each for each in range(count)):
             mask = self.batch["mask"].copy()

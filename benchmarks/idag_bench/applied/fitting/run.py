@@ -17,8 +17,9 @@ from idag_bench.output.locking import sole_writer
 from idag_bench.output.markup import is_page_of
 from idag_bench.output.solving import solving
 from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.sources import data_folders
-from idag_bench.runs.train import Run, Trainer, train
+from idag_bench.runs.train import train
 from idag_bench.runs.trained_model import open_run
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
@@ -75,7 +76,8 @@ def _check_page(folder: RunFolder) -> None:
 
 def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
     """Gives the run's result. Whatever an earlier call has finished is not done again."""
-    if not (spec := config.components.algorithm).solved:
+    spec = config.components.algorithm
+    if not config.components.solver:
         raise InputError(
             f"`idag fit` is for a method that makes its own choices, and {spec.name} does not. "
             "Train it with `idag train`, or compare it on held-out domains with `idag sweep`."
@@ -85,16 +87,16 @@ def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
         raise InputError(
             f"`idag fit` needs {_LEAST_ROWS} rows or more to leave some out, not {rows}."
         )
-    trainer, folder = Trainer(), RunFolder(out)
+    workspace, folder = Workspace(), RunFolder(out)
     folder.check_destination(config, data_folders(config.data, dataset))
     _check_page(folder)
-    result = train(config, dataset, out, trainer).result
+    result = train(config, dataset, out, workspace).result
     with sole_writer(out):
         if not folder.findings.exists():
-            data = trainer.ready(Run(config, folder), 1)[0]
-            prompts = trainer.use(config, dataset).prompts
-            names = prompts and prompts.class_embeddings
-            problem = Problem.of(data, ModelSettings.of(config), config.seed, names)
+            data = workspace.split(config, dataset)
+            encoded = workspace.prepare(data, config, folder, config.steps).encoded
+            names = data.prompts and data.prompts.class_embeddings
+            problem = Problem.of(encoded, ModelSettings.of(config), config.seed, names)
             findings = _findings(problem, result)
             model = open_run(out, [each.value for each in config.components.plugins.values()])
             write_json(folder.findings, findings | {"explanation": measure(model, folder, dataset)})

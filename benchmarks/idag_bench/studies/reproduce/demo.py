@@ -8,7 +8,8 @@ from idag_bench.output.console import show_table
 from idag_bench.output.destinations import check_file, check_folder, kinds_in
 from idag_bench.output.files import write_figure
 from idag_bench.runs.graph import diagram_of, graph_of
-from idag_bench.runs.train import Trainer, train
+from idag_bench.runs.preparing import Workspace
+from idag_bench.runs.train import train
 from idag_bench.settings.resolve import resolve
 from idag_jax.training.sharding import only_on, usable_devices
 
@@ -26,13 +27,13 @@ def run_demo(out: Path, steps: int | None) -> None:
     length = {} if steps is None else {"steps": steps}
     rows, panels, diagrams = [], [], []
     for method, (algorithm, data, unseen, shift) in _CASES.items():
-        trainer, accuracies = Trainer(), {}
+        workspace, accuracies = Workspace(), {}
         for title, name in (("ERM", "erm"), (method, algorithm)):
             settings = {"data": data, "test_domain": unseen, "algorithm": name}
             config, dataset = resolve(settings | length)
             devices = usable_devices()  # As many as its batches can be split over.
             with only_on(devices[: math.gcd(config.batch_size, len(devices))]):
-                result, fitted = train(config, dataset, out / data / name, trainer)
+                result, fitted = train(config, dataset, out / data / name, workspace)
             seen, accuracies[title] = result["validation_accuracy"], result["test_accuracy"]
             rows.append([shift * (name == "erm"), title, f"{seen:.1%}", f"{accuracies[title]:.1%}"])
             if (spec := config.components.algorithm).graph:

@@ -21,6 +21,7 @@ from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_bench.studies.sweeps.selection import choose_runs
 from idag_bench.studies.sweeps.study import slug
 from idag_data.errors import choose
+from idag_jax import SolverSpec
 
 if TYPE_CHECKING:
     from idag_bench.studies.reproduce.preset import Changes
@@ -89,7 +90,7 @@ def run(tables: Settings, given: "Changes", out: Path) -> list[Table]:
         saved = SavedFigures(out / "figures.json", {})
         for name in names:
             cells = [column(name) for column in columns.values()]
-            if spec_of(name).solved:
+            if isinstance(spec_of(name), SolverSpec):
                 cost = _NONE
             else:
                 cost = spread(

@@ -17,7 +17,7 @@ from idag_bench.studies.sweeps.study import Method, Study, slug, table_in
 from idag_data import InputError
 from idag_data.errors import choose
 from idag_data.tables.reader import read_table
-from idag_jax import AlgorithmSpec, Regression
+from idag_jax import AlgorithmSpec, Regression, SolverSpec
 from idag_jax.backbones import MLP
 from idag_jax.solvers.folds import deal
 
@@ -41,19 +41,19 @@ class Part(NamedTuple):
     score: str = "accuracy"
 
 
-def spec_of(name: str) -> AlgorithmSpec:
+def spec_of(name: str) -> AlgorithmSpec | SolverSpec:
     return components_of({"algorithm": name}).algorithm
 
 
 def _takes_regression(spec: AlgorithmSpec) -> bool:
     try:
-        return bool(spec.solved or spec(MLP(()), task=Regression()))
+        return bool(spec(MLP(()), task=Regression()))
     except ValueError:
         return False
 
 
-def _applies(spec: AlgorithmSpec, part: Part) -> bool:
-    if spec.solved:
+def _applies(spec: AlgorithmSpec | SolverSpec, part: Part) -> bool:
+    if isinstance(spec, SolverSpec):
         fits = spec.takes_tables if part.is_table else part.settings.get("frozen")
         return bool(fits) and not spec.needs_class_names
     if spec.name in part.without or (spec.view_loss and part.views is None):
@@ -70,7 +70,7 @@ def study_of(part: Part, names: list[str]) -> Study:
             own |= {"views": part.views} if spec.view_loss and part.views else {}
             own |= {f"{spec.section}.bottleneck": 0} if "bottleneck" in spec.fields else {}
             reads = components_of(own).reads
-            skipped = ("steps", "decay_steps") if spec.solved else ()
+            skipped = ("steps", "decay_steps") if isinstance(spec, SolverSpec) else ()
             methods[spec.name] = Method(
                 {k: v for k, v in own.items() if reads(k) and k not in skipped}
             )

@@ -66,7 +66,7 @@ def _methods(config: PlantedConfig) -> dict[str, tuple[AlgorithmSpec, Algorithm]
         "idag-inputs": (inputs.SPEC, None),
     }
     built = {name: (spec, spec(**build, config=each)) for name, (spec, each) in settings.items()}
-    unsolved = dataclasses.replace(built["idag-inputs"][1], summarize=None)
+    unsolved = dataclasses.replace(built["idag-inputs"][1], refitting=None)
     return built | {_WITHOUT_GRAPH: (erm.SPEC, unsolved)}
 
 

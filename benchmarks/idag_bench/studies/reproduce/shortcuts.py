@@ -15,7 +15,8 @@ from scipy.stats import gmean
 from idag_bench.output.console import say
 from idag_bench.output.table import Table, spread
 from idag_bench.runs.frozen import cached_features, pictures
-from idag_bench.runs.train import Trainer, train
+from idag_bench.runs.preparing import Workspace
+from idag_bench.runs.train import train
 from idag_bench.settings.components import components_of
 from idag_bench.settings.config import RunConfig, checked_early, data_options
 from idag_bench.settings.model import ModelSettings
@@ -97,17 +98,17 @@ def _knowing_the_shortcut(made: Made, config: RunConfig) -> float:
 
 
 def _figures(
-    data: Callable[[], tuple[Settings, Made]], own: Settings, trainer: Trainer, folder: Path
+    data: Callable[[], tuple[Settings, Made]], own: Settings, workspace: Workspace, folder: Path
 ) -> dict[str, Any]:
     """Trains one run. A method skips those of the problem's settings that it does not read."""
     shared, made = data()
     parts = components_of(shared | own)
-    skipped = ("steps", "decay_steps") if parts.algorithm.solved else ()
+    skipped = ("steps", "decay_steps") if parts.solver else ()
     shared = {
         key: value for key, value in shared.items() if parts.reads(key) and key not in skipped
     }
     config, dataset = resolve(shared | own, lambda *_: made.dataset)
-    result = train(config, dataset, folder, trainer).result
+    result = train(config, dataset, folder, workspace).result
     shutil.rmtree(folder)  # Hundreds of runs' weights would fill a disk.
     scores, ceiling = result["scores"][own["test_domain"]], made.ceiling
     if made.shortcut is not None and parts.algorithm.name == _REFERENCE:
@@ -172,7 +173,7 @@ def run(
     root, found = Path(config.data_dir).expanduser(), dict[str, Runs]()
     for problem in problems:
         runs: Runs = found.setdefault(problem.name, {name: [] for name in problem.methods})
-        trainer = Trainer()
+        workspace = Workspace()
         for seed in range(config.first_seed, config.first_seed + config.seeds):
             data = functools.cache(functools.partial(_data, problem, root, seed, out))
             for method, figures in runs.items():
@@ -181,7 +182,7 @@ def run(
                     say(name := f"{problem.name}, {method}, {held}, seed {seed}")
                     own = flatten(methods[method]) | {"test_domain": held}
                     folder = out / "runs" / slug(name)
-                    compute = functools.partial(_figures, data, own, trainer, folder)
+                    compute = functools.partial(_figures, data, own, workspace, folder)
                     key = json.dumps([name, problem.settings, own], sort_keys=True)  # Edits count.
                     figures[-1].append(saved.once(key, compute))
     others, tables = ({p.name: found[p.name] for p in problems if p.is_table == k} for k in (0, 1))

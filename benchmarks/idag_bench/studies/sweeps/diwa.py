@@ -3,24 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from idag_bench.runs.data import RunData
+from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.scoring import Scorer, merit
-from idag_bench.runs.train import Run, Trainer
+from idag_bench.runs.train import Run, begin, finish
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_bench.studies.sweeps.selection import validation_scores
 from idag_bench.studies.sweeps.study import Average, Trial
 from idag_data.errors import listed
-from idag_jax import FitResult, State
+from idag_jax import Algorithm, FitResult, State
 from idag_jax.training.averaging import Averager
 from idag_jax.training.pixels import unpacked
-from idag_jax.training.refit import needs_pass
 from idag_jax.training.sharding import Layout
 
 _AVERAGED = ("params", "model_state", "extra")
@@ -86,16 +87,21 @@ def _validation(scorer: Scorer, state: State) -> float:
 
 
 def write_average(
-    trainer: Trainer, folder: SweepFolder, average: Average, config: RunConfig
+    workspace: Workspace,
+    run_data: RunData,
+    folder: SweepFolder,
+    average: Average,
+    config: RunConfig,
 ) -> None:
-    """Makes the average's run folder. `config` is a draw's, and `trainer.use` has had it."""
+    """Makes the average's run folder. `config` is a draw's, and `run_data` its split."""
     members = {trial.draw: trial for trial in _best_first(folder, average.members)}
     plain: dict[str, Any] = {"swad": False, "average_from": 0, "tensorboard": False}
     config = dataclasses.replace(config, steps=average.steps, **plain)
     run, facts = Run(config, folder.run(average)), {"diwa": average.kind}
     run.folder.drop_weights()
-    data, (scorer,) = trainer.begin([run], 0, facts)
-    algorithm = scorer.algorithm
+    prepared = workspace.prepare(run_data, config, run.folder, 0)
+    (scorer,) = begin(prepared, [run], facts)
+    data, algorithm = prepared.encoded, cast(Algorithm, prepared.model)
 
     like = algorithm.init(jax.random.key(config.seed), unpacked(next(data.batches(0))))
     given = ModelSettings.of(config).hyper()
@@ -104,7 +110,7 @@ def write_average(
         | {name: np.asarray(v, like.hyper[name].dtype) for name, v in given.items()},
         step=np.int32(average.steps),
     )
-    full_pass = data.full_pass if needs_pass(algorithm) else None
+    full_pass = data.full_pass if algorithm.refitting else None
     averager = Averager(algorithm, Layout(), functools.partial(data.batches, 0), full_pass)
 
     def load(draw: int) -> State:
@@ -131,4 +137,4 @@ def write_average(
         "among": average.among,
         "summary": f"The model is the mean of the weights of draw {listed(draws)}.",
     }
-    trainer.finish(scorer, FitResult(state, state, []), {"selection": "diwa", "diwa": report})
+    finish(run_data, scorer, FitResult(state, state, []), {"selection": "diwa", "diwa": report})

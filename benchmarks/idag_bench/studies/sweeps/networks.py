@@ -57,7 +57,7 @@ def _rows(study: Study, read: Reader) -> dict[str, _Row]:
     for name, method in study.methods.items():
         config, dataset = resolve(method.settings, read, read.stored(name))
         spec = config.components.algorithm
-        if "bottleneck" in spec.fields and not spec.solved:
+        if "bottleneck" in spec.fields and not config.components.solver:
             key, width = f"{spec.section}.bottleneck", config.sections[spec.section].bottleneck
             rows[name] = _Row(
                 key,

@@ -14,8 +14,9 @@ from idag_bench.output.destinations import SWEEP, check_folder
 from idag_bench.output.locking import BusyError, sole_writer
 from idag_bench.runs.data import InputSettings, RunData
 from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.preparing import Prepared, Workspace
 from idag_bench.runs.sources import data_folders
-from idag_bench.runs.train import Log, Run, Trainer
+from idag_bench.runs.train import Log, Run, fit_runs
 from idag_bench.runs.views.choices import domains_seen
 from idag_bench.runs.views.learning import learn_views, views_config
 from idag_bench.settings.config import LoopSettings, RunConfig
@@ -36,7 +37,7 @@ from idag_data.dataset import without_views
 from idag_data.errors import choose, listed
 from idag_data.sources.checks import fingerprint, warnings_about
 from idag_data.sources.loading import DIGIT_SETS
-from idag_jax import NonFiniteError
+from idag_jax import Algorithm, NonFiniteError
 from idag_jax.training import signals
 from idag_jax.training.sharding import only_on
 
@@ -83,7 +84,7 @@ class _Sweep:
 
     def __init__(self, study: Study, folder: SweepFolder, batching: str, log: Log | None) -> None:
         self.study, self.folder, self.batching, self.log = study, folder, batching, log
-        self.read, self.trainer = Reader(folder.path), Trainer()
+        self.read, self.workspace = Reader(folder.path), Workspace()
         self.faster: dict[Any, bool] = {}
         self.learned: set[Path] = set()
 
@@ -103,21 +104,23 @@ class _Sweep:
         views = tuple(str(path) if view == LEARNED else view for view in config.views)
         return dataclasses.replace(config, views=views)
 
-    def together(self, runs: list[Run], start: int) -> bool:
-        if len(runs) == 1 or self.batching != "auto":
+    def together(self, prepared: Prepared, count: int) -> bool:
+        """Decides whether so many trials train in one program, or one after another."""
+        algorithm = prepared.model
+        if count == 1 or self.batching != "auto" or not isinstance(algorithm, Algorithm):
             return self.batching == "on"
-        data, algorithm, _ = self.trainer.ready(runs[0], start)
         if algorithm not in self.faster:
-            self.faster[algorithm] = faster_together(algorithm, next(data.batches(0)), len(runs))
+            batch = next(prepared.encoded.batches(0))
+            self.faster[algorithm] = faster_together(algorithm, batch, count)
         return self.faster[algorithm]
 
-    def train(self, jobs: list[_Job], start: int, title: str) -> None:
+    def train(self, prepared: Prepared, jobs: list[_Job], title: str) -> None:
         began = time.perf_counter()
         runs = [
             Run(job.config, job.folder, self.log and _trial_log(self.log, job.trial))
             for job in jobs
         ]
-        outcomes = self.trainer.train(runs, start, title, lines=0)
+        outcomes = fit_runs(prepared, runs, title, lines=0)
         seconds = (time.perf_counter() - began) / len(jobs)
         for job, outcome in zip(jobs, outcomes, strict=True):
             diverged = str(outcome) if isinstance(outcome, NonFiniteError) else None
@@ -131,7 +134,7 @@ class _Sweep:
             # A run that only helps to select must not meet the table's test domain in a view.
             domains = without_views(dataset.domains, jobs[0].trial.test_domain)
             dataset = dataclasses.replace(dataset, domains=domains)
-        facts = self.trainer.use(self.with_learned_views(jobs[0], dataset), dataset).facts
+        data = self.workspace.split(self.with_learned_views(jobs[0], dataset), dataset)
         with contextlib.ExitStack() as locks:
             starts = []
             for job in jobs:
@@ -141,12 +144,12 @@ class _Sweep:
                     say(f"Another process is training {job.trial.folder}.")
                     continue
                 if is_due(job.trial):
-                    starts.append((job.folder.check_resumable(job.config, facts), job))
+                    starts.append((job.folder.check_resumable(job.config, data.facts), job))
             for group in _grouped(starts, lambda each: each[0]):
                 start, own = group[0][0], [job for _, job in group]
-                runs = [Run(job.config, job.folder) for job in own]
-                for part in [own] if self.together(runs, start) else [[job] for job in own]:
-                    self.train(part, start, title)
+                prepared = self.workspace.prepare(data, own[0].config, own[0].folder, start)
+                for part in [own] if self.together(prepared, len(own)) else [[job] for job in own]:
+                    self.train(prepared, part, title)
 
     def average(self, average: Average, job: _Job) -> None:
         """Makes it, if its draws are ready and no other process is at it. `job` is one of them."""
@@ -157,8 +160,8 @@ class _Sweep:
             if not folder.is_done(average):
                 say(f"Averaging: {_title(average)}")
                 began, dataset = time.perf_counter(), self.read.for_run(job.config, job.settings)
-                self.trainer.use(self.with_learned_views(job, dataset), dataset)
-                write_average(self.trainer, folder, average, job.config)
+                data = self.workspace.split(self.with_learned_views(job, dataset), dataset)
+                write_average(self.workspace, data, folder, average, job.config)
                 folder.note(average, time.perf_counter() - began, None)
 
 
@@ -178,7 +181,7 @@ def _checked_diwa(sweep: _Sweep, jobs: list[_Job]) -> dict[str, list[str]]:
     for own in _grouped((j for j in jobs if j.trial.left_out is None), lambda j: j.trial.method):
         first, method, last_draw = own[0], own[0].trial.method, max(j.trial.draw for j in own)
         wanted = list(dict.fromkeys([*before.get(method, ()), *asked]))
-        if not (wanted and last_draw) or first.config.components.algorithm.solved:
+        if not (wanted and last_draw) or first.config.components.solver:
             continue
         most = max((trial.draw for trial in stored if trial.method == method), default=0)
         if most > last_draw and method not in before:
@@ -222,7 +225,7 @@ def _checked_jobs(sweep: _Sweep, keep_weights: str | None) -> list[_Job]:
         _check_views(same[0])
     for first, *_ in _grouped(jobs, lambda job: job.trial.method):
         if LEARNED not in first.config.views:  # A mistake in any method shows before training.
-            sweep.trainer.use(first.config, sweep.read.for_run(first.config, first.settings))
+            sweep.workspace.split(first.config, sweep.read.for_run(first.config, first.settings))
     dataset = sweep.read.for_run(jobs[0].config, jobs[0].settings | {"seed": 0})
     check_folder(folder.path, "sweep", SWEEP, data=data_folders(jobs[0].config.data, dataset))
     for warning in warnings_about(dataset):

@@ -87,14 +87,16 @@ class Study:
             raise InputError("Give --algorithm, once for each method, or [methods] in --config.")
         views, methods = {"views": common.pop("views", ())}, {}
         chosen = [checked_names(common | {"algorithm": name})["algorithm"] for name in names]
-        specs = {_components(common | {"algorithm": n}).algorithm: n for n in chosen}
+        components = {name: _components(common | {"algorithm": name}) for name in chosen}
+        specs = {parts.algorithm: name for name, parts in components.items()}
         for spec, name in specs.items():
+            parts = components[name]
             viewing = views["views"] and (
-                spec.view_loss or spec.solved or not any(s.view_loss for s in specs)
+                spec.view_loss or parts.solver or not any(s.view_loss for s in specs)
             )
             title = spec.name + ("+views" if viewing and not spec.view_loss else "")
-            title += "+swad" if common.get("swad") and not spec.solved else ""
-            title += "+average" if common.get("average_from") and not spec.solved else ""
+            for key, suffix in (("swad", "+swad"), ("average_from", "+average")):
+                title += suffix if common.get(key) and parts.reads(key) else ""
             if title in methods:
                 raise InputError(f"Two algorithms are called {spec.name}. Rename one.")
             methods[title] = Method({"algorithm": name} | (views if viewing else {}))
@@ -301,7 +303,7 @@ def trials(study: Study, read: Reader) -> Iterator[tuple[Trial, Settings, RunCon
     count = 0
     for name, method, base, dataset in _rows(study, read):
         space = _space(method, base, dataset)
-        chooses_itself = base.components.algorithm.solved and not space
+        chooses_itself = base.components.solver and not space
         if not (
             base.validation_share or chooses_itself or sweep.selection == "leave-one-domain-out"
         ):
