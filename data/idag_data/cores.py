@@ -1,4 +1,4 @@
-"""How many threads are worth starting."""
+"""The number of CPU cores available for thread pools."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What every source produces."""
+"""The types that every source produces: `Examples` by domain, in a `Dataset`."""
 
 import enum
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from idag_data.errors import InputError
 
 
 class Rows(Protocol):
-    """Inputs to count and subset: an array, `ImageFiles`, `TableRows` or `NestedRows`."""
+    """Inputs with a length and row indexing: an array, `ImageFiles`, `TableRows`, `NestedRows`."""
 
     def __len__(self) -> int: ...
 
@@ -20,13 +20,13 @@ class Rows(Protocol):
 
 
 class Part(enum.IntEnum):
-    """Says what an example is for, in data that comes with a split."""
+    """Marks an example's role in data that comes with a split."""
 
     TRAIN = 0
     VALIDATION = 1
     TEST = 2
     ID_VALIDATION = 3
-    """Scored as validation, but left out of selection beside a domain with `VALIDATION`."""
+    """Scored as validation, but not used for selection if any domain has `VALIDATION` rows."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,18 @@ class Examples:
         parts = None if self.parts is None else self.parts[rows]
         return Examples(self.x[rows], self.y[rows], views, self.twins, masks, parts)
 
+    def inputs_and_views(self, count: int) -> list[Rows]:
+        """Lists `x` and then `count` views. `x` stands in for the views that are missing."""
+        return [self.x, *self.views.values(), *[self.x] * count][: 1 + count]
+
+    def views_present(self, count: int, rows: NDArray[np.integer]) -> NDArray[np.bool_]:
+        """Returns which of `count` views each of the rows really has, as [*rows, count]."""
+        present = np.zeros((*rows.shape, count), bool)
+        for index, name in enumerate(list(self.views)[:count]):
+            mask = self.view_masks.get(name)
+            present[..., index] = True if mask is None else np.asarray(mask)[rows]
+        return present
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -95,10 +107,12 @@ class Dataset:
 
 
 def in_parts(domains: Mapping[str, Examples], *parts: Part) -> dict[str, Examples]:
-    """Keeps the examples that the data's own split puts in these parts, and their domains."""
-    given = {name: each.parts for name, each in domains.items() if each.parts is not None}
-    rows = {name: np.flatnonzero(np.isin(own, parts)) for name, own in given.items()}
-    return {name: domains[name].take(own) for name, own in rows.items() if len(own)}
+    """Returns the examples in these parts of the data's own split, omitting empty domains."""
+    return {
+        name: domain.take(rows)
+        for name, domain in domains.items()
+        if domain.parts is not None and len(rows := np.flatnonzero(np.isin(domain.parts, parts)))
+    }
 
 
 def by_domain(
@@ -108,19 +122,19 @@ def by_domain(
     order = np.argsort(domain, kind="stable")
     starts = np.searchsorted(domain[order], np.arange(len(names)))
     rows = dict(zip(names, np.split(order, starts)[1:], strict=True))
-    domains = {name: examples.take(own) for name, own in rows.items() if len(own)}
+    domains = {name: examples.take(members) for name, members in rows.items() if len(members)}
     if not domains:
         raise InputError("No example has both a label and a domain.")
     return domains
 
 
-def without_views(domains: Mapping[str, Examples], look: str | None = None) -> dict[str, Examples]:
-    """Drops the views in the style of the domain `look`, or all views if it is None."""
+def without_views(domains: Mapping[str, Examples], style: str | None = None) -> dict[str, Examples]:
+    """Drops the views in the style of the domain `style`, or all views if it is None."""
 
-    def kept(by_look: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each for name, each in by_look.items() if look not in (name, None)}
+    def kept(by_style: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in by_style.items() if style not in (name, None)}
 
     return {
-        name: replace(each, views=kept(each.views), view_masks=kept(each.view_masks))
-        for name, each in domains.items()
+        name: replace(domain, views=kept(domain.views), view_masks=kept(domain.view_masks))
+        for name, domain in domains.items()
     }

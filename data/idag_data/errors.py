@@ -4,7 +4,7 @@ import difflib
 import unicodedata
 from collections.abc import Iterable
 
-_MOST_NAMES_SHOWN = 20
+_MAX_NAMES_SHOWN = 20
 
 
 class InputError(ValueError):
@@ -20,9 +20,10 @@ class InputError(ValueError):
 
 
 def listed(names: Iterable[object]) -> str:
+    """Joins names with commas for a message, abbreviating a long list."""
     names = [str(name) for name in names]
-    more = f" and {len(names) - _MOST_NAMES_SHOWN} more" if len(names) > _MOST_NAMES_SHOWN else ""
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + more
+    more = f" and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else ""
+    return ", ".join(names[:_MAX_NAMES_SHOWN]) + more
 
 
 def fold(name: str) -> str:
@@ -41,6 +42,6 @@ def choose(name: str, options: Iterable[str], kind: str) -> str:
         return folded[wanted]
     close = [key for key in folded if key.endswith(f".{wanted}")]
     close = close or difflib.get_close_matches(wanted, folded)
-    guess = f" Did you mean {' or '.join(folded[key] for key in close)}?" if close else ""
-    choices = "" if close and len(options) > _MOST_NAMES_SHOWN else f" Choices: {listed(options)}."
-    raise InputError(f"Unknown {kind} {name!r}.{guess}{choices}")
+    suggestion = f" Did you mean {' or '.join(folded[key] for key in close)}?" if close else ""
+    choices = "" if close and len(options) > _MAX_NAMES_SHOWN else f" Choices: {listed(options)}."
+    raise InputError(f"Unknown {kind} {name!r}.{suggestion}{choices}")

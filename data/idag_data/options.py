@@ -1,6 +1,7 @@
-"""How to read a user's data."""
+"""The options for reading a user's data."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 EDITION = 4
@@ -61,13 +62,18 @@ class Options:
     skip_unreadable: bool = False
 
     @property
+    def data_path(self) -> Path | None:
+        """`data_dir` as a path, with `~` expanded."""
+        return None if self.data_dir is None else Path(self.data_dir).expanduser()
+
+    @property
     def edition(self) -> int:
-        """The rules to read by, numbered as the run folders that were written under them."""
+        """The version of the reading rules, which is that of the run format that uses them."""
         return EDITION
 
     @property
     def as_released(self) -> bool:
-        """Whether to read pictures and folders as releases before run format 4 did."""
+        """Whether to read images and folders as releases before run format 4 did."""
         return self.edition < 4
 
 

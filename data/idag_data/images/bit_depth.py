@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits, whose files do not say which values are black and white."""
+"""Images of more than 8 bits, whose files do not say which values are black and white."""
 
 import sys
 from collections.abc import Sequence
@@ -21,14 +21,17 @@ WORDS: Range = (0.0, 65535.0)
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _NO_DATA_TAG = 42113
 _LARGEST_VALUE = 1e30  # Beyond it, a float marks a pixel as having no data.
-_OUTLYING_PIXELS, _LEAST_OUTLYING_PIXELS = 0.002, 4
+_OUTLYING_PIXELS, _MIN_OUTLYING_PIXELS = 0.002, 4
 _OUTLYING_FILES = 0.02
-_LEAST_GREYS = 4
+_MIN_GREY_LEVELS = 4
 _FILES_TO_JUDGE_CONTRAST = 8
 
 
 def _low_bytes(image: Any) -> NDArray[np.uint8] | None:
-    """Decodes again, in the other byte order, a colour file of which Pillow keeps 8 bits of 16."""
+    """Returns the low bytes of a 16-bit colour file, or None for any other file.
+
+    Pillow keeps only the high bytes, so this decodes the file again in the other byte order.
+    """
     tiles = getattr(image, "tile", None)
     if not tiles or image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA"):
         return None
@@ -61,7 +64,7 @@ def deep_values(image: Image.Image) -> NDArray[Any] | None:
 
 
 def as_bytes(values: NDArray[Any], value_range: Range) -> NDArray[np.uint8]:
-    """Spreads a range over 0 to 255. Values beyond it are clipped, and NaN is black."""
+    """Maps a range linearly to 0 to 255. Values beyond it are clipped, and NaN is black."""
     black, white = value_range
     scaled = (values.astype(np.float64) - black) * (255 / (white - black))
     return np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
@@ -82,13 +85,18 @@ class Levels(NamedTuple):
         known = values[~np.isnan(values)]
         if not (count := known.size):
             return cls(is_float, 0, 0, 0, 0)
-        outlying = min(max(int(_OUTLYING_PIXELS * count), _LEAST_OUTLYING_PIXELS), count // 8)
+        outlying = min(max(int(_OUTLYING_PIXELS * count), _MIN_OUTLYING_PIXELS), count // 8)
         ranks = [0, outlying, count - 1 - outlying, count - 1]
         return cls(is_float, *map(float, np.partition(known, ranks)[ranks]))
 
 
+def _by_type(levels: Sequence[Levels]) -> list[list[Levels]]:
+    """Separates the levels of integer images from those of float images."""
+    return [[image for image in levels if image.is_float == kind] for kind in (False, True)]
+
+
 def _extent(levels: Sequence[Levels]) -> Range:
-    """Finds the least and the greatest value, short of hot pixels and odd files far outside."""
+    """Returns the least and the greatest value, ignoring hot pixels and outlying files."""
     _, least, low, high, most = np.array(levels).T
     bottom = np.quantile(low, _OUTLYING_FILES, method="higher")
     top = np.quantile(high, 1 - _OUTLYING_FILES, method="lower")
@@ -97,7 +105,10 @@ def _extent(levels: Sequence[Levels]) -> Range:
 
 
 def _fitted_range(levels: Sequence[Levels]) -> Range | None:
-    """Pictures that fill much of a usual range get it, and so look like their 8-bit versions."""
+    """Returns the range that the images span, or None if there are none.
+
+    Images that fill much of a standard range get that one, and so look like their 8-bit versions.
+    """
     if not levels:
         return None
     low, high = _extent(levels)
@@ -108,7 +119,7 @@ def _fitted_range(levels: Sequence[Levels]) -> Range | None:
 
 
 def usual_range(low: float, high: float, is_float: bool) -> Range | None:
-    """Names the range that values are evidently meant for, or None if there is no telling."""
+    """Returns the standard range that the values evidently use, or None if that is unclear."""
     if is_float and low >= -0.25 and high <= 1.5:
         return FRACTIONS
     if low >= -8 and 16 < high <= 264:
@@ -120,7 +131,7 @@ def usual_range(low: float, high: float, is_float: bool) -> Range | None:
 
 @dataclass(frozen=True)
 class Ranges:
-    """Holds the values that are black and white, as the training pictures showed them."""
+    """Holds the values that are black and white, as fitted on the training images."""
 
     integers: Range | None = None
     """For 16- and 32-bit integers. None if training had no such picture."""
@@ -128,9 +139,8 @@ class Ranges:
 
     @classmethod
     def fit(cls, levels: Sequence[Levels]) -> "Ranges":
-        """Takes the ranges from the training pictures."""
-        kinds = ([each for each in levels if each.is_float == kind] for kind in (False, True))
-        return cls(*map(_fitted_range, kinds))
+        """Fits the ranges on the training images' levels."""
+        return cls(*map(_fitted_range, _by_type(levels)))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any] | None) -> "Ranges | None":
@@ -142,22 +152,27 @@ class Ranges:
         return self.floats if is_float else self.integers
 
     def for_pictures(self, levels: Sequence[Levels], source: object) -> "Ranges":
-        """Gives the ranges by which to read these pictures, and refuses if none shows them."""
-        kinds = ([each for each in levels if each.is_float == kind] for kind in (False, True))
-        integers, floats = (self._showing(own, source) if own else None for own in kinds)
+        """Returns the ranges with which to read new images.
+
+        Raises an `InputError` if the images would lose their contrast under the training range.
+        """
+        groups = _by_type(levels)
+        integers, floats = (self._range_for(group, source) if group else None for group in groups)
         return Ranges(integers or self.integers, floats or self.floats)
 
-    def _showing(self, levels: Sequence[Levels], source: object) -> Range:
+    def _range_for(self, levels: Sequence[Levels], source: object) -> Range:
         (low, high), is_float = _extent(levels), levels[0].is_float
         trained = self.of(is_float) or self.of(not is_float)
-        usual = usual_range(low, high, is_float)
-        if usual and trained in (None, FRACTIONS, BYTES, WORDS):
-            is_dark = trained and self.of(is_float) and usual != FRACTIONS and usual <= trained
-            return trained if trained and is_dark else usual
+        standard = usual_range(low, high, is_float)
+        if standard and trained in (None, FRACTIONS, BYTES, WORDS):
+            is_dark = (
+                trained and self.of(is_float) and standard != FRACTIONS and standard <= trained
+            )
+            return trained if trained and is_dark else standard
         if trained:
             greys = 255 * (min(high, trained[1]) - max(low, trained[0])) / (trained[1] - trained[0])
-            least = _LEAST_GREYS if len(levels) >= _FILES_TO_JUDGE_CONTRAST else 0
-            if greys > least or high == low:
+            minimum = _MIN_GREY_LEVELS if len(levels) >= _FILES_TO_JUDGE_CONTRAST else 0
+            if greys > minimum or high == low:
                 return trained
         training = f"run from {trained[0]:g} to {trained[1]:g}" if trained else "have 8 bits"
         raise InputError(

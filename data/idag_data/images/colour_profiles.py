@@ -1,4 +1,4 @@
-"""Converts a picture from its embedded colour profile to sRGB."""
+"""Converts an image from its embedded colour profile to sRGB."""
 
 import functools
 import io
@@ -14,7 +14,10 @@ _COLOURS_OF_MODE = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}
 
 @functools.lru_cache(maxsize=64)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """Is None for sRGB, and for a profile that viewers pass over: damaged, or of other channels."""
+    """Returns the conversion to sRGB, or None if the profile is sRGB already.
+
+    It is also None for a profile that viewers ignore: a damaged one, or one for other channels.
+    """
     try:
         transform = ImageCms.buildTransform(
             io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB"
@@ -27,21 +30,17 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return transform if np.abs(change).max() > _ROUNDING else None
 
 
-def _transform_of(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+def srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    """Returns the image's conversion to sRGB, or None if it needs none."""
     profile = image.info.get("icc_profile")
     if not (profile and isinstance(profile, bytes)):
         return None
     return _transform(profile, _COLOURS_OF_MODE.get(image.mode, "RGB"))
 
 
-def has_other_colours(image: Image.Image) -> bool:
-    """Tests whether the image has a profile under which its values are not sRGB's."""
-    return _transform_of(image) is not None
-
-
 def in_srgb(image: Image.Image) -> Image.Image:
     """Applies the image's profile, if it needs one, and keeps its transparency."""
-    if not (transform := _transform_of(image)):
+    if not (transform := srgb_transform(image)):
         return image
     converted = transform.apply(image.convert(transform.input_mode))
     if image.has_transparency_data:

@@ -1,4 +1,4 @@
-"""Image files, read as a viewer shows them."""
+"""Finds, checks and decodes image files, as an image viewer would show them."""
 
 import contextlib
 import hashlib
@@ -16,11 +16,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence
 
-from idag_data.cache import open_store
+from idag_data.cache import Store
 from idag_data.cores import usable_cores
 from idag_data.errors import InputError
 from idag_data.images.bit_depth import Levels, Ranges, as_bytes, deep_values
-from idag_data.images.colour_profiles import has_other_colours, in_srgb
+from idag_data.images.colour_profiles import in_srgb, srgb_transform
 from idag_data.images.image_bytes import open_bytes
 from idag_data.images.jpeg import plain_jpeg
 
@@ -28,13 +28,13 @@ MAX_PIXELS = 80_000_000
 READER_VERSION = 1
 """Part of every cache key. Raise it whenever an ordinary file would give other pixels."""
 
-# HEIC is listed so that such a file is named as unreadable, not passed over as a stray one.
+# HEIC is listed so that such a file is named as unreadable, and not silently ignored.
 SUFFIXES = tuple(
     ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()  # noqa: SIM905
 )
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _CHECKED_AT_ONCE = 256
-_SURVEYED_SIZE = 128
+_INSPECTED_SIZE = 128
 _SUBFILE_TYPE_TAG, _THUMBNAIL_OR_MASK = 254, 0b101
 _UNTRAINED = Ranges()
 
@@ -42,15 +42,17 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MA
 
 
 def is_hidden(name: str) -> bool:
+    """Tests for a hidden name, or one that an operating system or archiver adds."""
     return name.startswith((".", "__MACOSX", "__pycache__", "@eaDir"))
 
 
 def is_image(path: Path) -> bool:
+    """Tests whether a path has an image's suffix and is not hidden."""
     return path.suffix.lower() in SUFFIXES and not is_hidden(path.name)
 
 
-def leads_back(folder: Path) -> bool:
-    """Tests whether a folder is a link to one that holds it, and so would be entered for ever."""
+def is_link_loop(folder: Path) -> bool:
+    """Tests whether a folder is a symbolic link to one of its own ancestors."""
     if not folder.is_symlink():
         return False
     target, parents = folder.resolve(), Path(os.path.abspath(folder)).parents  # noqa: PTH100
@@ -60,16 +62,16 @@ def leads_back(folder: Path) -> bool:
 def files_under(folder: Path) -> Iterator[Path]:
     """Yields the files at any depth of a folder, through linked folders, without hidden ones."""
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [n for n in folders if not (is_hidden(n) or leads_back(Path(parent, n)))]
+        folders[:] = [n for n in folders if not (is_hidden(n) or is_link_loop(Path(parent, n)))]
         yield from (Path(parent, name) for name in names if not is_hidden(name))
 
 
 def images_under(folder: Path) -> list[Path]:
-    """Lists the images at any depth of a folder, sorted, without stray and hidden files."""
+    """Returns the sorted paths of the images at any depth of a folder."""
     return sorted(filter(is_image, files_under(folder)))
 
 
-def _as_released(image: Image.Image) -> Image.Image:
+def _released_8_bit(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         return Image.fromarray((np.asarray(image) / 257).clip(0, 255).round().astype(np.uint8))
@@ -78,31 +80,31 @@ def _as_released(image: Image.Image) -> Image.Image:
     return image
 
 
-def _in_eight_bits(image: Image.Image, ranges: Ranges, checked: bool) -> Image.Image:
+def _to_8_bit(image: Image.Image, ranges: Ranges, checked: bool) -> Image.Image:
     if (values := deep_values(image)) is None:
         return ImageOps.exif_transpose(image)
     is_float = image.mode == "F"
     if checked:
         ranges = ranges.for_pictures([Levels.of(values, is_float)], "the picture")
-    ends = ranges.of(is_float) or Ranges.fit([Levels.of(values, is_float)]).of(is_float)
-    assert ends
-    shown = Image.fromarray(as_bytes(values, ends))
+    value_range = ranges.of(is_float) or Ranges.fit([Levels.of(values, is_float)]).of(is_float)
+    assert value_range
+    converted = Image.fromarray(as_bytes(values, value_range))
     if image.mode == "RGBA":
-        shown.putalpha(ImageOps.exif_transpose(image).getchannel("A"))
-    shown.info["icc_profile"] = image.info.get("icc_profile")
-    return shown
+        converted.putalpha(ImageOps.exif_transpose(image).getchannel("A"))
+    converted.info["icc_profile"] = image.info.get("icc_profile")
+    return converted
 
 
-def as_shown(
+def to_rgb(
     image: Image.Image, ranges: Ranges | None = _UNTRAINED, checked: bool = False
 ) -> Image.Image:
     """Converts an image to upright 8-bit sRGB, with transparency on white.
 
-    `ranges` say which values of a deeper image are black and white; failing those, its own do.
-    With None it is read as before run format 4: over its type's whole range, without its profile.
-    If `checked`, an image that the ranges would not show is refused.
+    `ranges` give black and white for an image of more than 8 bits. If they have none for its type,
+    its own values do. With None it is read as before run format 4: over its type's whole range,
+    without its profile. If `checked`, an image that would lose its contrast is an error.
     """
-    image = in_srgb(_in_eight_bits(image, ranges, checked)) if ranges else _as_released(image)
+    image = in_srgb(_to_8_bit(image, ranges, checked)) if ranges else _released_8_bit(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -121,7 +123,7 @@ def _image_bytes(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _undecoded(file: BinaryIO, size: int) -> Image.Image:
+def _open_lazily(file: BinaryIO, size: int) -> Image.Image:
     image = Image.open(file, formats=_FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels")
@@ -135,7 +137,7 @@ def open_image(
     """Decodes a whole image file. A JPEG far larger than `size` is decoded at a lower scale."""
     with _image_bytes(path) as file:
         # From 4 × size on, `draft` halves the scale.
-        return plain_jpeg(file, 4 * size, MAX_PIXELS) or as_shown(_undecoded(file, size), ranges)
+        return plain_jpeg(file, 4 * size, MAX_PIXELS) or to_rgb(_open_lazily(file, size), ranges)
 
 
 def pixel_view(image: Image.Image) -> NDArray[np.uint8]:
@@ -147,18 +149,13 @@ def pixel_view(image: Image.Image) -> NDArray[np.uint8]:
     return np.asarray(image)
 
 
-def resized(
-    image: Image.Image,
-    height: int,
-    width: int,
-    box: tuple[float, float, float, float] | None = None,
-) -> NDArray[np.uint8]:
-    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, box))
+def _resized(image: Image.Image, height: int, width: int) -> NDArray[np.uint8]:
+    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
-    """Holds what decoding a file once has shown."""
+class ImageInfo:
+    """Holds what a full decode of a file showed. It is cached by the file's digest."""
 
     pixel_digest: str
     pages: int
@@ -168,7 +165,7 @@ class Survey:
     """Only for a picture of more than 8 bits."""
 
 
-def _pages(image: Any) -> int:
+def _count_pages(image: Any) -> int:
     """Counts a TIFF's pages, without the thumbnails, pyramid levels and masks of the first."""
     if image.format != "TIFF" or not image.is_animated:
         return 1
@@ -180,17 +177,13 @@ def _pages(image: Any) -> int:
     return max(count, 1)
 
 
-def _survey(path: Path) -> Survey | InputError:
-    try:
-        with _image_bytes(path) as file:
-            image = _undecoded(file, _SURVEYED_SIZE)
-            values, has_profile = deep_values(image), has_other_colours(image)
-            levels = None if values is None else Levels.of(values, image.mode == "F")
-            pixels = np.asarray(as_shown(image)) if values is None else values
-            digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()
-            return Survey(digest[:32], _pages(image), has_profile, levels)
-    except InputError as error:
-        return error
+def _inspect(file: BinaryIO) -> ImageInfo:
+    image = _open_lazily(file, _INSPECTED_SIZE)
+    values, has_profile = deep_values(image), srgb_transform(image) is not None
+    levels = None if values is None else Levels.of(values, image.mode == "F")
+    pixels = np.asarray(to_rgb(image)) if values is None else values
+    digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()
+    return ImageInfo(digest[:32], _count_pages(image), has_profile, levels)
 
 
 @dataclass(frozen=True)
@@ -202,7 +195,7 @@ class ImageFiles:
     size: int
     surveys: NDArray[np.object_] | None = None
     ranges: Ranges | None = _UNTRAINED
-    """How to read them; see `as_shown`."""
+    """How to read them; see `to_rgb`."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -213,31 +206,31 @@ class ImageFiles:
 
     @property
     def pixel_digests(self) -> NDArray[np.object_]:
-        """Digests that are equal for the same pixels in other formats or with other metadata."""
+        """Digests that are equal for the same pixels, whatever the format or metadata."""
         if self.surveys is None:
             return self.digests
-        return np.array([survey.pixel_digest for survey in self.surveys], object)
+        return np.array([info.pixel_digest for info in self.surveys], object)
 
     @property
     def cache_keys(self) -> list[str]:
-        """Each file's digest and, where that alone does not settle its pixels, how it is read."""
+        """Each file's digest, with its profile and range where those affect its pixels."""
         if self.surveys is None or self.ranges is None:
             return list(self.digests)
         return [
             digest
-            + "-srgb" * survey.has_profile
-            + (f"-{self.ranges.of(survey.levels.is_float)}" if survey.levels else "")
-            for digest, survey in zip(self.digests, self.surveys, strict=True)
+            + "-srgb" * info.has_profile
+            + (f"-{self.ranges.of(info.levels.is_float)}" if info.levels else "")
+            for digest, info in zip(self.digests, self.surveys, strict=True)
         ]
 
-    def deep(self) -> dict[int, Levels]:
-        """Gives the levels of the pictures of more than 8 bits, by row."""
+    def deep_levels(self) -> dict[int, Levels]:
+        """Returns the levels of the images of more than 8 bits, by row."""
         surveys = () if self.surveys is None else self.surveys
-        return {row: each.levels for row, each in enumerate(surveys) if each and each.levels}
+        return {row: info.levels for row, info in enumerate(surveys) if info and info.levels}
 
     def read_with(self, ranges: Ranges | None) -> "ImageFiles":
-        """Has them read as training's pictures were, or refuses if that would show nothing."""
-        if ranges and (deep := self.deep()):
+        """Returns these files with the training `ranges`, if those keep their contrast."""
+        if ranges and (deep := self.deep_levels()):
             first, others = self.paths[min(deep)], len(deep) - 1
             source = f"{first} and {others:,} more pictures" if others else first
             ranges = ranges.for_pictures(list(deep.values()), source)
@@ -248,18 +241,18 @@ class ImageFiles:
         shape = height or self.size, width or self.size
 
         def read(path: str) -> NDArray[np.uint8]:
-            return resized(open_image(path, max(shape), self.ranges), *shape)
+            return _resized(open_image(path, max(shape), self.ranges), *shape)
 
         with ThreadPoolExecutor(usable_cores()) as pool:
             return np.stack(list(pool.map(read, self.paths)))
 
 
 def fit_ranges(parts: Iterable[ImageFiles]) -> Ranges | None:
-    """Takes from these pictures the values that are black and white."""
+    """Fits the values that are black and white on these images."""
     parts = list(parts)
     if parts[0].ranges is None:
         return None
-    return Ranges.fit([levels for part in parts for levels in part.deep().values()])
+    return Ranges.fit([levels for part in parts for levels in part.deep_levels().values()])
 
 
 def _pages_problem(pages: int) -> str:
@@ -272,64 +265,49 @@ def _pages_problem(pages: int) -> str:
 def read_pictures(
     pictures: Sequence[Any], height: int, width: int, ranges: Ranges | None
 ) -> NDArray[np.uint8]:
-    """Reads paths and Pillow images as a model with these `ranges` takes them, with no cache."""
+    """Reads paths and Pillow images as [rows, height, width, 3], without using the cache."""
 
     def read(picture: Any) -> Image.Image:
         if isinstance(picture, Image.Image):
-            return as_shown(picture, ranges, checked=True)
+            return to_rgb(picture, ranges, checked=True)
         with _image_bytes(picture) as file:
-            if ranges and (pages := _pages(_undecoded(file, 1))) > 1:
+            if ranges and (pages := _count_pages(_open_lazily(file, 1))) > 1:
                 raise ValueError(_pages_problem(pages))
-            return as_shown(_undecoded(file, max(height, width)), ranges, checked=True)
+            return to_rgb(_open_lazily(file, max(height, width)), ranges, checked=True)
 
-    return np.stack([resized(read(picture), height, width) for picture in pictures])
-
-
-def _digest_or_error(path: Path) -> str | InputError:
-    try:
-        with open_bytes(path) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-    except OSError as error:
-        return InputError(f"{path}: {error.strerror}")
+    return np.stack([_resized(read(picture), height, width) for picture in pictures])
 
 
 def check_images(
     paths: Sequence[Path], size: int, as_released: bool = False
 ) -> tuple[ImageFiles, dict[int, str]]:
-    """Checks image files. Returns them all, and each unreadable one's fault by position.
+    """Checks image files. Returns them all, and the error of each unreadable one by position.
 
-    Only a full decode finds a truncated file, so what it showed of each content is remembered.
+    Only a full decode finds a truncated file, so its result is cached by the file's content.
     """
-    digests, surveys = np.empty(len(paths), object), np.empty(len(paths), object)
-    problems = {}
-    with (
-        open_store(f"surveys-{READER_VERSION}") as store,
-        ThreadPoolExecutor(usable_cores()) as pool,
-    ):
+    digests, infos = np.empty(len(paths), object), np.empty(len(paths), object)
+    store, problems = Store(f"surveys-{READER_VERSION}"), {}
+
+    def check(row: int) -> tuple[str, bytes] | None:
+        """Fills in a row. Returns a cache entry if the file is new."""
+        try:
+            with _image_bytes(paths[row]) as file:
+                digests[row] = digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+                if not (stored := store.get(digest)):
+                    infos[row] = _inspect(file)
+                    return digest, json.dumps(astuple(infos[row])).encode()
+            pixel_digest, pages, has_profile, levels = json.loads(stored)
+            infos[row] = ImageInfo(pixel_digest, pages, has_profile, levels and Levels(*levels))
+        except InputError as error:
+            problems[row] = str(error)
+        return None
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
         for start in range(0, len(paths), _CHECKED_AT_ONCE):
-            found = pool.map(_digest_or_error, paths[start : start + _CHECKED_AT_ONCE])
-            new = []
-            for row, digest in enumerate(found, start):
-                if isinstance(digest, InputError):
-                    problems[row] = str(digest)
-                    continue
-                digests[row] = digest
-                if stored := store.get(digest):
-                    pixel_digest, pages, has_profile, levels = json.loads(stored)
-                    levels = levels and Levels(*levels)
-                    surveys[row] = Survey(pixel_digest, pages, has_profile, levels)
-                else:
-                    new.append(row)
-            for row, survey in zip(new, pool.map(_survey, [paths[r] for r in new]), strict=True):
-                if isinstance(survey, InputError):
-                    problems[row] = str(survey)
-                else:
-                    surveys[row] = survey
-            passed = (row for row in new if row not in problems)
-            store.put((digests[r], json.dumps(astuple(surveys[r])).encode()) for r in passed)
-    for row, survey in enumerate(surveys):
-        if survey and survey.pages > 1 and not as_released:
-            problems[row] = f"{paths[row]}: {_pages_problem(survey.pages)}"
+            store.put(filter(None, pool.map(check, range(len(paths))[start:][:_CHECKED_AT_ONCE])))
+    for row, info in enumerate(infos):
+        if info and info.pages > 1 and not as_released:
+            problems[row] = f"{paths[row]}: {_pages_problem(info.pages)}"
     names = np.array([str(path) for path in paths], object)
-    files = ImageFiles(names, digests, size, surveys, None if as_released else _UNTRAINED)
+    files = ImageFiles(names, digests, size, infos, None if as_released else _UNTRAINED)
     return replace(files, ranges=fit_ranges([files])), dict(sorted(problems.items()))

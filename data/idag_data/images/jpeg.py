@@ -1,6 +1,6 @@
-"""A short way into Pillow's decoder for JPEGs that need no turning and no change of colours.
+"""A fast path into Pillow's decoder, for JPEGs that need no rotation or colour conversion.
 
-`Image.open` parses headers and feeds the decoder in Python, during which no other thread can.
+`Image.open` parses headers and feeds the decoder in Python, and so holds the GIL for longer.
 """
 
 import struct
@@ -17,17 +17,17 @@ _HEADER_BYTES = 2048
 
 def _plain_size(header: bytes) -> tuple[int, int] | None:
     """Returns the width and height of an 8-bit colour JPEG with no EXIF or other metadata."""
-    at, size = len(_START), None
-    while header.startswith(_START) and at + 10 <= len(header) and header[at] == 0xFF:
-        marker = header[at + 1]
+    offset, size = len(_START), None
+    while header.startswith(_START) and offset + 10 <= len(header) and header[offset] == 0xFF:
+        marker = header[offset + 1]
         if marker == _SCAN:
             return size
         if marker in _FRAMES:
-            bits, height, width, channels = struct.unpack_from(">BHHB", header, at + 4)
+            bits, height, width, channels = struct.unpack_from(">BHHB", header, offset + 4)
             size = (width, height) if (bits, channels) == (8, 3) else None
         elif marker not in _HARMLESS:
             break
-        at += 2 + (header[at + 2] << 8 | header[at + 3])
+        offset += 2 + (header[offset + 2] << 8 | header[offset + 3])
     return None
 
 

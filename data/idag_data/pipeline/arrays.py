@@ -2,57 +2,46 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from idag_data.dataset import Examples
-from idag_data.pipeline.nested import NestedRows, leaves, map_leaves
+from idag_data.pipeline.nested import NestedRows, leaves, map_leaves, with_tuples
 from idag_data.pipeline.order import Order
 from idag_data.pipeline.passes import Batch, as_array, as_floats, as_tree
 from idag_data.pipeline.runtime import LAST_STEP, python_stage, tensorflow
-from idag_data.pipeline.views import view_mask, with_views
 
-_VALUES_IN_A_BLOCK = 2**21
-_MOST_STEPS_IN_A_BLOCK = 50
+_VALUES_PER_BLOCK = 2**21
+_MAX_STEPS_PER_BLOCK = 50
 
 
 def _stacked(trees: Sequence[Any]) -> Any:
     return map_leaves(lambda *arrays: np.stack(arrays, axis=2), *trees)
 
 
-def _with_tuples(tree: Any) -> Any:
-    """Turns a tree's lists into tuples, since tf.data takes a list for one tensor."""
-    if isinstance(tree, Mapping):
-        return {key: _with_tuples(branch) for key, branch in tree.items()}
-    if isinstance(tree, list | tuple):
-        branches = map(_with_tuples, tree)
-        return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
-    return tree
-
-
 class ArrayBatches:
-    """Gives the same batches as an iterator, which needs no TensorFlow, or as a dataset."""
+    """Produces the same batches as a NumPy iterator, without TensorFlow, or as a dataset."""
 
     def __init__(self, domains: Sequence[Examples], order: Order, num_views: int) -> None:
         self._domains, self._order, self._num_views = domains, order, num_views
         nested = isinstance(domains[0].x, NestedRows)
         self._convert = np.asarray if nested else as_floats
         self._inputs = [
-            [(as_tree if nested else as_array)(x) for x in with_views(examples, num_views)]
+            [(as_tree if nested else as_array)(x) for x in examples.inputs_and_views(num_views)]
             for examples in domains
         ]
         self._labels = [np.asarray(examples.y) for examples in domains]
         values = sum(leaf[:1].size for leaf in leaves(self._inputs)) * order.batch_size
-        self._steps = min(max(_VALUES_IN_A_BLOCK // max(values, 1), 1), _MOST_STEPS_IN_A_BLOCK)
+        self._steps = min(max(_VALUES_PER_BLOCK // max(values, 1), 1), _MAX_STEPS_PER_BLOCK)
 
     def _read(self, domain: int, rows: NDArray[np.intp]) -> Batch:
         x, *views = map_leaves(lambda leaf: self._convert(leaf[rows]), self._inputs[domain])
         batch = {"x": x, "y": self._labels[domain][rows]}
         if views:
-            present = view_mask(self._domains[domain], self._num_views, rows)
+            present = self._domains[domain].views_present(self._num_views, rows)
             batch |= {"views": _stacked(views), "view_mask": present}
         return batch
 
@@ -70,5 +59,5 @@ class ArrayBatches:
         tf = tensorflow()
         specs = map_leaves(lambda a: tf.TensorSpec(a.shape, a.dtype), self._block(start_step))
         first_steps = tf.data.Dataset.range(start_step, LAST_STEP, self._steps)
-        blocks = first_steps.map(python_stage(self._block, _with_tuples(specs)))
+        blocks = first_steps.map(python_stage(self._block, with_tuples(specs)))
         return blocks.prefetch(2).unbatch()

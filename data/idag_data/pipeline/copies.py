@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import gammainc
 
 from idag_data.dataset import Examples, Rows
 from idag_data.images.files import ImageFiles
 from idag_data.pipeline.nested import NestedRows, leaves
-from idag_data.tables.source import TableRows
+from idag_data.tables.formats import TableRows
 
-_MOST_VALUES_IN_A_ROW = 128  # Of an array that is judged as a table is. More never match by chance.
-_COMMON = 3  # A picture or row that occurs this often is a common value, such as a blank frame.
+_MAX_TABLE_WIDTH = 128  # An array with longer rows never matches by chance.
+_COMMON_COUNT = 3  # What occurs this often is a common value, such as a blank frame, not a copy.
 _RARE_SHARE = 0.05
-_MOST_BY_CHANCE = 0.1  # Of the matches that are taken for copies.
+_MAX_CHANCE_SHARE = 0.1  # Of the matches that are taken for copies.
 _SIGNIFICANCE = 0.01
 
 
@@ -28,17 +27,17 @@ def _arrays(x: Rows) -> list[NDArray[Any]]:
 
 
 def _columns(x: Rows) -> pd.DataFrame | None:
-    """Gives a table's columns, or those of a small array. It is None for pictures."""
+    """Returns the columns of a table or of an array with short rows, and None for images."""
     if isinstance(x, TableRows):
         return x.frame
-    if isinstance(x, ImageFiles) or sum(a.size for a in _arrays(x[:1])) > _MOST_VALUES_IN_A_ROW:
+    if isinstance(x, ImageFiles) or sum(a.size for a in _arrays(x[:1])) > _MAX_TABLE_WIDTH:
         return None
     return pd.concat(map(pd.DataFrame, _arrays(x)), axis=1, ignore_index=True)
 
 
 def _keys(parts: Sequence[Examples]) -> NDArray[Any]:
-    """Gives equal examples equal keys. A table's row is another one if its label differs."""
-    inputs: list[Any] = [each.x for each in parts]
+    """Returns a key for each example, equal for copies. A table row's includes its label."""
+    inputs: list[Any] = [part.x for part in parts]
     if isinstance(inputs[0], ImageFiles):
         return np.concatenate([x.pixel_digests for x in inputs])
     if isinstance(inputs[0], TableRows):
@@ -49,42 +48,44 @@ def _keys(parts: Sequence[Examples]) -> NDArray[Any]:
 
 
 def _probabilities(frame: pd.DataFrame) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
-    """Gives each row's probability if columns were independent, and that of its rare values alone.
+    """Returns each row's probability under independent columns, and that of its rare values.
 
     Columns that group the rows alike, such as a town and its postcode, count once.
     """
-    whole, rare, seen = np.ones(len(frame)), np.ones(len(frame)), set()
+    joint, rare, seen = np.ones(len(frame)), np.ones(len(frame)), set()
     for _, column in frame.items():
         codes, values = pd.factorize(column, use_na_sentinel=False)
         grouping = hashlib.sha256(codes.tobytes()).digest()
         if grouping not in seen or 2 * len(values) > len(frame):
             shares = np.bincount(codes)[codes] / len(frame)
-            whole *= shares
+            joint *= shares
             rare *= np.where(shares < _RARE_SHARE, shares, 1)
         seen.add(grouping)
-    return whole, rare
+    return joint, rare
 
 
-def _beyond_chance(
+def _significant_matches(
     frame: pd.DataFrame, keys: NDArray[np.intp], counts: NDArray[np.intp]
 ) -> NDArray[np.intp]:
-    """Picks the keys of the test rows whose match in training is not explained by chance.
+    """Returns the keys of the test rows whose match in training is not explained by chance.
 
     `frame` and `keys` have the training rows first, and `counts` counts those rows by key. The
     distinct test rows are ranked by their chance of a match, and the longest run of unlikely ones
     is taken in which chance would give at most a tenth of the matches. Discrete columns may depend
     on one another, so rows made of them match at least as often as training's own rows do.
     """
+    from scipy.special import gammainc  # Slow to import, and most data has no match.
+
     trained = int(counts.sum())
     tested, first = np.unique(keys[trained:], return_index=True)
-    whole, rare = (trained * each[trained + first] for each in _probabilities(frame))
-    repeating = np.where(counts[tested] >= _COMMON, 1, counts[counts > 1].sum() / trained)
-    chance = np.maximum(-np.expm1(-whole), np.where(rare < _SIGNIFICANCE, 0, repeating))
+    joint, rare = (trained * p[trained + first] for p in _probabilities(frame))
+    repeating = np.where(counts[tested] >= _COMMON_COUNT, 1, counts[counts > 1].sum() / trained)
+    chance = np.maximum(-np.expm1(-joint), np.where(rare < _SIGNIFICANCE, 0, repeating))
     order = np.argsort(chance, kind="stable")
     order = order[chance[order] < 0.5]
     matches, expected = np.cumsum(counts[tested[order]] > 0), np.cumsum(chance[order])
     unlikely = gammainc(np.maximum(matches, 1), expected) < _SIGNIFICANCE  # Poisson's upper tail.
-    passing = np.flatnonzero(unlikely & (expected <= _MOST_BY_CHANCE * matches))
+    passing = np.flatnonzero(unlikely & (expected <= _MAX_CHANCE_SHARE * matches))
     return tested[order[: passing[-1] + 1 if len(passing) else 0]]
 
 
@@ -93,13 +94,13 @@ def copies_of(test: Sequence[Examples], training: Sequence[Examples]) -> list[ND
 
     Pictures are compared by their pixels, whatever their files' names, formats and metadata.
     """
-    parts, ends = [*training, *test], np.cumsum([len(each) for each in training])
+    parts, ends = [*training, *test], np.cumsum([len(part) for part in training])
     keys, distinct = pd.factorize(_keys(parts))
     trained, tested = (np.bincount(k, minlength=len(distinct)) for k in np.split(keys, ends[-1:]))
     copied = np.flatnonzero((trained > 0) & (tested > 0))
     if len(copied) and _columns(parts[0].x[:1]) is None:
-        copied = copied[np.minimum(trained, tested)[copied] < _COMMON]
+        copied = copied[np.minimum(trained, tested)[copied] < _COMMON_COUNT]
     elif len(copied):
-        frame = pd.concat([_columns(each.x) for each in parts], ignore_index=True)
-        copied = _beyond_chance(frame, keys, trained)
+        frame = pd.concat([_columns(part.x) for part in parts], ignore_index=True)
+        copied = _significant_matches(frame, keys, trained)
     return np.split(np.isin(keys[: ends[-1]], copied), ends[:-1])

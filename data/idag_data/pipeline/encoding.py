@@ -9,29 +9,33 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_data.dataset import Rows
-from idag_data.errors import InputError, fold, listed
+from idag_data.errors import InputError, listed
 from idag_data.images.array_scale import fit_scale, like_training_arrays, like_training_files
 from idag_data.images.bit_depth import Ranges
 from idag_data.images.files import ImageFiles, fit_ranges
 from idag_data.options import EDITION
-from idag_data.pipeline import structure as structures
-from idag_data.pipeline.nested import NestedRows
+from idag_data.pipeline.nested import (
+    NestedRows,
+    match_structure,
+    structure_of,
+    with_tuples,
+    zeros_of,
+)
 from idag_data.tables import dates
-from idag_data.tables.cells import Kind
+from idag_data.tables.formats import ColumnFormat, Kind, TableRows
 from idag_data.tables.scale import tamed, varies
-from idag_data.tables.source import TableRows
 
 MAX_FEATURES = 100_000
 MAX_CATEGORIES = 1000  # In a column with more, the rare ones are pooled.
 RARE = "(RARE)"  # No category has this key, as only short codes keep their capitals.
 FARTHEST = 10_000  # In standard deviations. A value farther out is treated as blank.
 
-_LEAST_ROWS_UNPOOLED = 10
-_LEAST_TICKS = 2
+_MIN_ROWS_UNPOOLED = 10
+_MIN_TICKS = 2
 
 
 @dataclass(frozen=True)
-class Column:
+class Column(ColumnFormat):
     """Encodes one column of a table as features.
 
     A number is standardised. A category becomes centred indicators. A date becomes a standardised
@@ -50,14 +54,8 @@ class Column:
     shares: dict[str, float] | None = None
     waves: dict[str, float] | None = None
     """The training mean of each of a date's waves that varied."""
-    spelling: str | None = None
-    """The decimal mark, the date order or the spelling of durations in the training table."""
     blank: float | None = None
     """In a tick box of numbers or dates, the number that a blank stands for."""
-    exact: tuple[str, ...] = ()
-    """The `name_key`s whose spellings are different categories."""
-    last_year: int | None = None
-    """The latest year that two digits can stand for."""
 
     @property
     def features(self) -> list[str]:
@@ -91,7 +89,7 @@ class Column:
         centred = (codes == np.arange(len(self.shares))) - np.array([*self.shares.values()], "f")
         return np.where(codes < 0, 0, centred)
 
-    def strange(self, values: pd.Series) -> list[Any]:
+    def out_of_range(self, values: pd.Series) -> list[Any]:
         """Returns the distinct values that `encode` treats as blank though they are not."""
         if self.shares:
             return [] if RARE in self.shares else list(set(values.tolist()) - {"", *self.shares})
@@ -99,29 +97,30 @@ class Column:
             return []
         return values[np.abs(self._scaled(values)) > FARTHEST].drop_duplicates().tolist()
 
-    def notice(self, strange: Iterable[Any]) -> str:
+    def notice(self, out_of_range: Iterable[Any]) -> str:
+        """Returns the warning about the values that `out_of_range` found."""
         if self.shares:
-            new = listed(sorted(strange))
+            new = listed(sorted(out_of_range))
             return f"{self.name} has values unseen in training, taken as blank: {new}."
         return (
             f"{self.name} has values over {FARTHEST:,} standard deviations from those in "
-            f"training, taken as blank: {listed(strange)}."
+            f"training, taken as blank: {listed(out_of_range)}."
         )
 
 
 def _shares(values: pd.Series) -> dict[str, float]:
     filled = values[values != ""]
     if len(counts := filled.value_counts().sort_index()) > MAX_CATEGORIES:
-        common = counts[counts >= _LEAST_ROWS_UNPOOLED].nlargest(MAX_CATEGORIES - 1).sort_index()
+        common = counts[counts >= _MIN_ROWS_UNPOOLED].nlargest(MAX_CATEGORIES - 1).sort_index()
         counts = pd.concat([common, pd.Series({RARE: len(filled) - common.sum()})])
     return {str(key): float(count / len(filled)) for key, count in counts.items()}
 
 
-def _fit_tick_box(name: str, values: pd.Series, spelling: str | None) -> Column | None:
-    """Fits a column that has one value or none, and gives None for any other."""
+def _fit_tick_box(name: str, values: pd.Series) -> Column | None:
+    """Fits a column that has one value or a blank. Returns None for any other."""
     is_text = values.dtype.kind not in "fM"
     ticks = values[values != ""] if is_text else values.dropna()
-    if not _LEAST_TICKS <= len(ticks) < len(values) or (ticks != ticks.iloc[0]).any():
+    if not _MIN_TICKS <= len(ticks) < len(values) or (ticks != ticks.iloc[0]).any():
         return None
     share = len(ticks) / len(values)
     if is_text:
@@ -130,34 +129,29 @@ def _fit_tick_box(name: str, values: pd.Series, spelling: str | None) -> Column 
     tick = float(dates.days(ticks)[0] if kind == "date" else ticks.iloc[0])
     blank = 0.0 if tick else -1.0
     mean, spread = blank + share * (tick - blank), abs(tick - blank) * (share * (1 - share)) ** 0.5
-    return Column(name, kind, mean, spread, spelling=spelling, blank=blank)
+    return Column(name, kind, mean, spread, blank=blank)
 
 
-def _fit_columns(frame: pd.DataFrame, read: TableRows, robust: bool) -> Iterator[Column]:
-    for name, values in frame.items():
-        spelling = read.spellings.get(name)
-        column = _fit_tick_box(name, values, spelling) if read.edition == EDITION else None
-        yield replace(
-            column or _fit_column(name, values, spelling, robust),
-            exact=tuple(sorted(read.exact.get(fold(name), ()))),
-            last_year=read.last_years.get(fold(name)),
-        )
-
-
-def _fit_column(name: str, values: pd.Series, spelling: str | None, robust: bool) -> Column:
+def _fit_values(name: str, values: pd.Series, robust: bool) -> Column:
     if values.dtype.kind == "M":
-        days = dates.days(values.dropna())
-        if not varies(days):
-            return Column(name, "date", spelling=spelling)
+        if not varies(days := dates.days(values.dropna())):
+            return Column(name, "date")
         waves = {key: float(w.mean()) for key, w in dates.waves(days).items() if np.ptp(w) > 1e-6}
-        return Column(name, "date", float(days.mean()), float(days.std()), None, waves, spelling)
+        return Column(name, "date", float(days.mean()), float(days.std()), waves=waves)
     if not pd.api.types.is_numeric_dtype(values):
         return Column(name, "category", shares=_shares(values))
     if not varies(values.to_numpy(float)):
-        return Column(name, "number", spelling=spelling)
+        return Column(name, "number")
     values = pd.Series(tamed(values.dropna().to_numpy(float))) if robust else values
-    mean, spread = float(values.mean()), float(values.std(ddof=0))
-    return Column(name, "number", mean, spread, spelling=spelling)
+    return Column(name, "number", float(values.mean()), float(values.std(ddof=0)))
+
+
+def fit_columns(parts: list[TableRows], robust: bool) -> Iterator[Column]:
+    """Fits each column's encoding on the training rows of all domains."""
+    for name, values in pd.concat(part.frame for part in parts).items():
+        tick_box = _fit_tick_box(name, values) if parts[0].edition == EDITION else None
+        column_format = parts[0].formats.get(name, ColumnFormat())
+        yield replace(tick_box or _fit_values(name, values, robust), **vars(column_format))
 
 
 @dataclass(frozen=True)
@@ -168,7 +162,7 @@ class Encoding:
     shape: tuple[int, ...]
     """The shape of one encoded example. It is empty for nested inputs."""
     scale: float = 1.0
-    """Divides an array that is not uint8."""
+    """The divisor of arrays that are not uint8."""
     columns: tuple[Column, ...] = ()
     structure: Any = None
     """For nested inputs, each array's type and the shape of one of its rows."""
@@ -183,13 +177,13 @@ class Encoding:
         columns = tuple(
             Column(**c | {"exact": tuple(c.get("exact", ()))}) for c in stored["columns"]
         )
-        structure = structures.from_json(stored.get("structure"))
+        structure = with_tuples(stored.get("structure"))
         shape, ranges = tuple(stored["shape"]), Ranges.from_json(stored.get("ranges"))
         return cls(stored["kind"], shape, stored["scale"], columns, structure, ranges)
 
     def zeros(self, *rows: int) -> Any:
         """Builds encoded inputs with these leading axes, to trace a model on."""
-        return structures.zeros(self.structure or f"float32{list(self.shape)}", rows)
+        return zeros_of(self.structure or f"float32{list(self.shape)}", rows)
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -206,18 +200,16 @@ class Encoding:
         return [column.name for column in self.columns for _ in column.features]
 
     def notices(self, x: Rows) -> Iterator[str]:
-        """Yields warnings about a table's values that are unlike training's, and count as blank."""
-        given = dict(x.frame.items()) if isinstance(x, TableRows) else {}
+        """Yields warnings about a table's out-of-range values, which are encoded as blanks."""
+        columns = dict(x.frame.items()) if isinstance(x, TableRows) else {}
         for column in self.columns:
-            if column.name in given and (strange := column.strange(given[column.name])):
-                yield column.notice(strange)
+            if column.name in columns and (values := column.out_of_range(columns[column.name])):
+                yield column.notice(values)
 
     def __call__(self, x: Rows) -> Rows:
         if self.kind == "nested":
-            return structures.matched(self.structure, x.tree if isinstance(x, NestedRows) else x)
-        if isinstance(x, NestedRows):
-            raise InputError(f"This model takes {'table rows' if self.columns else 'images'}.")
-        if isinstance(x, TableRows) != (self.kind == "table"):
+            return match_structure(self.structure, x.tree if isinstance(x, NestedRows) else x)
+        if isinstance(x, NestedRows) or isinstance(x, TableRows) != (self.kind == "table"):
             raise InputError(f"This model takes {'table rows' if self.columns else 'images'}.")
         if isinstance(x, TableRows):
             if list(x.frame.columns) != list(self.kinds):
@@ -239,6 +231,7 @@ class Encoding:
         return array if array.dtype == np.uint8 else (array / self.scale).astype(np.float32)
 
     def match_channels(self, rgb: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Converts RGB images to grey if the model takes one channel."""
         if self.shape[-1] not in (1, 3):
             raise InputError(f"This model takes arrays of shape {self.shape}, not image files.")
         if self.shape[-1] == 3:
@@ -264,7 +257,7 @@ def fit_encoding(
 
     Example:
         >>> parts = idag_data.split(idag_data.load(patients, label="ill", domain="site"))
-        >>> encoding = idag_data.fit_encoding(each.x for each in parts.train.values())
+        >>> encoding = idag_data.fit_encoding(domain.x for domain in parts.train.values())
         >>> encoding.features, encoding(parts.validation["a"].x).shape[1:]
         (['age', 'dose'], (2,))
     """
@@ -272,10 +265,9 @@ def fit_encoding(
     if isinstance(parts[0], ImageFiles):
         return Encoding("images", (parts[0].size, parts[0].size, 3), ranges=fit_ranges(parts))
     if isinstance(parts[0], NestedRows):
-        return Encoding("nested", (), structure=structures.structure_of(parts[0].tree))
+        return Encoding("nested", (), structure=structure_of(parts[0].tree))
     if isinstance(parts[0], TableRows):
-        frame = pd.concat(part.frame for part in parts)
-        columns = tuple(_fit_columns(frame, parts[0], robust))
+        columns = tuple(fit_columns(parts, robust))
         width = sum(len(column.features) for column in columns)
         if not 0 < width <= MAX_FEATURES:
             advice = (

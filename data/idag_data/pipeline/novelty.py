@@ -1,4 +1,4 @@
-"""Tells when a table's rows are unlike those of every training domain, column by column."""
+"""Warns when a table's rows are unlike those of every training domain, column by column."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from idag_data.dataset import Rows
 from idag_data.errors import listed
 from idag_data.pipeline.encoding import Encoding
-from idag_data.tables.source import TableRows
+from idag_data.tables.formats import TableRows
 
 _CUTS = np.linspace(0, 1, 9)
-_LEAST_GAP = 0.4  # Between two cumulative distributions. For normals, a shift of one deviation.
+_MIN_GAP = 0.4  # Between two cumulative distributions. For normals, a shift of one deviation.
 _NOISE = 1.7  # Over √rows, the gap that chance passes once in 150 times.
-_LEAST_ROWS = 20  # A smaller domain would be unlike the others by chance.
+_MIN_ROWS = 20  # A smaller domain would be unlike the others by chance.
 
 
-def _shares_up_to(x: NDArray[Any], cuts: NDArray[Any]) -> NDArray[np.float64]:
+def _cdf(x: NDArray[Any], cuts: NDArray[Any]) -> NDArray[np.float64]:
     return np.array([(x <= cut).mean(0) for cut in cuts])
 
 
@@ -33,49 +33,50 @@ class Profile(NamedTuple):
 
 
 class Surprises:
-    """Gathers what is unlike training in a model's inputs, which may come a part at a time."""
+    """Encodes a model's inputs, a part at a time, and collects those unlike training's."""
 
     def __init__(self, encoding: Encoding, profile: Profile | None) -> None:
         self._encoding, self._profile = encoding, profile
-        self._strange: dict[str, dict[Any, None]] = {name: {} for name in encoding.kinds}
+        self._values: dict[str, dict[Any, None]] = {name: {} for name in encoding.kinds}
         self._rows = 0
-        self._up_to_cuts: Any = 0.0
+        self._counts_below: Any = 0.0
         self._far = Counter[tuple[int, ...]]()
         """The rows that have far-out values, counted by which features those are."""
 
     def encode(self, rows: Rows) -> Rows:
-        """Encodes the rows, and takes note of them."""
+        """Encodes the rows, and records their out-of-range values and their distribution."""
         encoded = self._encoding(rows)
         if isinstance(rows, TableRows):
             for column in self._encoding.columns:
-                self._strange[column.name] |= dict.fromkeys(column.strange(rows.frame[column.name]))
+                values = column.out_of_range(rows.frame[column.name])
+                self._values[column.name] |= dict.fromkeys(values)
         if self._profile and len(rows):
             x, cuts = np.asarray(encoded), np.asarray(self._profile.cuts, np.float32)
             self._rows += len(x)
-            self._up_to_cuts += len(x) * _shares_up_to(x, cuts)
-            reach = np.where(cuts[-1] > cuts[1], (cuts[-1] - cuts[1]) / 2, np.inf)
-            far = (x < cuts[1] - reach) | (x > cuts[-1] + reach)
+            self._counts_below += len(x) * _cdf(x, cuts)
+            margin = np.where(cuts[-1] > cuts[1], (cuts[-1] - cuts[1]) / 2, np.inf)
+            far = (x < cuts[1] - margin) | (x > cuts[-1] + margin)
             self._far.update(tuple(row.nonzero()[0].tolist()) for row in far[far.any(1)])
         return encoded
 
     def notices(self) -> Iterator[str]:
-        """Names the columns that have strange values, or are like no mixture of the domains."""
+        """Yields warnings about out-of-range values, and about columns that have shifted."""
         for column in self._encoding.columns:
-            if strange := self._strange[column.name]:
-                yield column.notice(strange)
+            if values := self._values[column.name]:
+                yield column.notice(values)
         if not (self._profile and self._rows):
             return
-        names, shares = np.array(self._encoding.origins), self._up_to_cuts / self._rows
+        names, shares = np.array(self._encoding.origins), self._counts_below / self._rows
         gaps = np.maximum(self._profile.least - shares, shares - self._profile.most).max(0)
-        shifted = gaps > _LEAST_GAP + _NOISE / np.sqrt(self._rows)
+        shifted = gaps > _MIN_GAP + _NOISE / np.sqrt(self._rows)
         if shifted.any():
             yield (
                 f"These rows are unlike every training site in {_listed(names[shifted])}, "
                 "so trust the predictions less."
             )
-        named = set(np.flatnonzero(np.isin(names, names[shifted])).tolist())
-        if far := {which: count for which, count in self._far.items() if set(which) - named}:
-            features = sorted(set().union(*far) - named)
+        reported = set(np.flatnonzero(np.isin(names, names[shifted])).tolist())
+        if far := {key: count for key, count in self._far.items() if set(key) - reported}:
+            features = sorted(set().union(*far) - reported)
             yield (
                 f"{sum(far.values()):,} of {self._rows:,} rows are unlike every training site, "
                 f"with values far outside the range seen in {_listed(names[features])}."
@@ -87,11 +88,11 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def profile_of(domains: Iterable[Any]) -> Profile:
-    """Takes each training domain's encoded rows."""
-    whole = np.concatenate(parts := list(domains))
-    cuts = np.quantile(whole, _CUTS, axis=0, method="nearest")
+    """Computes the `Profile` of the training domains, from each one's encoded rows."""
+    pooled = np.concatenate(parts := list(domains))
+    cuts = np.quantile(pooled, _CUTS, axis=0, method="nearest")
     cuts = np.vstack([np.nextafter(cuts[0], -np.inf, dtype=cuts.dtype), cuts])
-    least = most = _shares_up_to(whole, cuts)
-    for shares in (_shares_up_to(x, cuts) for x in parts if len(x) >= _LEAST_ROWS):
+    least = most = _cdf(pooled, cuts)
+    for shares in (_cdf(x, cuts) for x in parts if len(x) >= _MIN_ROWS):
         least, most = np.minimum(least, shares), np.maximum(most, shares)
     return Profile(cuts.tolist(), least.round(2).tolist(), most.round(2).tolist())

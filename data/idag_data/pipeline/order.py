@@ -1,8 +1,9 @@
-"""The order of the training examples: endless shuffled epochs, of which any step is at hand.
+"""The order of the training examples: endless shuffled epochs, with random access by step.
 
 An epoch's order comes from the Simon block cipher, keyed by the seed, the domain and the epoch. It
-equals that of TensorFlow's `random_index_shuffle`, which stored runs were trained on. Among
-hundreds of domains, a small one's rows are sorted by a hash instead, which costs far less an epoch.
+equals that of TensorFlow's `random_index_shuffle`, which stored runs were trained on, and needs no
+TensorFlow. Among hundreds of domains, a small one's rows are sorted by a hash instead, which is far
+cheaper.
 """
 
 import functools
@@ -15,7 +16,7 @@ from idag_data.errors import InputError
 
 ROUNDS = 8
 _ROUND_BITS = 0b10101  # The start of the cipher's constant sequence, lowest bit first.
-_ROWS_REMEMBERED = 2**20
+_ROWS_CACHED = 2**20
 _MANY_DOMAINS, _FEW_ROWS = 200, 4096
 
 
@@ -23,36 +24,38 @@ def _word_bits(size: int) -> int:
     return max(8, -(-(size - 1).bit_length() // 2))
 
 
-def _enciphered(bits: int, key: Sequence[int]) -> NDArray[np.intp]:
-    """Enciphers every number of two words, which permutes them."""
-    full = 2**bits - 1
+def _cipher_table(bits: int, key: Sequence[int]) -> NDArray[np.intp]:
+    """Returns the encryption of every number of two words, which is a permutation of them."""
+    mask = 2**bits - 1
 
-    def turned(word: NDArray[np.unsignedinteger] | int, by: int) -> NDArray[np.unsignedinteger]:
-        return (word << by | word >> bits - by) & full
+    def rotate(word: NDArray[np.unsignedinteger] | int, by: int) -> NDArray[np.unsignedinteger]:
+        return (word << by | word >> bits - by) & mask
 
-    keys = [each & full for each in key]
-    for at in range(ROUNDS - len(key)):
-        mixed = turned(keys[-1], bits - 3) ^ turned(keys[-1], bits - 4)
-        keys.append(int(full ^ 3 ^ _ROUND_BITS >> at & 1 ^ keys[at] ^ mixed))
-    words = np.arange(full + 1, dtype=np.min_scalar_type(full))
-    scrambled = turned(words, 1) & turned(words, 8) ^ turned(words, 2)
+    keys = [part & mask for part in key]
+    for index in range(ROUNDS - len(key)):
+        mixed = rotate(keys[-1], bits - 3) ^ rotate(keys[-1], bits - 4)
+        keys.append(int(mask ^ 3 ^ _ROUND_BITS >> index & 1 ^ keys[index] ^ mixed))
+    words = np.arange(mask + 1, dtype=np.min_scalar_type(mask))
+    scrambled = rotate(words, 1) & rotate(words, 8) ^ rotate(words, 2)
     high, low = words[:, None], words
-    for each in keys:
-        high, low = low, high ^ (scrambled ^ each).take(low)
+    for part in keys:
+        high, low = low, high ^ (scrambled ^ part).take(low)
     return (high.astype(np.intp) << bits | low).ravel()
 
 
 def epoch_order(size: int, key: Sequence[int]) -> NDArray[np.intp]:
-    """Permutes `size` rows, by enciphering each again and again until it is below `size`."""
-    following = _enciphered(_word_bits(size), key)
-    rows = following[:size].copy()
-    following[:size] = np.arange(size)  # A row that has arrived stays.
+    """Permutes `size` rows by cycle walking: each is encrypted until it is below `size`."""
+    if size == 1:  # Its one row would take the longest walk, in every epoch.
+        return np.zeros(1, np.intp)
+    successor = _cipher_table(_word_bits(size), key)
+    rows = successor[:size].copy()
+    successor[:size] = np.arange(size)  # A row that has arrived stays.
     while True:
-        for _ in range(min(len(following) // size, 64)):
-            rows = following.take(rows)
+        for _ in range(min(len(successor) // size, 64)):
+            rows = successor.take(rows)
         if rows.max() < size:
             return rows
-        following = following.take(following)  # Each hop now goes twice as far.
+        successor = successor.take(successor)  # Each hop now goes twice as far.
 
 
 def _hashed_orders(size: int, seed: int, domain: int, epochs: range) -> NDArray[np.intp]:
@@ -64,8 +67,8 @@ def _hashed_orders(size: int, seed: int, domain: int, epochs: range) -> NDArray[
     return (words ^ words >> 31).reshape(-1, size).argsort(1).ravel()
 
 
-def own_part(batch_size: int, share: tuple[int, int]) -> slice:
-    """Returns the part of a batch that process `i` of `n` reads."""
+def local_slice(batch_size: int, share: tuple[int, int]) -> slice:
+    """Returns the slice of a batch that process `i` of `n` reads, for `share=(i, n)`."""
     index, count = share
     if batch_size < 1:
         raise InputError(f"The batch size must be at least 1, not {batch_size}.")
@@ -80,18 +83,18 @@ def check_start(start_step: int) -> None:
 
 
 class Order:
-    """Deals each domain's rows into batches. `own` is this process's part of a batch."""
+    """Assigns each domain's rows to batches. `local` is this process's slice of a batch."""
 
-    def __init__(self, sizes: Sequence[int], batch_size: int, seed: int, own: slice) -> None:
-        self.sizes, self.batch_size, self.seed, self.own = sizes, batch_size, seed, own
+    def __init__(self, sizes: Sequence[int], batch_size: int, seed: int, local: slice) -> None:
+        self.sizes, self.batch_size, self.seed, self.local = sizes, batch_size, seed, local
         self._epochs = [
-            functools.lru_cache(max(_ROWS_REMEMBERED // size, 2))(epoch_order) for size in sizes
+            functools.lru_cache(max(_ROWS_CACHED // size, 2))(epoch_order) for size in sizes
         ]
 
     def of_domain(self, domain: int, positions: NDArray[np.int64]) -> NDArray[np.intp]:
         """Returns the rows at increasing positions, [steps, batch], of a domain's stream."""
         size = self.sizes[domain]
-        first, last = (int(each) // size for each in (positions[0, 0], positions[-1, -1]))
+        first, last = (int(position) // size for position in (positions[0, 0], positions[-1, -1]))
         if len(self.sizes) > _MANY_DOMAINS and size <= _FEW_ROWS:
             hashed = _hashed_orders(size, int(self.seed), domain, range(first, last + 1))
             return hashed[positions - first * size]
@@ -102,5 +105,5 @@ class Order:
     def rows(self, first_step: int, steps: int) -> NDArray[np.intp]:
         """Returns the rows to read, as [steps, batch, domain]."""
         positions = np.arange(steps * self.batch_size, dtype=np.int64).reshape(steps, -1)
-        positions = first_step * self.batch_size + positions[:, self.own]
+        positions = first_step * self.batch_size + positions[:, self.local]
         return np.stack([self.of_domain(d, positions) for d in range(len(self.sizes))], axis=-1)

@@ -1,4 +1,4 @@
-"""Every example once, in order and unaugmented."""
+"""Batches that visit every example once, in order and unaugmented."""
 
 import functools
 import itertools
@@ -12,13 +12,12 @@ from idag_data.dataset import Examples, Rows
 from idag_data.errors import InputError
 from idag_data.images.files import ImageFiles
 from idag_data.pipeline.nested import NestedRows, leaves, map_leaves
-from idag_data.pipeline.views import view_mask
-from idag_data.tables.source import TableRows
+from idag_data.tables.formats import TableRows
 
 Batch = dict[str, Any]
 
-_VALUES_IN_AN_EVALUATION_BATCH = 16 * 224 * 224 * 3
-_MOST_ROWS_IN_AN_EVALUATION_BATCH = 256
+_VALUES_PER_BATCH = 16 * 224 * 224 * 3
+_MAX_ROWS_PER_BATCH = 256
 
 
 def as_floats(x: NDArray[Any]) -> NDArray[np.float32]:
@@ -27,6 +26,7 @@ def as_floats(x: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def as_array(x: Rows) -> NDArray[Any]:
+    """Returns an array or image files as one array. A table that is not encoded is an error."""
     if isinstance(x, TableRows):
         raise InputError("A table must be encoded first: see idag_data.fit_encoding.")
     return x.pixels() if isinstance(x, ImageFiles) else np.asarray(x)
@@ -37,19 +37,19 @@ def as_tree(x: Rows) -> Any:
     return map_leaves(np.asarray, x.tree) if isinstance(x, NestedRows) else as_array(x)
 
 
-def _fitting_rows(x: Rows) -> int:
+def _default_batch_size(x: Rows) -> int:
     values = sum(leaf.size for leaf in leaves(as_tree(x[:1])))
-    fitting = _VALUES_IN_AN_EVALUATION_BATCH // max(values, 1)
-    return min(max(fitting, 1), _MOST_ROWS_IN_AN_EVALUATION_BATCH)
+    fitting = _VALUES_PER_BATCH // max(values, 1)
+    return min(max(fitting, 1), _MAX_ROWS_PER_BATCH)
 
 
 def stored_batches(x: Rows, batch_size: int | None = None, scale: int = 1) -> Iterator[Any]:
     """Yields every input once, in order and unaugmented, with pixels still as bytes.
 
-    Large inputs come a few at a time, unless the device calls for `scale` times as many.
+    The default batch size is smaller for large inputs, and is multiplied by `scale`.
     """
     if len(x):
-        batch_size = batch_size or scale * _fitting_rows(x)
+        batch_size = batch_size or scale * _default_batch_size(x)
         for start in range(0, len(x), batch_size):
             values = as_tree(x[start : start + batch_size])
             as_stored = isinstance(x, NestedRows) or values.dtype == np.uint8
@@ -57,7 +57,7 @@ def stored_batches(x: Rows, batch_size: int | None = None, scale: int = 1) -> It
 
 
 def input_batches(x: Rows, batch_size: int | None = None) -> Iterator[Any]:
-    """Yields `stored_batches` as a model takes them."""
+    """Yields `stored_batches` with pixels scaled to floats, as a model takes them."""
     batches = stored_batches(x, batch_size)
     return batches if isinstance(x, NestedRows) else map(as_floats, batches)
 
@@ -75,7 +75,7 @@ def evaluation_batches(examples: Examples, batch_size: int | None = None) -> Ite
 
     Example:
         >>> examples = idag_data.Examples(np.zeros((8, 5)), np.arange(8) % 2)
-        >>> [each["x"].shape for each in idag_data.evaluation_batches(examples, 6)]
+        >>> [batch["x"].shape for batch in idag_data.evaluation_batches(examples, 6)]
         [(6, 5), (2, 5)]
     """
     start = 0
@@ -94,11 +94,11 @@ def _with_views(examples: Examples, size: int, count: int) -> Iterator[Batch]:
             views = [read(view[rows]) for view in list(examples.views.values())[:count]]
             views += [map_leaves(np.zeros_like, batch["x"])] * (count - len(views))
             batch["views"] = map_leaves(lambda *arrays: np.stack(arrays, axis=1), *views)
-            batch["view_mask"] = view_mask(examples, count, rows)
+            batch["view_mask"] = examples.views_present(count, rows)
         yield batch
 
 
-def _side_by_side(size: int, *columns: NDArray[Any]) -> NDArray[Any]:
+def _stack_padded(size: int, *columns: NDArray[Any]) -> NDArray[Any]:
     """Stacks each domain's rows as [size, domain, ...], padded with zeros."""
     stacked = np.zeros((size, len(columns), *columns[0].shape[1:]), columns[0].dtype)
     for domain, column in enumerate(columns):
@@ -127,10 +127,10 @@ def full_pass(
         [8, 3]
     """
     parts = list(domains.values())
-    size = max(_fitting_rows(max(parts, key=len).x) // multiple_of, 1) * multiple_of
+    size = max(_default_batch_size(max(parts, key=len).x) // multiple_of, 1) * multiple_of
     count = max(len(part.views) for part in parts) if views else 0
-    for own in itertools.zip_longest(*(_with_views(part, size, count) for part in parts)):
-        no_rows = map_leaves(lambda leaf: np.asarray(leaf)[:0], next(filter(None, own)))
-        columns = [map_leaves(np.asarray, part or no_rows) for part in own]
+    for batches in itertools.zip_longest(*(_with_views(part, size, count) for part in parts)):
+        no_rows = map_leaves(lambda leaf: np.asarray(leaf)[:0], next(filter(None, batches)))
+        columns = [map_leaves(np.asarray, part or no_rows) for part in batches]
         masked = [column | {"mask": np.ones(len(column["y"]), bool)} for column in columns]
-        yield map_leaves(functools.partial(_side_by_side, size), *masked)
+        yield map_leaves(functools.partial(_stack_padded, size), *masked)

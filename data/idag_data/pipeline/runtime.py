@@ -13,7 +13,7 @@ from idag_data.pipeline.nested import leaves, map_leaves
 LAST_STEP = 2**62
 """Where an endless range of steps stops."""
 
-_SECONDS_BETWEEN_LOOKS = 0.02
+_POLL_SECONDS = 0.02
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     return tensorflow().autograph.experimental.do_not_convert(function)
 
 
-class _Gate:
+class _ExitGate:
     """Keeps TensorFlow's threads out of Python once the program starts to exit.
 
     A thread that asks a finalising interpreter for the GIL is never given it, so an iterator that
@@ -52,12 +52,12 @@ class _Gate:
 
     def _close(self) -> None:
         self.is_open.assign(False)
-        time.sleep(_SECONDS_BETWEEN_LOOKS)  # Threads just past the gate now get the GIL.
+        time.sleep(_POLL_SECONDS)  # Threads just past the gate now get the GIL.
         while self.calls:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
 
 
-_gate = functools.cache(_Gate)
+_gate = functools.cache(_ExitGate)
 
 
 def python_stage(function: Callable[..., Any], specs: Any) -> Callable[..., Any]:

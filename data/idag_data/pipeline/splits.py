@@ -1,4 +1,4 @@
-"""Which examples train, which select, and which test."""
+"""Splits a data set into training, validation and test examples."""
 
 import zlib
 from collections import Counter
@@ -40,12 +40,15 @@ class Split:
     def map(self, function: Callable[[Examples], Examples]) -> "Split":
         """Returns a split with `function` applied to every domain of every part."""
         parts = (self.train, self.validation, self.test)
-        train, validation, test = ({n: function(each) for n, each in p.items()} for p in parts)
+        train, validation, test = ({n: function(domain) for n, domain in p.items()} for p in parts)
         return Split(train, validation, test, self.notices)
 
 
 def held_out(name: str, examples: Examples, share: float, seed: int) -> NDArray[np.bool_]:
-    """Takes evenly spaced rows from a shuffle sorted by label, so every class gives its share."""
+    """Returns a mask of the validation rows, stratified by label.
+
+    They are evenly spaced in a shuffle that is sorted by label, so every class gives its share.
+    """
     rng = np.random.default_rng([seed, zlib.crc32((examples.twins or name).encode())])
     order = np.lexsort((rng.random(len(examples)), examples.y))
     count = min(max(round(share * len(examples)), int(share > 0)), len(examples) - 1)
@@ -54,18 +57,18 @@ def held_out(name: str, examples: Examples, share: float, seed: int) -> NDArray[
     return held
 
 
-def _marked(domains: Mapping[str, Examples], part: Part) -> list[str]:
-    """Names the domains that have examples of a part. Without a given split, all can train."""
+def _domains_with(domains: Mapping[str, Examples], part: Part) -> list[str]:
+    """Lists the domains with examples of a part. Without a given split, all can train."""
     return [
         name
-        for name, each in domains.items()
-        if (part == Part.TRAIN if each.parts is None else (each.parts == part).any())
+        for name, domain in domains.items()
+        if (part == Part.TRAIN if domain.parts is None else (domain.parts == part).any())
     ]
 
 
 def selecting(validation: Mapping[str, Examples]) -> list[str]:
-    """Names the validation domains whose scores select a model."""
-    return _marked(validation, Part.VALIDATION) or list(validation)
+    """Lists the validation domains whose scores select a model."""
+    return _domains_with(validation, Part.VALIDATION) or list(validation)
 
 
 def roles(
@@ -76,16 +79,16 @@ def roles(
     If the data's own split tests on one whole domain, that is the test domain by default.
     """
     tested = None if test_domain is None else choose(test_domain, dataset.domains, "domain")
-    if tested is None and len(marked := _marked(dataset.domains, Part.TEST)) == 1:
+    if tested is None and len(marked := _domains_with(dataset.domains, Part.TEST)) == 1:
         tested = marked[0] if np.all(dataset.domains[marked[0]].parts == Part.TEST) else None
-    if not (able := _marked(dataset.domains, Part.TRAIN)):
+    if not (trainable := _domains_with(dataset.domains, Part.TRAIN)):
         raise InputError("The data's split marks no example for training.")
-    asked = {choose(name, dataset.domains, "domain") for name in train_domains}
-    if tested in asked:
+    chosen = {choose(name, dataset.domains, "domain") for name in train_domains}
+    if tested in chosen:
         raise InputError(f"Domain {tested!r} cannot be both a training and the test domain.")
-    if unable := sorted(asked.difference(able)):
-        raise InputError(f"The data's split marks no example of {listed(unable)} for training.")
-    trained = [name for name in able if name != tested and (name in asked or not asked)]
+    if unmarked := sorted(chosen.difference(trainable)):
+        raise InputError(f"The data's split marks no example of {listed(unmarked)} for training.")
+    trained = [name for name in trainable if name != tested and (name in chosen or not chosen)]
     if not trained:
         only = "only domain" if len(dataset.domains) == 1 else "only domain that can train"
         raise InputError(f"{tested!r} is the {only}, so holding it out leaves no training.")
@@ -93,35 +96,34 @@ def roles(
 
 
 def _without_copies(parts: Split) -> Split:
-    """Leaves the copies of test examples out of training and validation, and counts them."""
+    """Removes the copies of test examples from training and validation, with a notice."""
     kept = Split({}, {}, parts.test)
     sides = (kept.train, parts.train), (kept.validation, parts.validation)
-    seen = [(new, name, each) for new, old in sides for name, each in old.items()]
-    flags = copies_of(list(parts.test.values()), [each for _, _, each in seen])
-    counts, example = Counter[str](), ""
-    for (new, name, examples), is_copy in zip(seen, flags, strict=True):
+    domains = [(new, name, examples) for new, old in sides for name, examples in old.items()]
+    flags = copies_of(list(parts.test.values()), [examples for *_, examples in domains])
+    counts, such_as = Counter[str](), ""
+    for (new, name, examples), is_copy in zip(domains, flags, strict=True):
         if not is_copy.all():
             new[name] = examples.take(np.flatnonzero(~is_copy)) if is_copy.any() else examples
         if is_copy.any():
             counts[name] += int(is_copy.sum())
             if isinstance(examples.x, ImageFiles):
-                example = example or f", such as {examples.x.paths[is_copy][0]}"
+                such_as = such_as or f", such as {examples.x.paths[is_copy][0]}"
     if not kept.train:
         raise InputError(
             f"Every training example is a copy of a test example in {listed(parts.test)}, which "
             "leaves nothing to train on."
         )
     where = listed(f"{count:,} of {name}" for name, count in counts.items())
-    notice = f"Left out {counts.total():,} copies of test examples ({where}){example}."
+    notice = f"Left out {counts.total():,} copies of test examples ({where}){such_as}."
     if emptied := [name for name in parts.train if name not in kept.train]:
         notice += f" Nothing is left to train on in {listed(emptied)}."
     return replace(kept, notices=(notice,)) if counts else parts
 
 
 def _with_training_ranges(parts: Split) -> Split:
-    """Has all the image files read with the black and white that the training ones have."""
-    files = [each.x for each in parts.train.values() if isinstance(each.x, ImageFiles)]
-    if not files:
+    """Fits black and white on the training image files, and applies them to all files."""
+    if not (files := [d.x for d in parts.train.values() if isinstance(d.x, ImageFiles)]):
         return parts
     ranges = fit_ranges(files)
 
@@ -129,9 +131,7 @@ def _with_training_ranges(parts: Split) -> Split:
         return x.read_with(ranges) if isinstance(x, ImageFiles) else x
 
     return parts.map(
-        lambda each: replace(
-            each, x=read(each.x), views={n: read(v) for n, v in each.views.items()}
-        )
+        lambda d: replace(d, x=read(d.x), views={name: read(v) for name, v in d.views.items()})
     )
 
 
@@ -176,13 +176,14 @@ def split(
     trained, tested = roles(dataset, test_domain, train_domains)
     domains = dataset.domains if tested is None else without_views(dataset.domains, tested)
     test = in_parts(domains, Part.TEST) if tested is None else {tested: dataset.domains[tested]}
-    unused = {tested, *_marked(dataset.domains, Part.TRAIN)}.difference(trained)
-    seen = {name: each for name, each in domains.items() if name not in unused}
-    given, train = in_parts(seen, Part.VALIDATION, Part.ID_VALIDATION), in_parts(seen, Part.TRAIN)
-    result = Split({}, dict(given), test)
+    unused = {tested, *_domains_with(dataset.domains, Part.TRAIN)}.difference(trained)
+    used = {name: domain for name, domain in domains.items() if name not in unused}
+    given_validation = in_parts(used, Part.VALIDATION, Part.ID_VALIDATION)
+    train = in_parts(used, Part.TRAIN)
+    result = Split({}, dict(given_validation), test)
     for name in trained:
         examples = train.get(name, domains[name])
-        held = held_out(name, examples, 0 if given else validation_share, seed)
+        held = held_out(name, examples, 0 if given_validation else validation_share, seed)
         result.train[name] = examples.take(np.flatnonzero(~held))
         if held.any():
             result.validation[name] = examples.take(np.flatnonzero(held))

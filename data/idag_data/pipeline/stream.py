@@ -8,7 +8,7 @@ from idag_data.errors import InputError, listed
 from idag_data.images.files import ImageFiles
 from idag_data.pipeline.arrays import ArrayBatches
 from idag_data.pipeline.images import ImageBatches
-from idag_data.pipeline.order import Order, check_start, own_part
+from idag_data.pipeline.order import Order, check_start, local_slice
 from idag_data.pipeline.passes import Batch
 
 Stream = Callable[[int], Iterator[Batch]]
@@ -28,7 +28,7 @@ def _batches(
     if empty := [name for name, examples in domains.items() if not len(examples)]:
         raise InputError(f"There are no examples to train on in {listed(empty)}.")
     parts = list(domains.values())
-    order = Order(tuple(map(len, parts)), batch_size, seed, own_part(batch_size, share))
+    order = Order(tuple(map(len, parts)), batch_size, seed, local_slice(batch_size, share))
     num_views = max(len(part.views) for part in parts) if views else 0
     if isinstance(parts[0].x, ImageFiles):
         return ImageBatches(parts, order, num_views, augmented, as_bytes)

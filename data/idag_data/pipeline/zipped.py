@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from idag_data.errors import InputError
-from idag_data.pipeline.order import check_start, own_part
+from idag_data.pipeline.order import check_start, local_slice
 from idag_data.pipeline.runtime import tensorflow, traced
 
-_BYTES_IN_A_BUFFER = 2**28
-_LARGEST_BUFFER = 10_000
+_BUFFER_BYTES = 2**28
+_MAX_BUFFER = 10_000
 _BUFFER_FOR_UNKNOWN_SHAPES = 1_000
 
 
 def _as_dicts(name: object, dataset: Any) -> Any:
-    """Checks that a domain's elements are single examples, and names the halves of a pair."""
+    """Checks that a domain's elements are single examples, and turns pairs into dicts."""
     tf = tensorflow()
     if not isinstance(dataset, tf.data.Dataset):
         raise InputError(f"Domain {name} is a {type(dataset).__name__}, not a tf.data.Dataset.")
@@ -37,9 +37,9 @@ def _as_dicts(name: object, dataset: Any) -> Any:
     return dataset
 
 
-def _check_alike(datasets: Mapping[Any, Any]) -> None:
+def _check_same_specs(datasets: Mapping[Any, Any]) -> None:
     tf = tensorflow()
-    (first, expected), *others = ((name, each.element_spec) for name, each in datasets.items())
+    (first, expected), *others = ((name, domain.element_spec) for name, domain in datasets.items())
     for name, spec in others:
         try:
             fits = tf.nest.map_structure(lambda a, b: a.is_compatible_with(b), expected, spec)
@@ -58,11 +58,11 @@ def _default_buffer(dataset: Any) -> int:
     if any(not spec.shape.is_fully_defined() or spec.dtype == tf.string for spec in specs):
         return _BUFFER_FOR_UNKNOWN_SHAPES
     size = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs)
-    return min(max(_BYTES_IN_A_BUFFER // max(size, 1), 1), _LARGEST_BUFFER)
+    return min(max(_BUFFER_BYTES // max(size, 1), 1), _MAX_BUFFER)
 
 
 def _endless(dataset: Any, buffer: int, seed: int) -> Any:
-    """Repeats a dataset, shuffled anew in each epoch and alike for every iterator."""
+    """Repeats a dataset, reshuffled in each epoch, in the same order for every iterator."""
     if buffer <= 1:
         return dataset.repeat()
     # A shuffle counts its epochs across iterators, unless each iterator builds its own.
@@ -109,22 +109,22 @@ def zip_domains(
         >>> next(batches.as_numpy_iterator())["y"].T.tolist()
         [[0, 1, 0, 1], [2, 3, 4, 5]]
     """
-    tf, own = tensorflow(), own_part(batch_size, share)
+    tf, local = tensorflow(), local_slice(batch_size, share)
     check_start(start_step)
     if isinstance(datasets, tf.data.Dataset) or not (
         named := dict(datasets if isinstance(datasets, Mapping) else enumerate(datasets))
     ):
         raise InputError("Give a list of datasets, one for each domain.")
     domains = {name: _as_dicts(name, dataset) for name, dataset in named.items()}
-    _check_alike(domains)
+    _check_same_specs(domains)
     columns = []
     for number, dataset in enumerate(domains.values()):
         buffer = _default_buffer(dataset) if shuffle_buffer is None else shuffle_buffer
-        own_seed = np.random.default_rng([seed % 2**64, number]).integers(1, 2**31 - 1)
-        examples = _endless(dataset, buffer, int(own_seed)).skip(int(start_step) * batch_size)
+        domain_seed = np.random.default_rng([seed % 2**64, number]).integers(1, 2**31 - 1)
+        examples = _endless(dataset, buffer, int(domain_seed)).skip(int(start_step) * batch_size)
         columns.append(examples.batch(batch_size, drop_remainder=True))
 
     def stacked(*batches: Any) -> Any:
-        return tf.nest.map_structure(lambda *arrays: tf.stack(arrays, axis=1)[own], *batches)
+        return tf.nest.map_structure(lambda *arrays: tf.stack(arrays, axis=1)[local], *batches)
 
     return tf.data.Dataset.zip(tuple(columns)).map(traced(stacked)).prefetch(2)

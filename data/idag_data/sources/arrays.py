@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 from idag_data.dataset import Dataset, Rows
 from idag_data.errors import InputError, fold, listed
 from idag_data.options import EDITION, Options
-from idag_data.pipeline.structure import is_nested, nested_rows
-from idag_data.tables.archives import check_unpacked_size
-from idag_data.tables.cells import Cells, Kind
+from idag_data.pipeline.nested import is_nested, nested_rows
+from idag_data.tables.cells import Cells
+from idag_data.tables.formats import KnownColumns, TableRows
 from idag_data.tables.identifiers import identifier_notice, identifiers
-from idag_data.tables.labels import labelled
+from idag_data.tables.labels import build_dataset
 from idag_data.tables.parts import read_parts, table_split_columns
-from idag_data.tables.reader import MAX_COLUMNS, read_frame
+from idag_data.tables.reader import MAX_COLUMNS, check_unpacked_size, read_frame
 from idag_data.tables.source import (
     ONLY_DOMAIN,
-    TableRows,
     feature_columns,
     known_columns,
     read_label,
@@ -33,6 +32,7 @@ _KEYS: Sequence[str] = ("x", "y", "domain")
 
 
 def read_npz(path: Path, *needed: str) -> dict[str, NDArray[Any]]:
+    """Reads `x`, `y` and `domain` from an `.npz`, which must have the `needed` ones."""
     try:
         with np.load(path, allow_pickle=False) as file:
             names = {fold(name): name for name in file.files}
@@ -51,7 +51,7 @@ def read_npz(path: Path, *needed: str) -> dict[str, NDArray[Any]]:
 
 
 def as_rows(x: NDArray[Any], source: object, keep_integers: bool = False) -> Rows:
-    """Vectors become a table with columns x0, x1, …, and images get their channels last."""
+    """Checks an array `x`. Vectors become a table of x0, x1, …, and images get channels last."""
     if keep_integers and x.dtype.kind in "iu" and 1 <= x.ndim <= 2:
         return nested_rows(x, len(x), source)
     if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= 4 or not x.size:
@@ -81,7 +81,7 @@ def _array(values: Any, name: str, source: object) -> NDArray[Any]:
 
 
 def _without_identifiers(x: TableRows, options: Options) -> tuple[TableRows, list[str]]:
-    """Blanks an array's row numbers, so that its other columns keep their places."""
+    """Blanks an array's identifier columns, so that the others keep their positions."""
     names = [name for name in identifiers(x.frame) if name not in map(fold, options.keep)]
     if len(names) == x.frame.shape[1]:
         return x, []
@@ -90,26 +90,26 @@ def _without_identifiers(x: TableRows, options: Options) -> tuple[TableRows, lis
 
 
 def load_arrays(
-    given: Mapping[str, Any],
+    data: Mapping[str, Any],
     source: object,
     options: Options,
     training: bool,
-    kinds: Mapping[str, Kind] | None = None,
+    known: KnownColumns | None = None,
 ) -> Dataset:
     """Builds a data set from arrays. If `x` is a data frame, its columns keep their kinds.
 
-    Of such a frame, a trained model reads the columns in its `kinds`.
+    Of such a frame, a trained model reads its `known` columns.
     """
-    arrays = {fold(str(name)): values for name, values in given.items() if values is not None}
+    arrays = {fold(str(name)): values for name, values in data.items() if values is not None}
     if absent := [name for name in ("x", "y") if name not in arrays]:
-        raise InputError(f"There is no {absent[0]} in {source}, only: {listed(given)}.")
+        raise InputError(f"There is no {absent[0]} in {source}, only: {listed(data)}.")
     x: Rows
     parts = None
     if isinstance(arrays["x"], pd.DataFrame):
         table = Cells(read_frame(arrays["x"], "x"), "x", options)
-        splits = table_split_columns(table, options, kinds or ())
-        if kinds:
-            x, notices = known_columns(table.frame, "x", kinds, options), list[str]()
+        splits = table_split_columns(table, options, known or ())
+        if known:
+            x, notices = known_columns(table.frame, "x", known, options), list[str]()
         else:
             x, notices = feature_columns(table, options, *splits)
         parts = read_parts(table, options, notices, splits)
@@ -133,18 +133,5 @@ def load_arrays(
     options = replace(options, label="y", missing=())
     cells = Cells(pd.DataFrame({"domain": ONLY_DOMAIN} | columns), source, options)
     labels, numbers = read_label(cells, "y", options)
-    return labelled(
-        x,
-        labels,
-        cells.text("domain"),
-        options,
-        numbers=numbers,
-        parts=parts,
-        notices=notices,
-        training=training,
-        columns=x.frame if isinstance(x, TableRows) else None,
-    )
-
-
-def load_npz(path: Path, options: Options, training: bool) -> Dataset:
-    return load_arrays(read_npz(path, "x", "y"), path, options, training)
+    domains = cells.text("domain")
+    return build_dataset(x, labels, domains, options, training, notices, numbers, parts)

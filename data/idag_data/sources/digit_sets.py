@@ -1,12 +1,16 @@
 """The benchmark sets that are made from digits. Each comes with paired views for RICE."""
 
+import functools
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from idag_data.dataset import Dataset, Examples
-from idag_data.sources.mnist import Digits
+from idag_data.errors import InputError
+from idag_data.options import Options
+from idag_data.sources.mnist import Digits, load_bundled_digits, load_mnist
 
 Pixels = NDArray[np.uint8]
 
@@ -15,15 +19,16 @@ _COLOUR_AGREEMENT = {"plus90": 0.9, "plus80": 0.8, "minus90": 0.1}
 _ANGLES = range(0, 90, 15)
 
 
-def _deal(parts: tuple[Digits, Digits], hands: int, rng: np.random.Generator) -> list[Digits]:
+def _partition(parts: tuple[Digits, Digits], count: int, rng: np.random.Generator) -> list[Digits]:
+    """Pools the training and test digits, and divides them at random into `count` sets."""
     images = np.concatenate([part.images for part in parts])
     labels = np.concatenate([part.labels for part in parts])
     order = rng.permutation(len(labels))
-    return [Digits(images[order[i::hands]], labels[order[i::hands]]) for i in range(hands)]
+    return [Digits(images[order[i::count]], labels[order[i::count]]) for i in range(count)]
 
 
 def _shifted_copies(digits: Digits) -> Digits:
-    """Gives each digit nine times, moved by up to a pixel each way."""
+    """Returns nine copies of each digit, shifted by up to a pixel each way."""
     moves = itertools.product((-1, 0, 1), repeat=2)
     images = np.concatenate([np.roll(digits.images, move, (1, 2)) for move in moves])
     return Digits(images, np.tile(digits.labels, 9))
@@ -36,13 +41,13 @@ def colored(parts: tuple[Digits, Digits], rng: np.random.Generator, few: bool = 
     times, within one domain.
     """
     domains = {}
-    hands = _deal(parts, len(_COLOUR_AGREEMENT), rng)
-    hands = list(map(_shifted_copies, hands)) if few else hands
-    for (name, agreement), digits in zip(_COLOUR_AGREEMENT.items(), hands, strict=True):
+    by_domain = _partition(parts, len(_COLOUR_AGREEMENT), rng)
+    by_domain = list(map(_shifted_copies, by_domain)) if few else by_domain
+    for (name, agreement), digits in zip(_COLOUR_AGREEMENT.items(), by_domain, strict=True):
         y = (digits.labels >= 5) ^ (rng.random(len(digits.labels)) < 0.25)
         colour = y ^ (rng.random(len(y)) >= agreement)
-        lit = np.stack([~colour, colour], axis=-1)
-        x = digits.images[:, ::2, ::2, None] * lit[:, None, None]
+        channels = np.stack([~colour, colour], axis=-1)
+        x = digits.images[:, ::2, ::2, None] * channels[:, None, None]
         domains[name] = Examples(x, y.astype(np.int32), {name: x[..., ::-1]})
     return Dataset(domains, ("0-4", "5-9"))
 
@@ -70,21 +75,23 @@ def palette(parts: tuple[Digits, Digits], rng: np.random.Generator) -> Dataset:
     train, test = parts
     layer = np.arange(2)[:, None]
     by_class, fresh = _draw_colours(rng, 2, 10, 2), _draw_colours(rng, 2, 10)
-    own = by_class[layer, train.labels, rng.integers(2, size=(2, len(train.labels)))]
-    any_ = fresh[layer, rng.integers(10, size=(2, len(test.labels)))]
-    painted = _paint(train.images, own, rng)
+    class_colours = by_class[layer, train.labels, rng.integers(2, size=(2, len(train.labels)))]
+    unrelated = fresh[layer, rng.integers(10, size=(2, len(test.labels)))]
+    painted = _paint(train.images, class_colours, rng)
     plain, plain_test = (np.repeat(part.images[..., None], 3, axis=-1) for part in parts)
     domains = {
         "colored": Examples(painted, train.labels, {"original": plain}, twins="train"),
         "original": Examples(plain, train.labels, {"colored": painted}, twins="train"),
-        "test": Examples(_paint(test.images, any_, rng), test.labels, {"original": plain_test}),
+        "test": Examples(
+            _paint(test.images, unrelated, rng), test.labels, {"original": plain_test}
+        ),
     }
     return Dataset(domains, _TEN_DIGITS)
 
 
 def _rotate(images: Pixels, angle: int) -> Pixels:
     """Rotates images by one matrix, which it gets from rotating each unit image once."""
-    from scipy.ndimage import rotate
+    from scipy.ndimage import rotate  # Slow to import.
 
     _, height, width = images.shape
     units = np.eye(height * width, dtype=np.float32).reshape(-1, height, width)
@@ -99,8 +106,26 @@ def rotated(parts: tuple[Digits, Digits], rng: np.random.Generator) -> Dataset:
     The views are the neighbouring angles.
     """
     domains = {}
-    for angle, digits in zip(_ANGLES, _deal(parts, len(_ANGLES), rng), strict=True):
+    for angle, digits in zip(_ANGLES, _partition(parts, len(_ANGLES), rng), strict=True):
         near = [other for other in _ANGLES if abs(other - angle) == _ANGLES.step]
         views = {str(other): _rotate(digits.images, other) for other in near}
         domains[str(angle)] = Examples(_rotate(digits.images, angle), digits.labels, views)
     return Dataset(domains, _TEN_DIGITS)
+
+
+_RECIPES: dict[str, Callable[..., Dataset]] = {
+    "colored-mnist": colored,
+    "palette-mnist": palette,
+    "rotated-mnist": rotated,
+    "colored-digits": functools.partial(colored, few=True),
+    "palette-digits": palette,
+}
+DIGIT_SETS = tuple(_RECIPES)
+
+
+def load_digit_set(name: str, options: Options) -> Dataset:
+    """Builds one of `DIGIT_SETS`, from MNIST or from the digits bundled with scikit-learn."""
+    if options.positive or options.task == "regression":
+        raise InputError(f"{name} has its own classes, so --positive and --task do not apply.")
+    digits = load_mnist(options.data_path) if name.endswith("mnist") else load_bundled_digits()
+    return _RECIPES[name](digits, np.random.default_rng(options.seed))

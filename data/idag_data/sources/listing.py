@@ -1,20 +1,22 @@
-"""Tables that list image files, with their labels, their domains and perhaps a split."""
+"""Loads listings: tables of image paths, with labels, domains and perhaps a split."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from idag_data.dataset import Dataset
+from idag_data.dataset import Dataset, Part
 from idag_data.errors import InputError, fold, listed
 from idag_data.images.files import SUFFIXES
 from idag_data.options import Options
 from idag_data.sources.folders import Entry, image_dataset
-from idag_data.tables.cells import Cells, Habits
-from idag_data.tables.parts import check_apart, read_parts, split_columns
+from idag_data.tables.cells import Cells
+from idag_data.tables.formats import KnownColumns
+from idag_data.tables.parts import read_parts, split_columns
 from idag_data.tables.source import ONLY_DOMAIN, label_and_domain, read_label
 
 ANY_COLUMN = "auto"
@@ -28,32 +30,32 @@ def _is_image_name(text: str) -> bool:
 
 
 def _path(text: str, folder: Path) -> Path:
-    """Takes a backslash for Windows's separator, unless a file has it in its name."""
-    path = folder / os.path.expanduser(text := text.strip())  # noqa: PTH111  # It never raises.
+    """Resolves a listed path. A backslash is a separator, unless a file has it in its name."""
+    path = folder / os.path.expanduser(text := text.strip())  # noqa: PTH111  # Path's can raise.
     return folder / text.replace("\\", "/") if "\\" in text and not _exists(path) else path
 
 
 def _exists(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113  # Nor does this, for a name that is too long.
+    return os.path.isfile(path)  # noqa: PTH113  # Path's raises for a name that is too long.
 
 
 def _path_columns(frame: pd.DataFrame, folder: Path, options: Options) -> dict[str, bool]:
-    """Finds the columns that mostly name images, and says of each whether it leads to any."""
+    """Maps each column that mostly names images to whether any of those files exists."""
     taken = (options.label, options.domain, *options.ignore, *options.categorical)
     rows = np.unique(np.linspace(0, len(frame) - 1, _ROWS_TO_INSPECT).astype(int))
-    sample, found = frame.iloc[rows].select_dtypes(exclude="number"), {}
+    sample, columns = frame.iloc[rows].select_dtypes(exclude="number"), {}
     for name, cells in zip(sample.columns, sample.to_numpy(object).T, strict=True):
         texts = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
         names = list(filter(_is_image_name, texts))
         if 2 * len(names) > len(texts) and fold(name) not in map(fold, filter(None, taken)):
-            found[name] = any(_exists(_path(text, folder)) for text in names)
-    return found
+            columns[name] = any(_exists(_path(text, folder)) for text in names)
+    return columns
 
 
 def _other_columns(cells: Cells, options: Options, used: Iterable[str]) -> list[str]:
-    """Lists the columns that could be features: those with no other job, and not row numbers."""
-    jobs = (options.label, options.domain, *options.ignore, *used, *split_columns(cells, options))
-    taken = set(map(fold, filter(None, jobs)))
+    """Lists the columns that could be features: those with no other role, except row ids."""
+    named = filter(None, (options.label, options.domain, *options.ignore, *used))
+    taken = set(map(fold, (*named, *split_columns(cells, options))))
     return [
         name
         for name, column in cells.frame.items()
@@ -62,7 +64,7 @@ def _other_columns(cells: Cells, options: Options, used: Iterable[str]) -> list[
 
 
 def is_listing(frame: pd.DataFrame, folder: Path, options: Options, notices: list[str]) -> bool:
-    """Tests whether a table is one of images: it says so, or has nothing else to learn from.
+    """Tests whether a table lists images: the options say so, or it has no other features.
 
     If it is not, though it names images that exist, this adds a line to `notices`.
     """
@@ -114,7 +116,8 @@ def listing_dataset(
     notices: Iterable[str] = (),
 ) -> Dataset:
     """Builds a data set of the images that a table lists. Relative paths start at `folder`."""
-    cells, notes = Cells(frame, source, options, None if training else Habits()), list(notices)
+    cells = Cells(frame, source, options, None if training else KnownColumns())
+    notes = list(notices)
     column = image_column(cells, folder, options, training)
     label, domain = label_and_domain(cells, options, training)
     for name in options.ignore if training else ():
@@ -129,7 +132,7 @@ def listing_dataset(
     if blank := [line for line, path in zip(frame.index, paths, strict=True) if path is None]:
         problem = f"Column {column!r} of {source} names no image in line {listed(blank)}."
         if not options.skip_unreadable:
-            raise InputError(f"{problem} Mend it, or pass --skip-unreadable.")
+            raise InputError(f"{problem} Fix it, or pass --skip-unreadable.")
         rest = frame.drop(index=blank)
         return listing_dataset(rest, source, folder, options, training, [*notes, problem])
     if training and (unused := _other_columns(cells, options, [column])):
@@ -139,5 +142,17 @@ def listing_dataset(
     domains = cells.text(domain) if domain else [ONLY_DOMAIN] * len(frame)
     entries = list(map(Entry, filter(None, paths), labels, domains))
     if (parts := read_parts(cells, options, notes)) is not None and training:
-        check_apart(cells, [entry.path for entry in entries], parts)
+        _check_no_test_leak(cells, [entry.path for entry in entries], parts)
     return image_dataset(entries, options, training, notes, numbers=numbers, parts=parts)
+
+
+def _check_no_test_leak(cells: Cells, paths: Sequence[Path], parts: NDArray[np.int8]) -> None:
+    """Refuses an image that is listed both for testing and for something else."""
+    seen: dict[str, tuple[int, bool]] = {}
+    for line, path, tests in zip(cells.frame.index, paths, parts == Part.TEST, strict=True):
+        first, tested = seen.setdefault(os.path.abspath(path), (line, tests))  # noqa: PTH100
+        if tested != tests:
+            raise InputError(
+                f"{cells.source}, lines {first} and {line}: {path} is a test image in only one of "
+                "them, so it would leak into training. Keep one."
+            )

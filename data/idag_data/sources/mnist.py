@@ -67,17 +67,17 @@ def load_mnist(data_dir: Path | None) -> tuple[Digits, Digits]:
     if not data_dir.is_dir():
         raise InputError(f"There is no folder {data_dir}. {_ADVICE}")
     # Unpacking tools write "train-images.idx3-ubyte" as often as "train-images-idx3-ubyte".
-    found = {
+    by_name = {
         re.sub(r"\.gz$", "", path.name.lower()).replace(".", "-"): path
         for path in sorted(data_dir.iterdir())
         if path.is_file()
     }
-    missing = [name for name in _FILES if name not in found]
+    missing = [name for name in _FILES if name not in by_name]
     if len(missing) == len(_FILES) and any(data_dir.glob("mnist/*/dataset_info.json")):
         return _from_tfds(data_dir)
     if missing:
         raise InputError(f"{data_dir} lacks {missing[0]}. {_ADVICE}")
-    paths = [found[name] for name in _FILES]
+    paths = [by_name[name] for name in _FILES]
     return _read_pair(*paths[:2]), _read_pair(*paths[2:])
 
 

@@ -1,4 +1,4 @@
-"""Tells a TensorFlow Datasets set's domains from sizes and versions of the same examples."""
+"""Checks that a TensorFlow Datasets set's configs are domains, not sizes or versions of one."""
 
 import itertools
 import re
@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.spatial.distance import cdist
 
 from idag_data.errors import InputError, listed
 
@@ -36,18 +35,19 @@ def check_names(name: str, configs: Sequence[str]) -> None:
         _refuse(name, alike, "are named as sizes or versions of one set")
 
 
-def _thumbnail(picture: NDArray[Any]) -> NDArray[np.floating]:
-    grey = Image.fromarray(picture.astype(np.float32).mean(-1))
-    return np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX)).ravel()
+def _thumbnail(image: NDArray[Any]) -> NDArray[np.floating]:
+    grey = Image.fromarray(image.astype(np.float32).mean(-1))
+    return np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX), float).ravel()
 
 
 def check_pictures(name: str, samples: Mapping[str, Sequence[NDArray[Any]]]) -> None:
-    """Refuses two configs if most of one's first pictures have a counterpart in the other's.
+    """Refuses two configs if most of one's first images have a counterpart in the other's.
 
-    A counterpart is much nearer, as a thumbnail, than any other picture of that config.
+    A counterpart is much nearer, as a thumbnail, than any other image of that config.
     """
-    thumbnails = {c: list(map(_thumbnail, own)) for c, own in samples.items() if len(own) > 2}
-    for one, other in itertools.permutations(thumbnails, 2):
-        nearest, second = np.sort(cdist(thumbnails[one], thumbnails[other]), axis=1)[:, :2].T
+    small = {c: np.stack([*map(_thumbnail, x)]) for c, x in samples.items() if len(x) > 2}
+    for one, other in itertools.permutations(small, 2):
+        distances = np.linalg.norm(small[one][:, None] - small[other], axis=2)
+        nearest, second = np.sort(distances, axis=1)[:, :2].T
         if np.mean(nearest < _MUCH_NEARER * second) > 0.5:
             _refuse(name, [one, other], "hold the same pictures")

@@ -15,15 +15,14 @@ from idag_data.errors import InputError, choose, listed
 from idag_data.options import Options
 from idag_data.sources.folders import Entry, image_dataset
 from idag_data.sources.split_folders import part_in
-from idag_data.sources.tfds import declared_configs, library, prepared
+from idag_data.sources.tfds import declared_configs, image_ranges, library, prepared
 from idag_data.sources.tfds_configs import PICTURES_COMPARED, check_names, check_pictures
-from idag_data.sources.tfds_shards import image_places
-from idag_data.tables.cells import Kind
-from idag_data.tables.labels import labelled
+from idag_data.tables.formats import KnownColumns
+from idag_data.tables.labels import build_dataset
 from idag_data.tables.source import table_dataset
 
 _ADVICE = "If you have it already, pass its TensorFlow Datasets folder as --data-dir."
-_LARGEST_IN_MEMORY = 64 * 64 * 3
+_MAX_VALUES_IN_MEMORY = 64 * 64 * 3
 _BY_CONFIG = "config"
 
 
@@ -40,13 +39,13 @@ def _configs(name: str, folder: Path | None) -> list[str]:
     """Lists all the set's configs, including those whose download has not finished."""
     root = (folder or Path(library().core.constants.DATA_DIR)) / name
     started = {path.name for path in root.glob("[!.]*") if path.is_dir()}
-    started = {each for each in started if not re.search(r"^\d+\.\d+\.\d+$|incomplete", each)}
+    started = {config for config in started if not re.search(r"^\d+\.\d+\.\d+$|incomplete", config)}
     if not started and any(root.glob("*/dataset_info.json")):
         return []
     return sorted(started | declared_configs(name))
 
 
-def _are_domains_by_default(options: Options) -> bool:
+def _configs_are_implied_domains(options: Options) -> bool:
     return options.domain is None and not options.as_released
 
 
@@ -55,12 +54,12 @@ def _builders(name: str, options: Options) -> list[Any]:
     if not (match := re.fullmatch(r"(\w+)(/[\w.=,-]+)?(:[\d.*]+)?", name)):
         raise InputError(f"{name!r} is not NAME, NAME/CONFIG or NAME:VERSION.")
     base, config, version = match.groups("")
-    folder = None if options.data_dir is None else Path(options.data_dir).expanduser()
+    folder = options.data_path
     configs = _configs(base, folder) if not config and options.domain in (None, _BY_CONFIG) else []
-    if _are_domains_by_default(options):
+    if _configs_are_implied_domains(options):
         check_names(base, configs)
     advice = f"{_ADVICE} Every config is a domain; tfds:{base}/CONFIG takes one alone."
-    builders = [prepared(f"{base}/{each}{version}", folder, advice) for each in configs]
+    builders = [prepared(f"{base}/{key}{version}", folder, advice) for key in configs]
     return builders or [prepared(name, folder, _ADVICE)]
 
 
@@ -99,20 +98,20 @@ def _frame(builder: Any, names: list[str]) -> pd.DataFrame:
 
 def _first_pictures(builder: Any, feature: str) -> list[Any]:
     splits = (builder.as_dataset(split=name) for name in sorted(builder.info.splits))
-    examples = itertools.chain.from_iterable(each.as_numpy_iterator() for each in splits)
-    return [_leaves(each)[feature] for each in itertools.islice(examples, PICTURES_COMPARED)]
+    examples = itertools.chain.from_iterable(item.as_numpy_iterator() for item in splits)
+    return [_leaves(item)[feature] for item in itertools.islice(examples, PICTURES_COMPARED)]
 
 
 def _parts(builders: list[Any], options: Options) -> Any:
-    """Gives each example's `Part`, or None unless the set has both a training split and another."""
-    splits = [each for builder in builders for each in sorted(builder.info.splits.items())]
+    """Returns each example's `Part`, or None unless the set has a training split and another."""
+    splits = [split for builder in builders for split in sorted(builder.info.splits.items())]
     parts = np.array([part_in(name) or Part.TRAIN for name, _ in splits], np.int8)
     if options.as_released or parts.all() or not parts.any():
         return None
     return np.repeat(parts, [split.num_examples for _, split in splits])
 
 
-def load_tfds(name: str, options: Options, kinds: Mapping[str, Kind] | None) -> Dataset:
+def load_tfds(name: str, options: Options, known: KnownColumns | None) -> Dataset:
     """Loads a set whose domains are the feature that `options.domain` names, or its configs."""
     builders, types = _builders(name, options), library().features
     info = builders[0].info
@@ -133,22 +132,22 @@ def load_tfds(name: str, options: Options, kinds: Mapping[str, Kind] | None) -> 
     parts = _parts(builders, options)
     if not images:
         fixed = [key for key, feature in features.items() if None not in feature.shape]
-        frame = pd.concat([_frame(builder, fixed) for builder in builders], ignore_index=True)
+        frame = pd.concat([_frame(b, fixed) for b in builders], ignore_index=True)
         frame = frame if domain == _BY_CONFIG else frame.drop(columns=_BY_CONFIG)
         options = dataclasses.replace(options, label=label, domain=domain)
         if parts is not None and "split" not in frame:
             frame["split"] = np.array(["train", "val", "test", "id_val"])[parts]
-        return table_dataset(frame, f"tfds:{name}", options, kinds)
+        return table_dataset(frame, f"tfds:{name}", options, known)
 
     image = next(key for key in (*supervised[:1], "image", *images) if key in images)
-    if len(builders) > 1 and _are_domains_by_default(options):
-        samples = {each.builder_config.name: _first_pictures(each, image) for each in builders}
+    if len(builders) > 1 and _configs_are_implied_domains(options):
+        samples = {b.builder_config.name: _first_pictures(b, image) for b in builders}
         check_pictures(name.partition(":")[0], samples)
-    frame = pd.concat([_frame(builder, named) for builder in builders]).astype(str)
-    shape, training = features[image].shape, kinds is None
-    if None not in shape and np.prod(shape) <= _LARGEST_IN_MEMORY:
+    frame = pd.concat([_frame(b, named) for b in builders]).astype(str)
+    shape, training = features[image].shape, known is None
+    if None not in shape and np.prod(shape) <= _MAX_VALUES_IN_MEMORY:
         x = np.concatenate([batch[image] for b in builders for batch in _batches(b, [image])])
-        return labelled(x, frame[label], frame[domain], options, parts=parts, training=training)
-    paths = [path for builder in builders for path in image_places(builder, image)]
+        return build_dataset(x, frame[label], frame[domain], options, training, parts=parts)
+    paths = [path for b in builders for path in image_ranges(b, image)]
     entries = list(map(Entry, paths, frame[label], frame[domain]))
     return image_dataset(entries, options, training, parts=parts)

@@ -1,4 +1,4 @@
-"""Lengths of time as people and programs write them, read as seconds."""
+"""Parses durations as people and programs write them, into seconds."""
 
 import re
 from collections.abc import Collection
@@ -20,11 +20,11 @@ _UNITS = {
 _AMOUNTS = "".join(rf"(?:(\d+(?:\.\d+)?) ?(?:{unit})(?![a-z]),? ?)?" for unit in _UNITS)
 _DURATION = re.compile(rf"(-?){_AMOUNTS}(?:\+?(\d+):([0-5]\d)(?::([0-5]\d))?(\.\d+)?)?")
 _ISO = re.compile(r"p((?:\d+d)?)(?:t([\d.hms]+))?")
-_MAY_BE_NO_TIME = re.compile(r"-?[\d.]+ ?[my]|\d0s|\d[ds]")  # Metres, yards, the 1990s, 3D.
+_MAYBE_NOT_A_DURATION = re.compile(r"-?[\d.]+ ?[my]|\d0s|\d[ds]")  # Metres, yards, the 1990s, 3D.
 
 
 def seconds(text: str, spelling: str = HOURS_FIRST) -> float | None:
-    """Reads a lower-case text such as "3 days 04:00:00", "1h 30m" or "pt90m", or gives None."""
+    """Parses lower-case text such as "3 days 04:00:00", "1h 30m" or "pt90m", or returns None."""
     if iso := _ISO.fullmatch(text):
         text = f"{iso[1]}{iso[2] or ''}" + "0s" * text.endswith("m")
     if not (match := _DURATION.fullmatch(text)) or not text.strip("-"):
@@ -40,13 +40,13 @@ def seconds(text: str, spelling: str = HOURS_FIRST) -> float | None:
 
 
 def spelling_of(texts: Collection[str]) -> str | None:
-    """Tests whether nearly all of a column's distinct texts are durations, and says how to read."""
-    strays = 0
+    """Returns the format of a column's distinct texts, or None unless nearly all are durations."""
+    misfits = 0
     for text in texts:
-        strays += seconds(text) is None
-        if strays > len(texts) / 10:
+        misfits += seconds(text) is None
+        if misfits > len(texts) / 10:
             return None
-    if all(map(_MAY_BE_NO_TIME.fullmatch, texts)):
+    if all(map(_MAYBE_NOT_A_DURATION.fullmatch, texts)):
         return None
     colons = {text.count(":") for text in texts}
     has_seconds = any(text.count(":") == 2 and not text.endswith(":00") for text in texts)

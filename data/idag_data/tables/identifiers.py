@@ -1,4 +1,4 @@
-"""Finds the columns that only tell rows or people apart: ids, row numbers, names and free text."""
+"""Finds the columns that only identify rows or people: ids, row numbers, names and free text."""
 
 import re
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ _QUANTITY = re.compile(
     r"(?:^| )(?:year|yr|month|week|day|date|hour|minute|second|time|timestamp|t|age|dose|depth"
     r"|distance|temperature|price|size|count|step|cycle|epoch|period|visit|trial)s?(?: |$)"
 )
-_LEAST_ROWS = 10
-_LEAST_VALUES = 20
+_MIN_ROWS = 10
+_MIN_DISTINCT = 20
 _NEARLY_ALL = 0.8
 
 
@@ -33,7 +33,7 @@ def _words(name: str) -> str:
     return fold(spaced)
 
 
-def _counts_rows(values: NDArray[Any]) -> bool:
+def _is_row_counter(values: NDArray[Any]) -> bool:
     """Tests whether distinct whole numbers nearly fill their range, or rise as a counter does."""
     if len(np.unique(values)) < len(values):
         return False
@@ -46,30 +46,27 @@ def _is_identifier(name: str, column: pd.Series, domain: NDArray[np.integer]) ->
     is_text = column.dtype.kind == "O"
     filled = (column != "" if is_text else column.notna()).to_numpy()
     values, words = column.to_numpy()[filled], _words(name)
-    if (
-        len(values) < _LEAST_ROWS
-        or column.dtype.kind == "M"
-        or (not is_text and (values % 1).any())
-    ):
+    if len(values) < _MIN_ROWS or column.dtype.kind == "M" or (not is_text and (values % 1).any()):
         return False
     distinct = len(pd.unique(values))
     if is_text and distinct >= _NEARLY_ALL * len(values):
         return True
     is_named = bool(_ID.search(words) or _PERSON.fullmatch(words))
     if is_named and distinct >= min(
-        _NEARLY_ALL * len(values), max(_LEAST_VALUES, len(values) / 50)
+        _NEARLY_ALL * len(values), max(_MIN_DISTINCT, len(values) / 50)
     ):
         return True
     if is_text or _QUANTITY.search(words):
         return False
     if distinct == len(values) and _NUMBERING.fullmatch(words) and not words.endswith("id"):
-        return _counts_rows(values) or len(values) >= 5 * _LEAST_VALUES
-    if distinct < _LEAST_VALUES:
+        return _is_row_counter(values) or len(values) >= 5 * _MIN_DISTINCT
+    if distinct < _MIN_DISTINCT:
         return False
     if distinct == len(values):
-        return _counts_rows(values)
-    own = pd.Series(values).groupby(domain[filled])
-    return bool((values - own.transform("min") == own.cumcount()).all())  # It starts again in each.
+        return _is_row_counter(values)
+    by_domain = pd.Series(values).groupby(domain[filled])
+    # A counter may restart in each domain.
+    return bool((values - by_domain.transform("min") == by_domain.cumcount()).all())
 
 
 def identifiers(frame: pd.DataFrame, domains: Sequence[str] | None = None) -> list[str]:
@@ -84,6 +81,7 @@ def identifiers(frame: pd.DataFrame, domains: Sequence[str] | None = None) -> li
 
 
 def identifier_notice(name: str) -> str:
+    """Returns the notice that a column was left out as an identifier."""
     return (
         f"Column {name!r} looks like a row id, a name or free text, which can give away the domain "
         f"or the label, so it is left out. To learn from it, pass --keep '{name}'."

@@ -1,4 +1,4 @@
-"""From the labels and domains that users write to class numbers and targets."""
+"""Turns labels and domains, as users write them, into class numbers and targets."""
 
 import operator
 import re
@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from idag_data.dataset import Dataset, Examples, Rows, by_domain
 from idag_data.errors import InputError, choose, fold, listed
 from idag_data.options import EDITION, Options
-from idag_data.tables.giveaways import giveaway_notices
+from idag_data.tables.checks import leakage_notices
+from idag_data.tables.formats import TableRows
 from idag_data.tables.names import (
     BLANKS,
     category_key,
@@ -27,9 +27,9 @@ MAX_CLASSES = 5000
 MAX_DOMAINS = 10_000
 BINARY_CLASSES = ("negative", "positive")
 
-_MOST_NUMBERED_CLASSES = 50
+_MAX_NUMERIC_CLASSES = 50
 _DASHES = {"-", "--", "–", "—", "."}
-_NOT_NEGATIVE = {"unknown", "missing", "not known", "not available", "unlabeled", "unlabelled"}
+_WORDS_FOR_UNKNOWN = {"unknown", "missing", "not known", "not available", "unlabeled", "unlabelled"}
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
 
@@ -40,14 +40,14 @@ class Coded(NamedTuple):
     names: tuple[str, ...]
 
 
-def _natural(key: str) -> tuple[int, float, str]:
+def _numbers_first(key: str) -> tuple[int, float, str]:
     return (0, float(key), key) if re.fullmatch(r"-?\d+(\.\d+)?", key) else (1, 0.0, key)
 
 
 def code_names(texts: Iterable[str], exact: Collection[str] = ()) -> Coded:
-    """Numbers the texts by their sorted names, each name in its commonest spelling.
+    """Encodes texts as indices into their sorted names, each in its commonest spelling.
 
-    The spellings of a `name_key` that is among the `exact` are different names.
+    The spellings of a `name_key` in `exact` count as different names.
     """
     texts = list(texts)
     keys = {}
@@ -56,7 +56,7 @@ def code_names(texts: Iterable[str], exact: Collection[str] = ()) -> Coded:
         keys[text] = key = category_key(text, exact)
         spelling.setdefault(key, key if name_key(text) in exact else without_zero_decimals(text))
     spelling.pop("", None)
-    index = {key: number for number, key in enumerate(sorted(spelling, key=_natural))}
+    index = {key: number for number, key in enumerate(sorted(spelling, key=_numbers_first))}
     codes = np.array([index.get(keys[text], -1) for text in texts], np.int32)
     return Coded(codes, tuple(spelling[key] for key in index))
 
@@ -64,19 +64,20 @@ def code_names(texts: Iterable[str], exact: Collection[str] = ()) -> Coded:
 def make_binary(
     labels: Coded, numbers: NDArray[np.floating] | None, positive: tuple[str, ...], strict: bool
 ) -> Coded:
+    """Applies `--positive`. If `strict`, each positive value must occur among the labels."""
     rule = re.fullmatch(r"([<>]=?) *(-?\d*\.?\d+)", positive[0].strip())
     if rule and numbers is not None and len(positive) == 1:
-        chosen = _COMPARISONS[rule[1]](numbers, float(rule[2]))
-        return Coded(np.where(labels.codes < 0, -1, chosen).astype(np.int32), BINARY_CLASSES)
+        is_positive = _COMPARISONS[rule[1]](numbers, float(rule[2]))
+        return Coded(np.where(labels.codes < 0, -1, is_positive).astype(np.int32), BINARY_CLASSES)
     exact = {key for key, count in Counter(map(name_key, labels.names)).items() if count > 1}
     keys = [category_key(name, exact) for name in labels.names]
-    given = [[v] if category_key(v, exact) in keys else v.split(",") for v in positive]
-    wanted = {category_key(value, exact): value for values in given for value in values}
+    value_lists = [[v] if category_key(v, exact) in keys else v.split(",") for v in positive]
+    wanted = {category_key(value, exact): value for values in value_lists for value in values}
     for key, value in wanted.items():
         if strict and key not in keys:
             choose(value, labels.names, "label in --positive")
-    chosen = np.isin(labels.codes, [number for number, key in enumerate(keys) if key in wanted])
-    return Coded(np.where(labels.codes < 0, -1, chosen).astype(np.int32), BINARY_CLASSES)
+    is_positive = np.isin(labels.codes, [index for index, key in enumerate(keys) if key in wanted])
+    return Coded(np.where(labels.codes < 0, -1, is_positive).astype(np.int32), BINARY_CLASSES)
 
 
 def looks_continuous(numbers: NDArray[np.floating] | None) -> bool:
@@ -84,7 +85,7 @@ def looks_continuous(numbers: NDArray[np.floating] | None) -> bool:
     if numbers is None:
         return False
     values = np.unique(numbers[~np.isnan(numbers)])
-    return len(values) > _MOST_NUMBERED_CLASSES or (len(values) > 2 and bool(np.any(values % 1)))
+    return len(values) > _MAX_NUMERIC_CLASSES or (len(values) > 2 and bool(np.any(values % 1)))
 
 
 def unknown_labels(labels: Iterable[str], options: Options) -> set[str]:
@@ -94,12 +95,12 @@ def unknown_labels(labels: Iterable[str], options: Options) -> set[str]:
     keys = {text: name_key(text) for text in set(labels) if text.strip() != "Na"}  # Sodium.
     names = set(keys.values()) - BLANKS
     doubtful = set() if any("+" in name for name in names) else _DASHES
-    doubtful = doubtful | _NOT_NEGATIVE if options.positive else doubtful
+    doubtful = doubtful | _WORDS_FOR_UNKNOWN if options.positive else doubtful
     unknown = BLANKS | (doubtful if len(names - doubtful) > 1 else set())
     numbered = names - unknown - {"-1"}
-    is_counted = len(numbered) >= 3 and numbered == set(map(str, range(len(numbered))))
-    is_quantity = len(names) > _MOST_NUMBERED_CLASSES and options.task != "classification"
-    if is_counted and not (is_quantity or options.task == "regression"):
+    is_consecutive = len(numbered) >= 3 and numbered == set(map(str, range(len(numbered))))
+    is_quantity = len(names) > _MAX_NUMERIC_CLASSES and options.task != "classification"
+    if is_consecutive and not (is_quantity or options.task == "regression"):
         unknown |= {"-1"}
     unknown -= {name_key(value) for values in options.positive for value in values.split(",")}
     return {text for text, key in keys.items() if key and key in unknown}
@@ -108,9 +109,10 @@ def unknown_labels(labels: Iterable[str], options: Options) -> set[str]:
 def _exact_labels(
     labels: Sequence[str], domains: Sequence[str], options: Options, training: bool, is_number: bool
 ) -> frozenset[str]:
+    """Returns the `name_key`s of the labels whose spellings are different classes."""
     if options.edition < EDITION:
         return frozenset()
-    if not (training or options.positive):  # The model's own classes settle which are one.
+    if not (training or options.positive):  # The model's classes decide which to merge.
         return frozenset(
             key for key in map(name_key, set(labels)) if is_code(key) and not is_number
         )
@@ -131,25 +133,23 @@ def _check_limits(classes: int, domains: int) -> None:
         )
 
 
-def labelled(
+def build_dataset(
     x: Rows,
     labels: Iterable[str],
     domains: Iterable[str],
     options: Options,
-    *,
+    training: bool,
+    notices: Iterable[str] = (),
     numbers: NDArray[np.floating] | None = None,
     parts: NDArray[np.int8] | None = None,
-    notices: Iterable[str] = (),
-    training: bool = True,
-    columns: pd.DataFrame | None = None,
     exact: Collection[str] = (),
     exact_domains: Collection[str] = (),
 ) -> Dataset:
-    """Joins inputs to their labels and domains, leaving out rows where either is blank or unknown.
+    """Joins inputs to their labels and domains, leaving out rows where either is unknown.
 
-    `numbers` are the labels as numbers, if that is what they are. Data that is not for `training`
-    may lack some of the `positive` values. Any of a table's `columns` that gives the label away is
-    named. `exact` holds the `name_key`s of labels whose spellings are different classes.
+    `numbers` holds the labels as numbers, if they are numeric. Data that is not for `training` may
+    lack some of the `positive` values. `exact` and `exact_domains` hold the `name_key`s whose
+    spellings are different classes or domains. Table columns that leak the label get a notice.
     """
     notes, labels, domains = list(notices), list(labels), list(domains)
     if options.positive and options.task == "regression":
@@ -180,8 +180,8 @@ def labelled(
             f"These labels were taken as unknown: {listed(sorted(unknown))}. If they are classes, "
             f"pass --keep '{options.label or 'y'}'."
         )
-    dealt = np.where(coded.codes < 0, -1, domain.codes)
-    if training and columns is not None:
-        notes += giveaway_notices(columns[dealt >= 0], y[dealt >= 0])
+    row_domains = np.where(coded.codes < 0, -1, domain.codes)
+    if training and isinstance(x, TableRows):
+        notes += leakage_notices(x.frame[row_domains >= 0], y[row_domains >= 0])
     examples = Examples(x, y, parts=parts)
-    return Dataset(by_domain(examples, dealt, domain.names), classes, tuple(notes))
+    return Dataset(by_domain(examples, row_domains, domain.names), classes, tuple(notes))

@@ -1,4 +1,4 @@
-"""Which spellings are one name, as Male and male are, and which are two, as Aa and aa are."""
+"""Decides which spellings are one category (Male, male) and which are two (Aa, aa)."""
 
 import re
 import unicodedata
@@ -14,11 +14,12 @@ _GENOTYPE = re.compile(r"(?:([a-z])[/|]?\1 ?)+")
 _SHORT_CODE = re.compile(r"[a-zμω]{1,2}\d*")
 _SHORT_WORDS = frozenset("y n m f t x no ok on up si ja hi lo dr mr ms am pm".split())  # noqa: SIM905
 _DECIMAL_CODE = re.compile(r"\d+\.\d*[1-9]\d*")
-_LEAST_SHARE = 0.15  # Of a name's rows in a domain. A rarer spelling is a slip.
-_LEAST_ROWS = 5
+_MIN_SHARE = 0.15  # Of a name's rows in a domain. A rarer spelling is a typo.
+_MIN_ROWS = 5
 
 
 def without_zero_decimals(text: str) -> str:
+    """Removes a trailing ".0" or ",00" from a whole number."""
     return re.sub(r"^(-?\d+)[.,]00?$", r"\1", text.strip())
 
 
@@ -41,12 +42,14 @@ def category_key(text: str, exact: Collection[str] = ()) -> str:
 
 
 def is_code(key: str) -> bool:
-    """Tests whether a name is of a kind in which letter case or a final zero can mean something."""
+    """Tests whether a name is a code, in which letter case or a final zero can matter."""
     return key.isdigit() or bool(_SHORT_CODE.fullmatch(key) or _GENOTYPE.fullmatch(key))
 
 
-def _side_by_side(texts: Sequence[str], domains: Sequence[str], keys: dict[str, str]) -> set[str]:
-    """Finds the keys of which some domain often uses two spellings."""
+def _mixed_within_domains(
+    texts: Sequence[str], domains: Sequence[str], keys: dict[str, str]
+) -> set[str]:
+    """Returns the keys for which two spellings are both common within a domain."""
     counts = defaultdict[tuple[str, str], Counter[str]](Counter)
     for (text, domain), count in Counter(zip(texts, domains, strict=True)).items():
         if text in keys:
@@ -55,7 +58,7 @@ def _side_by_side(texts: Sequence[str], domains: Sequence[str], keys: dict[str, 
     for (key, _), spellings in counts.items():
         total[key] += spellings.total()
         mixed[key] += spellings.total() - max(spellings.values())
-    return {key for key in total if mixed[key] >= max(_LEAST_ROWS, _LEAST_SHARE * total[key])}
+    return {key for key in total if mixed[key] >= max(_MIN_ROWS, _MIN_SHARE * total[key])}
 
 
 def exact_keys(texts: Sequence[str], domains: Sequence[str] | None = None) -> frozenset[str]:
@@ -70,10 +73,10 @@ def exact_keys(texts: Sequence[str], domains: Sequence[str] | None = None) -> fr
     for text, key in keys.items():
         if is_code(key) and key not in BLANKS:
             spellings[key].add(_as_written(text))
-    if not (varied := {key for key, own in spellings.items() if len(own) > 1}):
+    if not (varied := {key for key, variants in spellings.items() if len(variants) > 1}):
         return frozenset()
     coded = {text: key for text, key in keys.items() if key in varied}
-    mixed = set() if domains is None else _side_by_side(texts, domains, coded)
+    mixed = set() if domains is None else _mixed_within_domains(texts, domains, coded)
     genotypes = set(filter(_GENOTYPE.fullmatch, varied))
     has_heterozygote = any(
         text not in (text.lower(), text.upper()) for key in genotypes for text in spellings[key]

@@ -1,8 +1,6 @@
-"""A table's split column: which of its rows train, which select, and which test."""
+"""Reads a table's split column, which marks rows for training, validation or testing."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -25,7 +23,7 @@ WORDS = {
 }
 
 _COLUMN_NAMES = ("split", "partition")
-_MOST_FOLDS = 10
+_MAX_FOLDS = 10
 
 
 def _key(text: str) -> str:
@@ -33,9 +31,9 @@ def _key(text: str) -> str:
 
 
 def split_columns(cells: Cells, options: Options) -> list[str]:
-    """Finds the column called split, or else those that say train, and mostly name parts."""
+    """Finds the columns named split or partition, or else those that mostly hold part names."""
 
-    def names_parts(name: str) -> bool:
+    def holds_part_names(name: str) -> bool:
         texts = [text for text in cells.text(name) if text.strip()]
         meanings = {text: WORDS.get(_key(text)) for text in set(texts)}
         known = sum(meanings[text] is not None for text in texts)
@@ -43,17 +41,18 @@ def split_columns(cells: Cells, options: Options) -> list[str]:
 
     taken = set(map(fold, filter(None, (options.label, *options.ignore))))
     names = [name for name in cells.frame.columns if fold(name) not in taken]
-    # The domains may be the parts themselves, but may as well be called so and be anything.
-    called = [
+    # A domain column named "split" may hold anything, so it is judged by its cells alone.
+    by_name = [
         n for n in names if fold(n) in _COLUMN_NAMES and fold(n) != fold(options.domain or "")
     ]
-    return called or [n for n in names if not cells.is_all_numbers(n) and names_parts(n)]
+    return by_name or [n for n in names if not cells.is_all_numbers(n) and holds_part_names(n)]
 
 
 def table_split_columns(cells: Cells, options: Options, features: Iterable[str] = ()) -> list[str]:
-    """Is `split_columns` for a table of features, where a column may only happen to look like one.
+    """Returns the `split_columns` of a table of features, except look-alikes.
 
-    A column of race splits or of means of transport is no split, nor are a model's `features`.
+    A column of race splits or of means of transport is not a split, nor is one of a model's
+    `features`.
     """
 
     def is_split(name: str) -> bool:
@@ -61,7 +60,7 @@ def table_split_columns(cells: Cells, options: Options, features: Iterable[str] 
         named = {WORDS[key] for key in keys if key in WORDS}
         if fold(name) not in _COLUMN_NAMES:
             return len(named) > 1 or (len(keys) == 1 and bool(cells.text(name).all()))
-        return bool(named) or (1 < len(keys) <= _MOST_FOLDS and all(map(str.isdigit, keys)))
+        return bool(named) or (1 < len(keys) <= _MAX_FOLDS and all(map(str.isdigit, keys)))
 
     if options.edition < EDITION:
         return []
@@ -70,7 +69,7 @@ def table_split_columns(cells: Cells, options: Options, features: Iterable[str] 
 
 
 def decoded(cells: Cells, column: str, meanings: Mapping[str, T], wanted: str) -> list[T]:
-    """Looks each of a column's cells up, and refuses the first that has no meaning."""
+    """Maps a column's cells through `meanings`. An error says that a cell is not `wanted`."""
     texts = cells.text(column := cells.find(column))
     keys = {text: _key(text) for text in set(texts)}
     for line, text in texts.items():
@@ -85,7 +84,7 @@ def decoded(cells: Cells, column: str, meanings: Mapping[str, T], wanted: str) -
 def read_parts(
     cells: Cells, options: Options, notices: list[str], columns: Sequence[str] | None = None
 ) -> NDArray[np.int8] | None:
-    """Gives each row's `Part`, or None if there is no split. `columns` replaces the search."""
+    """Returns each row's `Part`, or None without a split. `columns` skips the search for it."""
     or_keep = "" if columns is None else ", or --keep to learn from it"
     if not (columns := split_columns(cells, options) if columns is None else columns):
         return None
@@ -98,18 +97,6 @@ def read_parts(
     numbered = set(map(_key, set(cells.text(column)))) == set(NUMBERED)
     if numbered:
         notices.append(f"In column {column!r}, 0 is taken as train, 1 as val and 2 as test.")
-    wanted = f"train, val or test. Mend it, or pass --ignore '{column}' to do without the split"
+    wanted = f"train, val or test. Fix it, or pass --ignore '{column}' to do without the split"
     meanings = NUMBERED if numbered else WORDS
     return np.array(decoded(cells, column, meanings, wanted + or_keep), np.int8)
-
-
-def check_apart(cells: Cells, paths: Sequence[Path], parts: NDArray[np.int8]) -> None:
-    """Refuses an image that is listed both for testing and for something else."""
-    seen: dict[str, tuple[int, bool]] = {}
-    for line, path, tests in zip(cells.frame.index, paths, parts == Part.TEST, strict=True):
-        first, tested = seen.setdefault(os.path.abspath(path), (line, tests))  # noqa: PTH100
-        if tested != tests:
-            raise InputError(
-                f"{cells.source}, lines {first} and {line}: {path} is a test image in only one of "
-                "them, so its score would not be honest. Keep one."
-            )

@@ -1,4 +1,4 @@
-"""Tells a quoted cell of several lines from rows that two stray quotes have swallowed."""
+"""Detects two stray quotes in a text table, which join the rows between them into one cell."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?")
 
 
-def _alike(row: Sequence[str], other: Sequence[str]) -> bool:
+def _similar_rows(row: Sequence[str], other: Sequence[str]) -> bool:
     """Tests whether two rows have as many cells, and numbers in mostly the same columns."""
     if len(row) != len(other):
         return False
@@ -18,13 +18,13 @@ def _alike(row: Sequence[str], other: Sequence[str]) -> bool:
 
 
 def swallowing_cell(cells: Sequence[str], separator: str, width: int) -> int | None:
-    """Gives the position of a cell whose lines, without the quotes, are rows of `width` cells."""
-    for place, cell in enumerate(cells):
+    """Returns the position of a quoted cell whose lines look like rows of `width` cells."""
+    for position, cell in enumerate(cells):
         if "\n" not in cell or separator not in cell:
             continue
         first, *rest = (line.split(separator) for line in cell.split("\n"))
-        first, rest[-1] = [*cells[:place], *first], [*rest[-1], *cells[place + 1 :]]
+        first, rest[-1] = [*cells[:position], *first], [*rest[-1], *cells[position + 1 :]]
         rest = [row for row in rest if "".join(row).strip()]
-        if len(first) == width and 2 * sum(_alike(first, row) for row in rest) > len(rest):
-            return place
+        if len(first) == width and 2 * sum(_similar_rows(first, row) for row in rest) > len(rest):
+            return position
     return None

@@ -1,4 +1,4 @@
-"""From a file to cells under a header. Nothing here decides what a cell means."""
+"""Reads a table's file into raw cells under a header. `cells.py` interprets them."""
 
 import contextlib
 import csv
@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 
 from idag_data.errors import InputError, choose, fold, listed
-from idag_data.tables.archives import check_unpacked_size
 from idag_data.tables.quotes import swallowing_cell
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
@@ -27,7 +26,7 @@ MAX_WORKBOOK_BYTES = 2 * 2**30
 _END = "\0"  # Follows the text, and is a row of its own unless a quote is still open.
 _SEPARATORS = ",;\t|"
 _ROWS_TO_INSPECT = 60
-_CHARACTERS_AT_ONCE = 2**20
+_BLOCK_CHARACTERS = 2**20
 _CELLS_IN_A_PART = 2**18
 
 Line = tuple[int, list[Any]]
@@ -37,7 +36,7 @@ def _filled(cells: Iterable[Any]) -> list[str]:
     return [text for cell in cells if (text := str(cell).strip())]
 
 
-def _split(text: Iterable[str], separator: str) -> Iterator[Line]:
+def _split_lines(text: Iterable[str], separator: str) -> Iterator[Line]:
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
     return ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
 
@@ -56,15 +55,15 @@ def _find_header(lines: Sequence[Line], expected: set[str]) -> tuple[tuple[int, 
     else:
         header = next(row for row, cells in enumerate(filled) if len(cells) > 0.6 * widest)
     width = len(lines[header][1])
-    alike = Counter(len(cells) for _, cells in lines[header:])[width]
-    return (hits[header], alike if width > 1 else 0, width), header
+    same_width = Counter(len(cells) for _, cells in lines[header:])[width]
+    return (hits[header], same_width if width > 1 else 0, width), header
 
 
 def _blocks(path: Path, file: TextIO) -> Iterator[list[str]]:
     """Yields a file's lines, many at a time, without the fence around a table from Markdown."""
     before = 0
     try:
-        while block := file.readlines(_CHARACTERS_AT_ONCE):
+        while block := file.readlines(_BLOCK_CHARACTERS):
             if not before and "".join(block).lstrip().startswith("```"):
                 text = "".join(block) + file.read()
                 text = re.sub(r"\A\s*```\w*(\n.*\n)```\s*\Z", r"\1", text, flags=re.DOTALL)
@@ -83,27 +82,27 @@ def _blocks(path: Path, file: TextIO) -> Iterator[list[str]]:
 
 
 def _find_separator(text: Iterator[str], expected: set[str]) -> tuple[str, Iterator[str]]:
-    """Also returns the text, from its start."""
+    """Returns the separator that gives the most table-like top rows, and the whole text."""
     text, *copies = itertools.tee(text, 1 + len(_SEPARATORS))
 
     def fit(separator: str) -> tuple[int, ...]:
-        lines = list(itertools.islice(_split(copies.pop(), separator), _ROWS_TO_INSPECT))
+        lines = list(itertools.islice(_split_lines(copies.pop(), separator), _ROWS_TO_INSPECT))
         return _find_header(lines, expected)[0] if lines else ()
 
     return max(_SEPARATORS, key=fit), text
 
 
 def _with_quotes_checked(path: Path, lines: Iterator[Line], separator: str) -> Iterator[Line]:
-    """Refuses a quoted cell that holds whole rows."""
+    """Yields the lines, and raises an error at a quoted cell that holds whole rows."""
     top = list(itertools.islice(lines, _ROWS_TO_INSPECT))
     widths, before = {len(cells) for _, cells in top} - {1}, 0
     for end, cells in itertools.chain(top, lines):
         for width in widths if end > before + 1 and not cells[-1].endswith(_END) else ():
-            if (place := swallowing_cell(cells, separator, width)) is not None:
-                start = end - "".join(cells[place:]).count("\n")
+            if (index := swallowing_cell(cells, separator, width)) is not None:
+                start = end - "".join(cells[index:]).count("\n")
                 raise InputError(
-                    f"{path}, line {start}: the quote in column {place + 1} is closed only in line "
-                    f"{start + cells[place].count(chr(10))}, and swallows the rows between. Remove "
+                    f"{path}, line {start}: the quote in column {index + 1} is closed only in line "
+                    f"{start + cells[index].count(chr(10))}, and swallows the rows between. Remove "
                     'the two quotes, or write such a cell as "5"" pipe".'
                 )
         before = end
@@ -111,12 +110,13 @@ def _with_quotes_checked(path: Path, lines: Iterator[Line], separator: str) -> I
 
 
 def _text_lines(path: Path, expected: set[str], check_quotes: bool = True) -> Iterator[Line]:
+    """Yields the number and the cells of each line of a text table that is not blank."""
     with path.open(encoding="utf-8-sig") as file:
         text: Iterator[str] = itertools.chain.from_iterable(_blocks(path, file))
         before = csv.field_size_limit(2**31 - 1)  # Under a wrong separator a line is one cell.
         try:
             separator, text = _find_separator(text, expected)
-            lines = _split(itertools.chain(text, [_END]), separator)
+            lines = _split_lines(itertools.chain(text, [_END]), separator)
             lines = _with_quotes_checked(path, lines, separator) if check_quotes else lines
             line = next(lines)
             for following in lines:
@@ -196,9 +196,9 @@ def _sheet_lines(sheet: Any) -> Iterator[Line]:
 
 
 def _best_sheet(
-    sheets: dict[str, Any], expected: set[str], usual: str | None, notices: list[str]
+    sheets: dict[str, Any], expected: set[str], trained: str | None, notices: list[str]
 ) -> str:
-    """Picks the sheet with the most expected columns. A tie goes to `usual`, or to the first."""
+    """Picks the sheet with the most expected columns. Ties go to training's, then the first."""
 
     def fit(name: str) -> tuple[int, bool, bool]:
         lines = list(itertools.islice(_sheet_lines(sheets[name]), _ROWS_TO_INSPECT))
@@ -210,7 +210,7 @@ def _best_sheet(
 
     fits = {name: fit(name) for name in sheets}
     best = [name for name in fits if fits[name] == max(fits.values())]
-    if same := [name for name in best if usual and name == _sheet_named(usual, sheets)]:
+    if same := [name for name in best if trained and name == _sheet_named(trained, sheets)]:
         return same[0]
     if len(best) > 1:
         notices.append(f"Read the sheet {best[0]!r}. For {listed(best[1:])}, pass --sheet.")
@@ -223,7 +223,7 @@ def _sheet_named(name: str, sheets: Iterable[str]) -> str | None:
 
 
 def _workbook_lines(
-    path: Path, expected: set[str], sheet: str | None, usual: str | None, notices: list[str]
+    path: Path, expected: set[str], sheet: str | None, trained_sheet: str | None, notices: list[str]
 ) -> list[Line]:
     import openpyxl  # type: ignore[import-untyped]  # Slow to import, and seldom needed.
 
@@ -231,16 +231,17 @@ def _workbook_lines(
         check_unpacked_size(path, archive.infolist(), MAX_WORKBOOK_BYTES)
     book = openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)
     with contextlib.closing(book):
-        sheets = {each.title: each for each in book.worksheets}
+        sheets = {worksheet.title: worksheet for worksheet in book.worksheets}
         if sheet:
             name = _sheet_named(sheet, sheets) or choose(sheet, sheets, "sheet")
         else:
-            name = _best_sheet(sheets, expected, usual, notices)
+            name = _best_sheet(sheets, expected, trained_sheet, notices)
         return list(_sheet_lines(sheets[name]))
 
 
 @contextlib.contextmanager
 def _library_errors(path: Path) -> Iterator[None]:
+    """Turns a file library's exceptions into an `InputError` that names the file."""
     try:
         yield
     except InputError:
@@ -279,13 +280,13 @@ def read_table(
     path: Path,
     expected: Iterable[str] = (),
     sheet: str | None = None,
-    usual_sheet: str | None = None,
+    trained_sheet: str | None = None,
     notices: list[str] | None = None,
     check_quotes: bool = True,
 ) -> pd.DataFrame:
     """Reads a file's cells, indexed by line. `expected` names help find the sheet and header.
 
-    If several sheets fit and none is the `usual_sheet`, it adds a line to `notices`.
+    If several sheets fit and none is the `trained_sheet`, it adds a line to `notices`.
     """
     names, suffix = set(map(fold, expected)), path.suffix.lower()
     if sheet and suffix != ".xlsx":
@@ -295,8 +296,8 @@ def read_table(
             return read_frame(pd.read_parquet(path), path)
     if suffix == ".xlsx":
         with _library_errors(path):
-            said = [] if notices is None else notices
-            lines = _workbook_lines(path, names, sheet, usual_sheet, said)
+            notices = [] if notices is None else notices
+            lines = _workbook_lines(path, names, sheet, trained_sheet, notices)
     else:
         lines = list(_text_lines(path, names, check_quotes))
     (frame,) = _frames(path, lines, names)
@@ -307,3 +308,11 @@ def read_in_parts(path: Path, expected: Iterable[str]) -> Iterator[pd.DataFrame]
     """Yields the rows that `read_table` gives for a text file, some thousands at a time."""
     names = set(map(fold, expected))
     return _frames(path, _text_lines(path, names), names, _CELLS_IN_A_PART)
+
+
+def check_unpacked_size(path: Path, members: Iterable[zipfile.ZipInfo], limit: int) -> None:
+    """Checks an archive's unpacked size against a limit, from its directory alone."""
+    if (size := sum(member.file_size for member in members)) > limit:
+        raise InputError(
+            f"{path} unpacks to {size / 2**30:,.1f} GiB, and the limit is {limit / 2**30:g} GiB."
+        )

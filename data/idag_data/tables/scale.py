@@ -1,4 +1,4 @@
-"""Telling a column's real variation from rounding, whatever its offset and unit."""
+"""Distinguishes a column's real variation from rounding error, whatever its offset and unit."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ def varies(values: Any) -> bool:
 
 
 def tamed(values: Any) -> Any:
-    """Pulls in far-out values, beside which float32 could not tell the others apart."""
+    """Clips extreme outliers, beside which float32 could not tell the other values apart."""
     for share in (0.05, 0.01, 0.001):
         low, high = np.quantile(values, [share, 1 - share], method="nearest")
         if varies([low, high]):

@@ -1,8 +1,8 @@
-"""From a table's cells to a `Dataset`."""
+"""Builds a `Dataset` from a table's cells."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,79 +12,30 @@ from idag_data.dataset import Dataset
 from idag_data.errors import InputError, fold, listed
 from idag_data.images.files import SUFFIXES
 from idag_data.options import EDITION, Options
-from idag_data.tables.cells import AmbiguityError, Cells, Habits, Kind, is_spreadsheet_error
+from idag_data.tables.cells import AmbiguityError, Cells
+from idag_data.tables.formats import KnownColumns, TableRows
 from idag_data.tables.identifiers import identifier_notice, identifiers
-from idag_data.tables.labels import labelled, looks_continuous
+from idag_data.tables.labels import build_dataset, looks_continuous
 from idag_data.tables.parts import read_parts, table_split_columns
 from idag_data.tables.reader import read_table
 
 ONLY_DOMAIN = "all"
 
 
-@dataclass(frozen=True)
-class TableRows:
-    """Holds typed columns: floats, dates or categories, with NaN, NaT or "" for blanks."""
-
-    frame: pd.DataFrame
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    """By column, the decimal mark, date order or duration's spelling that it was read with."""
-    exact: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    last_years: Mapping[str, int] = field(default_factory=dict)
-    """As in `Habits`, by folded name."""
-    edition: int = EDITION
-
-    def __len__(self) -> int:
-        return len(self.frame)
-
-    def __getitem__(self, rows: Any) -> "TableRows":
-        return replace(self, frame=self.frame.iloc[rows])
-
-
 def is_table(dataset: Dataset) -> bool:
+    """Tests whether a data set's inputs are a table's rows."""
     return isinstance(next(iter(dataset.domains.values())).x, TableRows)
 
 
-class KnownColumns(dict[str, Kind]):
-    """Holds a trained model's columns and their kinds, and how its training table was read."""
-
-    def __init__(self, kinds: Mapping[str, Kind], habits: Habits) -> None:
-        super().__init__(kinds)
-        self.habits = habits
-
-    @classmethod
-    def of(
-        cls, columns: Sequence[Any], decimal: str | None = None, sheet: str | None = None
-    ) -> "KnownColumns":
-        """Takes an encoding's columns, then the decimal mark and sheet given to training."""
-        spellings = {column.name: column.spelling for column in columns if column.spelling}
-        unused = frozenset(column.name for column in columns if not column.is_used)
-        habits = Habits(
-            spellings,
-            unused,
-            decimal,
-            sheet,
-            exact={c.name: frozenset(c.exact) for c in columns},
-            last_years={c.name: c.last_year for c in columns if c.last_year},
-            named_errors=frozenset(
-                c.name for c in columns if any(map(is_spreadsheet_error, c.shares or ()))
-            ),
-        )
-        return cls({c.name: c.kind for c in columns}, habits)
-
-
-def _habits(kinds: Mapping[str, Kind]) -> Habits:
-    return kinds.habits if isinstance(kinds, KnownColumns) else Habits()
-
-
 def known_columns(
-    frame: pd.DataFrame, source: object, kinds: Mapping[str, Kind], options: Options
+    frame: pd.DataFrame, source: object, known: KnownColumns, options: Options
 ) -> TableRows:
     """Reads the columns that a model uses, by name. Others may hold anything, or be absent."""
-    return _known(Cells(frame, source, options, _habits(kinds)), kinds)
+    return TableRows(Cells(frame, source, options, known).typed(known))
 
 
 def known_columns_of_parts(
-    frames: Iterable[pd.DataFrame], source: object, kinds: Mapping[str, Kind], options: Options
+    frames: Iterable[pd.DataFrame], source: object, known: KnownColumns, options: Options
 ) -> Iterator[TableRows]:
     """Reads each part as `known_columns` would read it within the whole table.
 
@@ -93,33 +44,25 @@ def known_columns_of_parts(
     """
     spellings: dict[str, str] = {}
     for frame in frames:
-        rows = _known(cells := Cells(frame, source, options, _habits(kinds)), kinds)
-        if any(spellings.setdefault(name, way) != way for name, way in cells.spellings.items()):
-            raise AmbiguityError(f"The parts of {source} seem to be spelled differently.")
+        cells = Cells(frame, source, options, known)
+        rows = TableRows(cells.typed(known))
+        for name, read in cells.formats.items():
+            if read.spelling and spellings.setdefault(name, read.spelling) != read.spelling:
+                raise AmbiguityError(f"Column {name!r} of {source} changes its format partway.")
         yield rows
-
-
-def _known(cells: Cells, kinds: Mapping[str, Kind]) -> TableRows:
-    unused = _habits(kinds).unused
-    if absent := [name for name in kinds if name not in unused and not cells.has(name)]:
-        raise InputError(f"{cells.source} lacks columns that the model needs: {listed(absent)}.")
-    return TableRows(cells.typed(kinds))
 
 
 def feature_columns(
     cells: Cells, options: Options, *others: str | None, domains: Sequence[str] | None = None
 ) -> tuple[TableRows, list[str]]:
-    """Reads and types every column but the ignored, the identifiers and the `others`.
+    """Returns the typed feature columns, and notices about those that were left out.
 
-    Also returns notices.
+    The features are all columns but the ignored ones, the identifiers and the `others`.
     """
     left_out = {cells.find(name) for name in (*options.ignore, *others) if name}
-    categorical = {cells.find(name) for name in options.categorical}
-    kept = categorical | {
-        cells.find(name) for name in options.keep if fold(name) != "y" or cells.has(name)
-    }
-    names = [name for name in cells.frame.columns if name not in left_out]
-    kinds: dict[str, Kind] = {n: "category" if n in categorical else cells.kind(n) for n in names}
+    keep = [name for name in options.keep if fold(name) != "y" or cells.has(name)]
+    kept = set(map(cells.find, (*options.categorical, *keep)))
+    kinds = cells.kinds(name for name in cells.frame.columns if name not in left_out)
     frame, notices = cells.typed(kinds, domains), []
     for name in identifiers(frame, domains) if options.edition == EDITION else ():
         if name not in kept:
@@ -131,38 +74,33 @@ def feature_columns(
         raise InputError(
             " ".join([f"{cells.source} has no column left to predict from.", *notices])
         )
-    rows = TableRows(frame, cells.spellings, cells.exact, cells.last_years, options.edition)
-    return rows, notices + cells.na_notices(kinds)
+    return TableRows(frame, cells.formats, options.edition), notices + cells.na_notices(kinds)
 
 
 def read_label(cells: Cells, name: str, options: Options) -> tuple[pd.Series, Any]:
     """Reads the labels as text and, if they are numeric, also as numbers.
 
-    Among labels that are a quantity, or are compared with one, a cell that is no number is refused.
+    If the labels are a quantity, or `--positive` compares them with one, any cell that is not a
+    number is an error.
     """
     if options.task != "regression" and not cells.is_all_numbers(name):
         if options.edition < EDITION:
             return cells.text(name), None
-        within = cells.numbers_within(name)
-        compares = any(re.fullmatch(r"[<>]=? *-?[\d.]+", each.strip()) for each in options.positive)
-        is_named = bool(options.positive) and cells.text(name).isin(options.positive).any()
-        is_open = not (options.task or options.positive or cells.is_declared_category(name))
+        embedded = cells.numbers_within(name)
+        compares = any(re.fullmatch(r"[<>]=? *-?[\d.]+", rule.strip()) for rule in options.positive)
+        names_a_class = bool(options.positive) and cells.text(name).isin(options.positive).any()
+        is_undecided = not (options.task or options.positive or cells.is_declared_category(name))
         if not (
-            (compares and len(within) and not is_named) or (is_open and looks_continuous(within))
+            (compares and len(embedded) and not names_a_class)
+            or (is_undecided and looks_continuous(embedded))
         ):
             return cells.text(name), None
     numbers = cells.numbers(name)
     return cells.text(name).where(pd.notna(numbers), ""), numbers
 
 
-def with_declared_task(cells: Cells, label: str, options: Options) -> Options:
-    """A label of pandas's `category` type holds classes, whatever they are called."""
-    is_classes = not options.task and cells.is_declared_category(label)
-    return replace(options, task="classification") if is_classes else options
-
-
 def label_and_domain(cells: Cells, options: Options, training: bool) -> tuple[str, str | None]:
-    """Finds the two columns. Data that is not for `training` may lack the domain's."""
+    """Returns the names of the label and domain columns. New data may lack the domain's."""
     if options.label is None:
         raise InputError(
             f"Name the column to predict with --label. Columns: {listed(cells.frame.columns)}."
@@ -179,41 +117,33 @@ def table_dataset(
     frame: pd.DataFrame,
     source: object,
     options: Options,
-    kinds: Mapping[str, Kind] | None = None,
+    known: KnownColumns | None = None,
     notices: Iterable[str] = (),
 ) -> Dataset:
     """Builds a data set from a table's cells.
 
-    Given a trained model's `kinds`, it reads those columns, and the domain's column may be absent.
+    Given a trained model's `known` columns, it reads those, and the domain's may be absent.
     """
-    cells = Cells(frame, source, options, None if kinds is None else _habits(kinds))
-    label, domain = label_and_domain(cells, options, training=kinds is None)
-    options, notes = with_declared_task(cells, label, options), list(notices)
+    cells, notices, training = Cells(frame, source, options, known), list(notices), known is None
+    label, domain = label_and_domain(cells, options, training)
+    if not options.task and cells.is_declared_category(label):
+        options = replace(options, task="classification")
     labels, numbers = read_label(cells, label, options)
     domains = list(cells.text(domain)) if domain else [ONLY_DOMAIN] * len(frame)
-    splits = table_split_columns(cells, options, kinds or ())
-    parts = read_parts(cells, options, notes, splits)
-    if kinds is None:
-        x, found = feature_columns(cells, options, label, domain, *splits, domains=domains)
+    splits = table_split_columns(cells, options, known or ())
+    parts = read_parts(cells, options, notices, splits)
+    if known is None:
+        x, left_out = feature_columns(cells, options, label, domain, *splits, domains=domains)
+        notices += left_out
     else:
-        x, found = _known(cells, kinds), []
-    return labelled(
-        x,
-        labels,
-        domains,
-        options,
-        numbers=numbers,
-        parts=parts,
-        notices=[*notes, *found],
-        training=kinds is None,
-        columns=x.frame,
-    )
+        x = TableRows(cells.typed(known))
+    return build_dataset(x, labels, domains, options, training, notices, numbers, parts)
 
 
 def read_cells(
-    path: Path, options: Options, kinds: Mapping[str, Kind] | None, notices: list[str]
+    path: Path, options: Options, known: KnownColumns | None, notices: list[str]
 ) -> pd.DataFrame:
-    """Reads a table's file, with the columns that are expected as a guide to its header."""
-    expected = filter(None, (options.label, options.domain, *(kinds or ())))
-    usual_sheet, check_quotes = _habits(kinds or {}).sheet, options.edition == EDITION
-    return read_table(path, expected, options.sheet, usual_sheet, notices, check_quotes)
+    """Reads a table's file, using the expected column names to find its sheet and header."""
+    expected = filter(None, (options.label, options.domain, *(known or ())))
+    trained_sheet, check_quotes = None if known is None else known.sheet, options.edition == EDITION
+    return read_table(path, expected, options.sheet, trained_sheet, notices, check_quotes)

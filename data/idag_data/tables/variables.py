@@ -1,4 +1,4 @@
-"""A table of numbers and categories with no empty cell, which is what DAG discovery takes."""
+"""Reads a table for DAG discovery, which needs numbers and categories with no empty cell."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from idag_data.errors import InputError
 from idag_data.options import Options
-from idag_data.tables.cells import Cells, Kind
+from idag_data.tables.cells import Cells
 from idag_data.tables.checks import row_id_warnings
 from idag_data.tables.dates import days
 from idag_data.tables.identifiers import identifier_notice, identifiers
@@ -21,7 +21,7 @@ from idag_data.tables.scale import varies
 from idag_data.tables.source import read_label
 
 MAX_LEVELS = 10
-_FEWEST_COMPLETE = 0.7
+_MIN_COMPLETE = 0.7
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,16 @@ class Variables:
 def _read_columns(
     cells: Cells, names: list[str], options: Options, notices: list[str]
 ) -> pd.DataFrame:
-    categorical = {cells.find(name) for name in options.categorical}
-    kinds: dict[str, Kind] = {n: "category" if n in categorical else cells.kind(n) for n in names}
+    kinds = cells.kinds(names)
     frame = cells.typed(kinds)
     notices += cells.na_notices(kinds)
-    kept = categorical | {cells.find(name) for name in options.keep}
+    kept = set(map(cells.find, options.keep))
     for name in identifiers(frame):
         if name not in kept and kinds[name] == "number":
             notices.append(identifier_notice(name))
             del frame[name]
-    for name in names:
-        if kinds[name] == "date":
-            notices.append(f"Column {name!r} is a date, taken as days since 1970.")
     dated = {name: days(frame.pop(name)) for name in names if kinds[name] == "date"}
+    notices += [f"Column {name!r} is a date, taken as days since 1970." for name in dated]
     frame = frame.mask(frame == "")
     for name in list(frame):
         if frame[name].nunique() == 1 and 1 < frame[name].count() < len(frame):
@@ -65,7 +62,7 @@ def _read_columns(
 
 
 def _target(cells: Cells, name: str, options: Options) -> NDArray[Any]:
-    """Returns numbers, 0 and 1, or the names of more classes than two."""
+    """Returns the target as numbers, as 0 and 1 for two classes, or as class names for more."""
     labels, numbers = read_label(cells, name, options)
     labels = labels.mask(labels.isin(unknown_labels(labels, options)), "")
     if numbers is not None and not options.positive:
@@ -82,14 +79,14 @@ def _target(cells: Cells, name: str, options: Options) -> NDArray[Any]:
     return np.where(coded.codes < 0, np.nan, coded.codes)
 
 
-def _complete(
+def _complete_rows(
     frame: pd.DataFrame, domain: pd.Series, target: str | None, notices: list[str]
 ) -> pd.DataFrame:
     """Drops the emptiest columns until most rows, and some of each domain, are complete."""
 
     def enough() -> bool:
-        whole = frame.notna().all(axis=1)
-        return whole.mean() >= _FEWEST_COMPLETE and whole.groupby(domain).mean().min() >= 0.25
+        complete = frame.notna().all(axis=1)
+        return complete.mean() >= _MIN_COMPLETE and complete.groupby(domain).mean().min() >= 0.25
 
     while len(frame.columns) > 2 and not enough():
         empty = frame.drop(columns=[target] if target else []).isna()
@@ -99,24 +96,24 @@ def _complete(
     return frame.dropna()
 
 
-def _distinct(values: pd.DataFrame, target: str | None, notices: list[str]) -> pd.DataFrame:
-    """Drops a column that is another in other units, or another's categories under other names."""
+def _deduplicated(values: pd.DataFrame, target: str | None, notices: list[str]) -> pd.DataFrame:
+    """Drops each column that repeats another, in other units or with renamed categories."""
     text = (values.dtypes == "category").to_numpy()
     codes = values.apply(lambda column: pd.factorize(column)[0])
     numbers = values.assign(**codes.loc[:, text])
-    alike = [np.abs(np.corrcoef(each.to_numpy(float).T)) > 1 - 1e-9 for each in (codes, numbers)]
-    same = np.where(text | text[:, None], *alike)
+    equal = [np.abs(np.corrcoef(form.to_numpy(float).T)) > 1 - 1e-9 for form in (codes, numbers)]
+    same = np.where(text | text[:, None], *equal)
     kept: list[int] = []
     for index in sorted(range(len(same)), key=lambda index: values.columns[index] != target):
-        if twins := [values.columns[other] for other in kept if same[index, other]]:
-            notices.append(f"Left out {values.columns[index]!r}: it duplicates {twins[0]!r}.")
+        if originals := [values.columns[other] for other in kept if same[index, other]]:
+            notices.append(f"Left out {values.columns[index]!r}: it duplicates {originals[0]!r}.")
         else:
             kept.append(index)
     return values.iloc[:, sorted(kept)]
 
 
 def read_variables(path: Path, options: Options, most: int) -> Variables:
-    """Reads a table for discovery, and names all that it leaves out.
+    """Reads a table of up to `most` columns for discovery, with a notice of all it leaves out.
 
     `options.label` is the target, if there is one.
     """
@@ -141,7 +138,7 @@ def read_variables(path: Path, options: Options, most: int) -> Variables:
     codes, sites = code_names(cells.text(by) if by else ["all"] * len(table))
     domain = pd.Series(codes, table.index)
     frame = frame[[name for name in table.columns if name in frame]][domain >= 0]
-    frame = _complete(frame.dropna(subset=[target] if target else []), domain, target, notices)
+    frame = _complete_rows(frame.dropna(subset=[target] if target else []), domain, target, notices)
     if len(frame) < len(table):
         notices.append(
             f"Left out {len(table) - len(frame):,} of {len(table):,} rows, for empty cells."
@@ -159,4 +156,4 @@ def read_variables(path: Path, options: Options, most: int) -> Variables:
         )
     values = frame.astype({n: "category" if frame[n].dtype == object else float for n in frame})
     domains = np.array(sites)[domain[frame.index]] if by else None
-    return Variables(_distinct(values, target, notices), domains, target, notices)
+    return Variables(_deduplicated(values, target, notices), domains, target, notices)

@@ -68,7 +68,7 @@ def test_the_awkward_images(shared):
         assert np.abs(read(folder / name) - read(folder / like)).mean() < 8
 
 
-def test_unreadable_files_are_named_or_skipped_and_strays_passed_over(pictures, monkeypatch):
+def test_unreadable_images_are_reported_or_skipped_and_other_files_ignored(pictures, monkeypatch):
     cats = pictures / "photo" / "cat"
     Image.fromarray(PICTURE).save(cats / "cut.jpg")
     idag_data.load(pictures)
@@ -93,14 +93,14 @@ def test_a_missing_class_folder_shifts_no_label(pictures):
     dataset = idag_data.load(pictures)
     assert dataset.classes == ("cat", "dog")
     assert dataset.domains["photo"].y.tolist() == [1] * 6
-    said = "\n".join(warnings_about(dataset))
+    messages = "\n".join(warnings_about(dataset))
     for part in (
         "photo has no example of class cat",
         "empty holds no",
         "loose.png",
         "1 images duplicate",
     ):
-        assert part in said
+        assert part in messages
 
 
 def test_other_depths_of_folder(pictures, tmp_path):
@@ -187,6 +187,7 @@ def test_a_turn_of_the_hue_equals_hsvs(colour, turn):
     np.testing.assert_allclose(turned[0, 0], expected, atol=0.501)
 
 
+@pytest.mark.slow
 def test_a_program_ends_quietly_with_a_stream_still_open(pictures):
     program = (
         "import sys, idag_data\n"

@@ -19,7 +19,7 @@ def encoded(image=PICTURE, **options):
     "options",
     [{}, {"progressive": True}, {"subsampling": 0}, {"optimize": True}, {"comment": "a cat"}],
 )
-def test_the_short_way_gives_pillows_pixels_and_passes_no_truncated_file(options):
+def test_the_fast_path_matches_pillow_and_rejects_truncated_files(options):
     content = encoded(**options)
     decoded = plain_jpeg(io.BytesIO(content), 100, MAX_PIXELS)
     np.testing.assert_array_equal(pixel_view(decoded), Image.open(io.BytesIO(content)))

@@ -62,7 +62,7 @@ def stored_encoding(*inputs):
         (lambda a: (290 + 15 * a).astype("f4"), "tif"),
     ],
 )
-def test_the_range_is_the_training_pictures_and_is_kept(tmp_path, stored, suffix):
+def test_the_range_is_fitted_on_training_images_and_stored(tmp_path, stored, suffix):
     parts = held_out(idag_data.load(scans(tmp_path / "s", stored, suffix, 2), image_size=16))
     brighter = (510 * RAMP).clip(0, 255)
     np.testing.assert_allclose(parts.train["a"].x.pixels()[0, ..., 0], 255 * RAMP, atol=1)
@@ -79,7 +79,7 @@ def test_the_range_is_the_training_pictures_and_is_kept(tmp_path, stored, suffix
         np.testing.assert_allclose(pixels[0, ..., 0], brighter, atol=1)
 
 
-def test_training_batches_have_the_range_and_an_earlier_run_has_not(tmp_path):
+def test_batches_use_the_fitted_range_except_in_an_earlier_run(tmp_path):
     root = scans(tmp_path / "s", lambda a: (3000 + 60 * a).astype("u2"), "png")
     train = held_out(idag_data.load(root, image_size=16)).train
     assert np.ptp(next(idag_data.training_batches(train, 2, augmented=False)(0))["x"]) == 1
@@ -103,7 +103,7 @@ def test_pictures_that_the_training_range_would_flatten_are_refused(tmp_path):
         held_out(idag_data.load(root))
 
 
-def test_a_model_of_ordinary_files_takes_their_deep_versions(tmp_path):
+def test_a_model_of_8_bit_files_reads_their_16_bit_and_float_versions(tmp_path):
     plain = (40 + 100 * RAMP).astype("u1")
     files, _ = check_images([save(tmp_path / "plain.png", plain)], 16)
     assert files.cache_keys == list(files.digests)

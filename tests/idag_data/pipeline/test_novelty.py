@@ -11,7 +11,7 @@ NAMES = ["height", "dose"]
 ENCODING = Encoding("table", (2,), columns=tuple(Column(name, "number", 0, 1) for name in NAMES))
 
 
-def said(profile, *parts):
+def messages(profile, *parts):
     surprises = Surprises(ENCODING, profile)
     for x in parts:
         surprises.encode(TableRows(pd.DataFrame(x, columns=NAMES)))
@@ -24,22 +24,22 @@ def site(height, shift=0, rows=200):
     return np.column_stack([np.full(rows, height), doses]).astype("f")
 
 
-def test_a_mixture_of_sites_is_familiar_and_a_site_beyond_them_is_not():
+def test_a_mixture_of_sites_gives_no_warning_and_a_shifted_site_does():
     sites = [site(height) for height in range(5)]
     profile = profile_of([*sites, site(2, shift=3, rows=2)])
 
     def notices(x):
-        return said(profile, x)
+        return messages(profile, x)
 
     assert notices(np.vstack(sites)) == notices(site(2.5)) == notices(site(1, 0.5)) == ""
     assert "in height, so" in notices(site(5)) and "in dose, so" in notices(site(1, 2))
     assert notices(site(1, 2, rows=3)) == ""  # Chance could do that.
 
 
-def test_parts_get_the_warnings_of_the_whole():
+def test_warnings_do_not_depend_on_how_rows_are_chunked():
     profile = profile_of([site(height) for height in range(5)])
     x = site(5)
     x[[3, 150], 1], x[[4, 190], 1] = 50, 1e6
-    whole = said(profile, x)
+    whole = messages(profile, x)
     assert "blank: 1000000.0." in whole and "in height, so" in whole and "2 of 200 rows" in whole
-    assert said(profile, *np.array_split(x, 67)) == whole
+    assert messages(profile, *np.array_split(x, 67)) == whole

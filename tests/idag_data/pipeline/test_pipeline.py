@@ -60,14 +60,14 @@ def test_a_full_pass_has_every_example_once():
     assert [x[mask[:, d], d, 0].tolist() for d in (0, 1)] == [list(range(600)), [0, 1, 2]]
 
 
-def test_the_shares_of_a_batch_make_it_up():
+def test_the_processes_shares_concatenate_to_the_whole_batch():
     whole = next(training_batches(DOMAINS, 6, views=True)(5))
     parts = [next(training_batches(DOMAINS, 6, views=True, share=(i, 3))(5)) for i in range(3)]
     assert_trees_equal({key: np.concatenate([p[key] for p in parts]) for key in whole}, whole)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 300, 65_536, 70_000, 300_000])
-def test_the_order_is_tensorflows_on_which_stored_runs_were_trained(size):
+def test_the_order_equals_tensorflows_random_index_shuffle(size):
     pytest.importorskip("tensorflow")
     positions = 10**6 + np.arange(40)
     seeds = np.stack([np.full(40, 1234), np.ones(40, int), positions // size], axis=1)

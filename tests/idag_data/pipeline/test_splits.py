@@ -31,7 +31,7 @@ def test_a_domains_split_depends_on_the_seed_and_not_on_the_others():
     assert held(seed=1) != held(seed=2)
 
 
-def test_one_example_or_a_share_of_0_trains_whole():
+def test_nothing_is_held_out_of_one_example_or_with_a_share_of_0():
     parts = split(numbered(a=9, tiny=1))
     assert (len(parts.train["tiny"]), list(parts.validation)) == (1, ["a"])
     parts = split(numbered(a=9, b=4), validation_share=0)
@@ -44,7 +44,7 @@ def test_no_twin_of_a_validation_digit_trains(mnist_dir):
         np.testing.assert_array_equal(part["colored"].views["original"], part["original"].x)
 
 
-def test_views_with_the_test_domains_look_are_dropped(mnist_dir):
+def test_views_in_the_test_domains_style_are_dropped(mnist_dir):
     parts = split(idag_data.load("rotated-mnist", data_dir=mnist_dir), test_domain="30")
     assert [list(parts.train[name].views) for name in ("15", "45")] == [["0"], ["60"]]
 

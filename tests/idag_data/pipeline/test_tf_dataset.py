@@ -190,7 +190,7 @@ def test_datasets_that_cannot_be_zipped_are_explained(datasets, message):
         zip_domains(datasets(), 2)
 
 
-def test_images_are_decoded_side_by_side(pictures, monkeypatch):
+def test_images_are_decoded_in_parallel(pictures, monkeypatch):
     together, real = threading.Barrier(2), images._picture
     met = []
 

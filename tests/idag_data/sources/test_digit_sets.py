@@ -26,7 +26,7 @@ def test_colored_mnist_has_the_papers_rates():
         np.testing.assert_array_equal(domain.views[name][..., 0], domain.x[..., 1])
 
 
-def test_palette_colours_tell_the_class_in_training_only():
+def test_palette_colours_predict_the_class_in_training_only():
     from sklearn.neighbors import KNeighborsClassifier
 
     dataset, (train, _) = made(digit_sets.palette, 1000, 1000)

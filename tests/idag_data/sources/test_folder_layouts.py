@@ -62,7 +62,7 @@ def test_a_split_beside_other_folders_is_refused(tmp_path):
         idag_data.load(fill(tmp_path, "train test extra", "bus car"))
 
 
-def test_folders_side_by_side_differ(tmp_path):
+def test_sibling_folders_with_similar_names_stay_distinct(tmp_path):
     fill(tmp_path, "Site site", "Rose rose 250 250.0 dog")
     root = fill(tmp_path, "other", "rose Dog")
     dataset = idag_data.load(root)

@@ -45,13 +45,13 @@ def test_a_given_split_is_kept_whatever_the_seed_and_share(table, load):
     assert sizes(split.train) == {"a": 6, "b": 6}
 
 
-def test_without_validation_rows_some_training_rows_select(table, load):
+def test_training_rows_are_held_out_if_the_split_has_no_validation(table, load):
     split = idag_data.split(load(table[table.split != "val"]))
     assert marks(split.train) == marks(split.validation) == {"a": {"train"}, "b": {"train"}}
     assert sizes(split.train) == {"a": 5, "b": 5}
 
 
-def test_choosing_domains_never_frees_a_test_row(table, load):
+def test_test_rows_never_train_whichever_domains_are_chosen(table, load):
     held, one = (
         idag_data.split(load(table), **roles)
         for roles in ({"test_domain": "b"}, {"train_domains": ["a"]})
@@ -91,7 +91,7 @@ def test_a_table_that_merely_names_files_stays_a_table(table, load):
     assert not is_table(load(with_age, image_column="FILE"))
 
 
-def test_rows_that_are_left_out_take_their_parts_and_targets_along(table, load, tmp_path):
+def test_skipped_rows_keep_parts_and_targets_aligned(table, load, tmp_path):
     (tmp_path / table.file[0]).unlink()
     table.loc[1, "file"] = ""
     dataset = load(table.assign(kind=np.arange(20) + 0.5), skip_unreadable=True)
@@ -114,7 +114,7 @@ def test_rows_that_are_left_out_take_their_parts_and_targets_along(table, load, 
         (slice(None), "partition", "train", "several splits: split, partition"),
     ],
 )
-def test_mistakes_get_a_sentence(table, load, rows, column, value, message):
+def test_mistakes_in_a_listing_are_explained(table, load, rows, column, value, message):
     table.loc[rows, column] = value
     with pytest.raises(InputError, match=message):
         idag_data.split(load(table))

@@ -5,7 +5,7 @@ import pytest
 
 import idag_data
 from idag_data import InputError
-from idag_data.cache import cache_folder
+from idag_data.cache import cache_location
 from idag_data.sources.tfds import library
 
 
@@ -67,6 +67,7 @@ def assert_labels_match_shades(dataset, sizes):
         np.testing.assert_allclose(batch["x"].mean((1, 2, 3)), batch["y"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_tfds_configs_as_domains(tmp_path):
     for config, size in (("photo", 9), ("sketch", 12)):
         store(tmp_path, {"image": library().features.Image()}, shaded(size), config)
@@ -109,7 +110,7 @@ def test_tfds_images_stream_from_their_shards_in_the_sets_own_order(tmp_path):
     assert {pixels.tobytes(): y for pixels, y in pairs} == {
         image.tobytes(): i % 2 for i, image in enumerate(noise)
     }
-    cached = sum(path.stat().st_size for path in cache_folder().rglob("*") if path.is_file())
+    cached = sum(path.stat().st_size for path in cache_location().rglob("*") if path.is_file())
     assert cached < noise.nbytes / 10
 
     next(Path(builder.data_dir).glob("*train.tfrecord-00001*")).write_bytes(b"")
@@ -117,6 +118,7 @@ def test_tfds_images_stream_from_their_shards_in_the_sets_own_order(tmp_path):
         next(idag_data.training_batches(domains, 50)(0))
 
 
+@pytest.mark.slow
 def test_a_tfds_version_has_all_its_configs(tmp_path):
     features = {"image": library().features.Image(shape=(8, 8, 3))}
     for config in ("photo", "sketch"):

@@ -39,7 +39,7 @@ def stored(x):
     )
 
 
-def later(encoding, values):
+def read_new_values(encoding, values):
     """Reads new values of the column `a`, as a trained model does."""
     new = pd.DataFrame({"noise": 0.0, "a": values})
     return known_columns(new, "new", KnownColumns.of(encoding.columns), Options())
@@ -78,7 +78,7 @@ def test_positive_picks_one_genotype_and_no_unknown():
 
 
 @pytest.mark.parametrize("stray", ["<0.5", "12 mg", "pending"])
-def test_a_stray_label_among_measurements_is_named(stray):
+def test_text_among_numeric_labels_is_refused(stray):
     frame = table(y=[*map(str, np.arange(ROWS - 1) / 4), stray])
     arrays = {"x": frame[["noise"]], "y": frame.y}
     for read in (
@@ -95,7 +95,7 @@ def test_a_stray_label_among_measurements_is_named(stray):
 @pytest.mark.parametrize("tick", ["x", 1, 0, True, "2024-05-31"])
 def test_a_tick_box_tells_ticked_from_blank(tick):
     encoding = stored(rows(table(a=[tick, None, None])))
-    ticked, blank = encoding(later(encoding, [tick, None]))
+    ticked, blank = encoding(read_new_values(encoding, [tick, None]))
     assert np.abs(ticked - blank).max() >= 1
 
 
@@ -113,11 +113,11 @@ def test_a_tick_box_tells_ticked_from_blank(tick):
 )
 def test_spellings_are_merged_unless_they_are_codes(values, count):
     encoding = stored(rows(table(a=values), categorical="a"))
-    alone = [encoding(later(encoding, [value]))[0] for value in values]
+    alone = [encoding(read_new_values(encoding, [value]))[0] for value in values]
     assert len(encoding.features) - 1 == len(np.unique(alone, axis=0)) == count
 
 
-def test_a_code_that_each_site_spells_its_own_way_is_one():
+def test_a_code_spelled_differently_at_each_site_is_one_category():
     frame = table(a=["NY", "ny", "CA", "ca"], site="pq")
     assert {*load(frame, domain="site").domains["p"].x.frame.a} == {"ny", "ca"}
 
@@ -147,7 +147,7 @@ def test_two_digit_years_keep_their_order_and_their_century(years):
     written = [f"13/05/{year % 100:02}" for year in years]
     encoding = stored(x := rows(table(a=written)))
     assert x.frame.a.dt.year.tolist()[: len(years)] == years
-    assert later(encoding, written[:1]).frame.a.dt.year.tolist() == years[:1]
+    assert read_new_values(encoding, written[:1]).frame.a.dt.year.tolist() == years[:1]
 
 
 def test_two_digit_years_of_a_whole_century_are_refused():
@@ -168,9 +168,9 @@ def test_two_digit_years_of_a_whole_century_are_refused():
 def test_durations_are_seconds(values, seconds):
     encoding = stored(x := rows(table(a=values)))
     np.testing.assert_array_equal(x.frame.a[:3], seconds)
-    assert later(encoding, values[:1]).frame.a.tolist() == seconds[:1]
+    assert read_new_values(encoding, values[:1]).frame.a.tolist() == seconds[:1]
     with pytest.raises(InputError, match="not a duration"):
-        later(encoding, [12])
+        read_new_values(encoding, [12])
 
 
 def test_declared_categories_stay_categories():
@@ -205,7 +205,7 @@ def test_an_arrays_row_numbers_are_not_used():
         assert [column.is_used for column in encoding.columns] == used
 
 
-def test_quantities_are_no_identifiers():
+def test_quantities_are_not_taken_for_identifiers():
     frame = table(year=range(1900, 2020), paid=np.arange(ROWS) ** 3, store_id=range(5))
     assert list(rows(frame).frame) == ["noise", "year", "paid", "store_id"]
 
@@ -216,7 +216,7 @@ def test_discovery_leaves_out_identifiers_and_keeps_tick_boxes(tmp_path):
     assert (list(values), values.a.sum()) == (["noise", "y", "a"], 40)
 
 
-def test_columns_that_give_the_label_away_are_named():
+def test_label_leakage_is_reported():
     frame = table()
     frame = frame.assign(
         code=np.where(frame.y, "D", "A"),
@@ -253,7 +253,7 @@ def test_rare_categories_are_pooled():
     values = ["north"] * 600 + ["south"] * 200 + [f"farm {n // 2}" for n in range(2400)]
     encoding = stored(rows(pd.DataFrame({"noise": 0.0, "a": values, "y": [0, 1] * 1600})))
     assert encoding.columns[1].shares == {"north": 3 / 16, "south": 1 / 16, RARE: 3 / 4}
-    rare, unseen, blank = encoding(later(encoding, ["farm 3", "new", ""]))
+    rare, unseen, blank = encoding(read_new_values(encoding, ["farm 3", "new", ""]))
     assert (rare[-1], unseen[-1], blank[-1]) == (0.25, 0.25, 0)
 
 

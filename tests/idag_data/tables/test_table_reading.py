@@ -182,7 +182,7 @@ def test_a_long_line_is_not_taken_for_a_long_cell(tmp_path):
     assert csv.field_size_limit() == limit
 
 
-def test_past_a_limit_the_true_cause_is_named(tmp_path, monkeypatch):
+def test_exceeded_limits_are_reported_as_such(tmp_path, monkeypatch):
     def refused(name, message, **options):
         with pytest.raises(InputError, match=message):
             idag_data.load(tmp_path / name, **options)

@@ -67,7 +67,7 @@ def test_the_clean_table(load):
         f"```csv\n{CLEAN}```\n",
     ],
 )
-def test_tables_as_people_save_them(load, text):
+def test_variants_of_a_csv_give_the_same_data(load, text):
     assert fingerprint(load(text)) == fingerprint(load(CLEAN))
 
 
@@ -106,7 +106,7 @@ def test_parquet_and_xlsx(load, tmp_path):
         (CLEAN, {"name": "a.xlsx"}, "cannot be read as .xlsx"),
     ],
 )
-def test_the_cause_is_named(load, text, options, message):
+def test_errors_name_their_cause(load, text, options, message):
     with pytest.raises(InputError, match=message):
         load(text, **options)
 
@@ -130,7 +130,7 @@ def test_labels(load):
     assert load(text.replace("10", "0.5")).classes == ()
 
 
-def test_limits_are_refused(load, monkeypatch):
+def test_too_many_classes_or_domains_are_refused(load, monkeypatch):
     monkeypatch.setattr(labels, "MAX_CLASSES", 1)
     with pytest.raises(InputError, match="2 classes, and the limit is 1"):
         load(CLEAN)
@@ -140,7 +140,7 @@ def test_limits_are_refused(load, monkeypatch):
         load(CLEAN)
 
 
-def test_the_encoding_knows_only_the_training_rows(load):
+def test_the_encoding_is_fitted_on_training_rows_only(load):
     domains = load(CLEAN.replace("40,red", "40,green")).domains
     encoding = idag_data.fit_encoding([domains["NA"].x])
     assert encoding(domains["NA"].x).tolist() == [[0, 1, -0.5, 0.5], [0, -1, 0.5, -0.5]]
@@ -153,7 +153,7 @@ def test_warnings(load, tmp_path):
     assert warnings_about(load(frame.to_csv(index=False), **options, ignore=["id", "chol"])) == []
     frame.loc[frame.dataset == "Hungary", ["oldpeak", "num"]] = np.nan, 1
     frame.iloc[1, 1:] = frame.iloc[0, 1:]
-    said = "\n".join(warnings_about(load(frame.to_csv(index=False), **options)))
+    messages = "\n".join(warnings_about(load(frame.to_csv(index=False), **options)))
     for part in (
         "'id' looks like a row id",
         "'chol' is always 0 in Switzerland. If that means unknown, pass --missing 'chol=0'",
@@ -161,37 +161,38 @@ def test_warnings(load, tmp_path):
         "100% of Hungary",
         "lines 3.",
     ):
-        assert part in said
+        assert part in messages
 
 
-def test_the_heart_disease_tables_traps_are_caught(shared):
+def test_the_heart_disease_table_gets_its_warnings(shared):
     dataset = idag_data.load(
         shared / "tables/heart-disease.csv", label="num", domain="dataset", positive=">0"
     )
-    said = "\n".join(warnings_about(dataset))
-    assert "'id' looks like a row id" in said
-    assert "'chol' is always 0 in Switzerland" in said
+    messages = "\n".join(warnings_about(dataset))
+    assert "'id' looks like a row id" in messages
+    assert "'chol' is always 0 in Switzerland" in messages
     assert sum(map(len, dataset.domains.values())) == 920
 
 
 @given(
     st.lists(
-        st.text("0123456789.-+eE", max_size=6) | st.from_regex(r"\A[1-9]\.[0-9]{3}\Z"),
+        st.text("0123456789.-+eE", max_size=6)
+        | st.integers(1000, 9999).map(lambda n: f"{n / 1000:.3f}"),
         min_size=1,
         max_size=4,
     ),
     st.sampled_from(["1", "2,5", "2.5"]),
 )
 @settings(max_examples=300)
-def test_plain_numbers_read_at_once_are_as_if_read_cell_by_cell(cells, other):
+def test_the_fast_number_parser_agrees_with_the_general_one(cells, other):
     def outcome(padding):
         frame = pd.DataFrame(
             {"x": [padding + cell for cell in cells], "other": other}, dtype=object
         )
         table = Cells(frame, "t")
         try:
-            return table.kind("x"), repr(table.numbers("x").tolist()), table.spellings
+            return table.kind("x"), repr(table.numbers("x").tolist()), table.formats
         except InputError as error:
             return str(error)
 
-    assert outcome("") == outcome(" ")  # A space takes the long way.
+    assert outcome("") == outcome(" ")  # A space forces the cell-by-cell path.

@@ -36,7 +36,7 @@ def test_an_example_and_its_views_share_crop_and_flip_and_may_lack_some(paired, 
     np.testing.assert_array_equal(np.concatenate([next(h(0))["x"] for h in halves]), batch["x"])
 
 
-def test_one_look_needs_no_folder_of_its_own_and_gaps_are_noticed(paired, tmp_path):
+def test_a_single_style_needs_no_subfolder_and_missing_views_are_reported(paired, tmp_path):
     (tmp_path / "views/same/photo/cat/3.png").unlink()
     dataset = paired("views/same")
     assert "1 images have no view" in dataset.notices[-1]
@@ -54,10 +54,10 @@ def test_one_look_needs_no_folder_of_its_own_and_gaps_are_noticed(paired, tmp_pa
         (lambda v: (v / "photo/cat/0.png").write_text("?"), r"cannot be read.*0\.png"),
         (lambda v: shutil.copy(v / "photo/cat/0.png", v / "photo/cat/0.jpg"), "the same view"),
         (lambda v: shutil.rmtree(v / "photo"), "no views of the training domain photo"),
-        (lambda v: v.rename(v.with_name("Sketch")), "the test domain's look"),
+        (lambda v: v.rename(v.with_name("Sketch")), "the test domain's style"),
     ],
 )
-def test_what_is_wrong_with_a_folder_is_named(paired, tmp_path, spoil, message):
+def test_a_faulty_views_folder_is_explained(paired, tmp_path, spoil, message):
     spoil(tmp_path / "views/same")
     with pytest.raises(InputError, match=message):
         paired()
