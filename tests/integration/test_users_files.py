@@ -1,4 +1,4 @@
-"""A command replaces only what it wrote, and prints no control character."""
+"""A command replaces only files that it wrote, and prints no control character."""
 
 import json
 import shutil
@@ -55,7 +55,7 @@ def inside_a_copy(trained, tmp_path, monkeypatch):
         ("run/report.html", f"fit wards.csv {' '.join(COLUMNS)} --out run"),
     ],
 )
-def test_a_file_of_the_users_is_refused_and_kept(idag, mine, command):
+def test_a_command_does_not_overwrite_a_users_file(idag, mine, command):
     Path("mine").mkdir()
     Path(mine).write_text("a week's work")
     outcome = idag(*command.split())
@@ -68,7 +68,7 @@ def test_a_file_of_the_users_is_refused_and_kept(idag, mine, command):
     ("name", "opening"),
     [("r.md", "**"), ("r.tex", "\\begin"), ("r.html", "<!doctype"), ("r.csv", ""), ("r.txt", "")],
 )
-def test_a_report_has_its_suffixs_format_and_is_replaced_until_it_is_edited(source, name, opening):
+def test_a_report_takes_its_format_from_the_suffix_and_is_kept_once_edited(source, name, opening):
     idag_bench.report(source, out=name)
     assert Path(name).read_text().startswith(opening)
     idag_bench.report("run", out=name)
@@ -128,20 +128,20 @@ def test_every_report_has_the_datas_warnings_and_no_control_character(idag, form
     assert not set(outcome.out + outcome.err) & set("\x1b\x07\x9b")
 
 
-def test_a_name_is_spelled_out_in_tables_and_messages(idag):
+def test_control_characters_are_escaped_in_tables_and_messages(idag):
     scored = idag("evaluate", "run", "--data=wards.csv")
     refused = idag("evaluate", "run", "--data=wards.csv", "--test-domain=nowhere")
     assert r"\x1b]0;east\x07" in scored.out
     assert not set(scored.out + scored.err + refused.err) & set("\x1b\x07\x9b")
 
 
-def test_onnx_takes_a_missing_code_for_a_blank(idag):
+def test_onnx_treats_a_missing_code_as_blank(idag):
     runtime = pytest.importorskip("onnxruntime")
     idag("export", "run", "--out=model.onnx")
     feed = {"dose": np.array([-99, np.nan, 1]), "age": np.zeros(3)}
-    chances = runtime.InferenceSession("model.onnx").run(None, feed)[1]
-    np.testing.assert_array_equal(chances[0], chances[1])
-    np.testing.assert_allclose(chances, idag_bench.load_run("run")(feed), atol=1e-5)
+    probabilities = runtime.InferenceSession("model.onnx").run(None, feed)[1]
+    np.testing.assert_array_equal(probabilities[0], probabilities[1])
+    np.testing.assert_allclose(probabilities, idag_bench.load_run("run")(feed), atol=1e-5)
 
 
 @pytest.mark.parametrize("had_finished", [False, True])

@@ -13,11 +13,12 @@ from idag_bench.output.console import show_table
 _MOST_SHOWN = 40
 
 
-def _rows(role: str, tensors: list[dict[str, Any]]) -> list[list[str]]:
+def _tensor_rows(role: str, tensors: list[dict[str, Any]]) -> list[list[str]]:
+    """Returns the table's rows for the exported file's inputs or outputs."""
     rows = []
-    for each in tensors[:_MOST_SHOWN]:
-        shape = ", ".join(map(str, ["rows", *each.get("shape", ())]))
-        rows.append([role, each["name"], f"{each['type']} [{shape}]", each["meaning"]])
+    for tensor in tensors[:_MOST_SHOWN]:
+        shape = ", ".join(map(str, ["rows", *tensor.get("shape", ())]))
+        rows.append([role, tensor["name"], f"{tensor['type']} [{shape}]", tensor["meaning"]])
     if more := len(tensors) - len(rows):
         rows.append([role, "…", "", f"{more:,} more, listed in the file's metadata"])
     return rows
@@ -28,8 +29,8 @@ def export(
     out: Annotated[
         Path,
         Option(
-            help="FILE.onnx takes a table's raw columns. FILE.jax gets "
-            "the form of jax.export, which suits every run.",
+            help="FILE.onnx for ONNX, which takes a table's raw columns, or FILE.jax for "
+            "the format of jax.export, which suits every run.",
             metavar="FILE",
         ),
     ],
@@ -43,7 +44,7 @@ def export(
         RunFolder(folder).check_finished()
         written = write(opened(folder, plugin), out)
     print(f"Wrote {out} ({written['form']}; {out.stat().st_size:,} bytes).")
-    rows = _rows("input", written["inputs"]) + _rows("output", written["outputs"])
+    rows = _tensor_rows("input", written["inputs"]) + _tensor_rows("output", written["outputs"])
     show_table(["", "name", "type", "meaning"], rows, text_columns=4)
     if written["classes"]:
         print(f"Classes, in order: {', '.join(written['classes'])}")

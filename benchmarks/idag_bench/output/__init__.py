@@ -1,1 +1,1 @@
-"""What reaches the terminal and the disk: text, progress, files and plots."""
+"""Output to the terminal and the disk: text, progress bars, files, plots and pages."""

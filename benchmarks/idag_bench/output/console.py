@@ -1,4 +1,4 @@
-"""Results go to stdout and progress to stderr. Neither reads a user's text as markup."""
+"""Prints results to stdout and progress to stderr. A user's text is never read as markup."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Spells out, as in `\\x1b`, what a terminal would obey. Tabs and new lines stay."""
+    """Escapes control characters, as in `\\x1b`. Tabs and new lines are kept."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -24,8 +24,8 @@ def _cell(text: str) -> str:
     return printable(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
-class _Printable:
-    """Stands in for a stream, and passes all that is written through `printable`."""
+class _PrintableStream:
+    """Wraps a stream, and passes everything written to it through `printable`."""
 
     def __init__(self, stream: Any) -> None:
         self.unfiltered = stream
@@ -41,17 +41,17 @@ class _Printable:
 @contextlib.contextmanager
 def printable_output() -> Iterator[None]:
     """Keeps control characters out of all that is printed, and out of Python's warnings."""
-    formatted = warnings.formatwarning
-    warnings.formatwarning = lambda *parts, **named: printable(formatted(*parts, **named))
+    original = warnings.formatwarning
+    warnings.formatwarning = lambda *args, **kwargs: printable(original(*args, **kwargs))
     try:
-        with contextlib.redirect_stdout(_Printable(sys.stdout)):
+        with contextlib.redirect_stdout(_PrintableStream(sys.stdout)):
             yield
     finally:
-        warnings.formatwarning = formatted
+        warnings.formatwarning = original
 
 
 def console(stderr: bool) -> Console:
-    """Its styles reach the terminal, so the text that it is given must be `printable`."""
+    """Returns a Rich console. It bypasses `printable_output`, so give it only `printable` text."""
     file = None if stderr else getattr(sys.stdout, "unfiltered", None)
     return Console(
         file=file, stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True
@@ -64,7 +64,7 @@ def as_text(cell: str) -> str:
 
 
 def say(message: str) -> None:
-    """Tells the user what is going on."""
+    """Prints a progress message to stderr."""
     console(stderr=True).print(printable(message))
 
 

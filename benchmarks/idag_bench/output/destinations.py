@@ -1,4 +1,4 @@
-"""Where a command may write: never into the data, and never over a file that it did not write."""
+"""Checks where a command may write: never into the data, or over a file that it did not write."""
 
 import json
 import os
@@ -18,10 +18,11 @@ _MANIFESTS = {
     VIEWS: ("views.json", "domains"),
     EXPERIMENT: ("figures.json", "parts"),
 }
-"""By kind of folder: the file that marks it, and a key of that file."""
+"""For each kind of output folder, the JSON file that identifies it and a key of that file."""
 
 
 def starts_with(path: Path, opening: bytes) -> bool:
+    """Returns whether `path` is a file that begins with these bytes."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -29,7 +30,7 @@ def starts_with(path: Path, opening: bytes) -> bool:
 
 
 def is_versioned(path: Path, *keys: str) -> bool:
-    """Says whether a file is a JSON object with a `format_version` and these keys."""
+    """Returns whether a file is a JSON object with a `format_version` and these keys."""
     try:
         contents = json.loads(path.read_bytes()) if starts_with(path, b"{") else {}
     except ValueError:
@@ -38,19 +39,19 @@ def is_versioned(path: Path, *keys: str) -> bool:
 
 
 def kinds_in(folder: Path) -> list[str]:
-    """Lists the kinds of our output that a folder is."""
+    """Returns the kinds of output, such as `RUN`, that a folder holds."""
     return [kind for kind, (name, key) in _MANIFESTS.items() if is_versioned(folder / name, key)]
 
 
 def _refuse_inside(out: Path, data: Iterable[Path]) -> None:
-    """A file there could be read as an example, and a folder as a domain or a class."""
+    """Refuses a path inside the data, where it would be read as an example, domain or class."""
     for source in data:
         places = (out.resolve(), out.parent.resolve() / out.name) if out.name != ".." else ()
         if source.is_dir() and any(place.is_relative_to(source.resolve()) for place in places):
             raise InputError(f"{out} is inside the data, {source}. Write to a place outside it.")
 
 
-def _not_ours(path: Path, command: str, option: str) -> InputError:
+def _foreign_file_error(path: Path, command: str, option: str) -> InputError:
     return InputError(
         f"{path} exists, and `idag {command}` did not write it. Move it, or choose another "
         f"{option}."
@@ -64,12 +65,17 @@ def check_file(
     data: Iterable[Path] = (),
     option: str = "--out",
 ) -> None:
-    """Refuses a folder, a place inside the `data`, and any file but one of this command's."""
+    """Checks that `idag COMMAND` may write the file `out`.
+
+    Raises:
+        InputError: If `out` is a URL, a folder, a new file inside the `data`, or an existing file
+            that `is_ours` does not recognise as this command's.
+    """
     refuse_url(out)
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give {option} a file.")
     if os.path.lexists(out) and not (out.is_file() and is_ours(out)):
-        raise _not_ours(out, command, option)
+        raise _foreign_file_error(out, command, option)
     if not out.exists():
         _refuse_inside(out, data)
 
@@ -77,10 +83,10 @@ def check_file(
 def check_folder(
     out: Path, command: str, kind: str, names: Iterable[str] = (), data: Iterable[Path] = ()
 ) -> None:
-    """Refuses a folder that is inside the `data`, or holds another kind of our output.
+    """Checks that `idag COMMAND` may write output of this `kind` to the folder `out`.
 
-    Unless the folder is of this `kind` already, it must have none of the `names` that the command
-    writes. Other files may stay in it.
+    A folder that already holds this kind is accepted. Any other must be outside the `data`, hold
+    no other kind of output, and have none of the `names` that the command writes.
     """
     refuse_url(out)
     if out.exists() and not out.is_dir():
@@ -90,6 +96,6 @@ def check_folder(
     if kinds:
         raise InputError(f"{out} holds {kinds[0]}, not {kind}. Choose another --out.")
     _refuse_inside(out, data)
-    taken = [out / name for name in names if os.path.lexists(out / name)]
-    if taken and kind not in kinds_in(out):  # Another process of this command may have begun it.
-        raise _not_ours(taken[0], command, "--out")
+    existing = [out / name for name in names if os.path.lexists(out / name)]
+    if existing and kind not in kinds_in(out):  # Another process of this command may have begun it.
+        raise _foreign_file_error(existing[0], command, "--out")

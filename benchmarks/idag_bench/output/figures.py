@@ -1,18 +1,36 @@
-"""Pictures of data, of training and of graphs."""
+"""Plots of data, of training and of graphs. Matplotlib is imported when the first is drawn."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from idag_bench.output import diagram
 from idag_data import Dataset
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 Records = list[dict[str, Any]]
 
 _MOST_NAMED_BARS = 30
+
+
+def new_figure(width: float, height: float, layout: Any = "constrained") -> Figure:
+    """Returns an empty figure of this size, in inches."""
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout=layout)
+
+
+def diagram_figure(graph: diagram.Diagram) -> Figure:
+    """Draws a diagram on a figure of its own."""
+    figure = new_figure(10, 0.7 + 0.38 * graph.num_rows, layout=None)
+    diagram.draw(figure.add_axes((0, 0, 1, 1)), graph)
+    return figure
 
 
 def _draw_examples(axes: Axes, dataset: Dataset, columns: int = 20) -> None:
@@ -32,20 +50,16 @@ def _draw_examples(axes: Axes, dataset: Dataset, columns: int = 20) -> None:
 
 
 def series(records: Records, key: str) -> tuple[list[int], list[Any]]:
-    having = [record for record in records if key in record]
-    return [record["step"] for record in having], [record[key] for record in having]
-
-
-def _draw_h(axes: Axes, records: Records) -> None:
-    axes.plot(*series(records, "h"), color="C1")
-    axes.set_yscale("symlog", linthresh=1e-6)
-    axes.set(title="iDAG's acyclicity h; 0 is a DAG", xlabel="step", ylim=(0, None))
+    """Returns the steps at which a metric was recorded, and its values there."""
+    recorded = [record for record in records if key in record]
+    return [record["step"] for record in recorded], [record[key] for record in recorded]
 
 
 def learned_graph(
     graph: diagram.Diagram, mask: NDArray[Any], names: list[str], records: Records
 ) -> Figure:
-    figure = Figure(figsize=(12, 8), layout="constrained")
+    """Draws the diagram above the mask and, where they were recorded, h and the penalty."""
+    figure = new_figure(12, 8)
     top, bottom = figure.subfigures(2, squeeze=False)[:, 0]
     diagram.draw(top.subplots(), graph)
     curves = [key for key in ("h", "penalty") if any(key in record for record in records)]
@@ -61,7 +75,9 @@ def learned_graph(
     bars.set_title("The mask: what reaches the label")
     for key, axes in zip(curves, others, strict=True):
         if key == "h":
-            _draw_h(axes, records)
+            axes.plot(*series(records, key), color="C1")
+            axes.set_yscale("symlog", linthresh=1e-6)
+            axes.set(title="iDAG's acyclicity h; 0 is a DAG", xlabel="step", ylim=(0, None))
         else:
             axes.semilogy(*series(records, key))
             axes.set(title="The penalty c", xlabel="step")
@@ -69,15 +85,15 @@ def learned_graph(
 
 
 def demo(panels: list[tuple[str, Dataset, dict[str, float]]], graph: diagram.Diagram) -> Figure:
-    """Draws each title's data and its methods' unseen accuracies, and then iDAG's graph."""
-    figure = Figure(figsize=(12, 10), layout="constrained")
+    """Draws each panel, a (title, data, accuracy by method), and below them iDAG's graph."""
+    figure = new_figure(12, 10)
     figure.suptitle("idag demo: a small demonstration on 1,797 digits, with one seed")
     *rows, last = figure.subfigures(len(panels) + 1, squeeze=False)[:, 0]
     for row, (title, dataset, accuracies) in zip(rows, panels, strict=True):
         data, scores = row.subplots(1, 2, width_ratios=(2, 1))
         _draw_examples(data, dataset)
         data.set_title(title)
-        heights = [100 * each for each in accuracies.values()]
+        heights = [100 * accuracy for accuracy in accuracies.values()]
         scores.bar_label(scores.bar(list(accuracies), heights, color=["C7", "C0"]), fmt="%.1f")
         scores.set(title="Accuracy on the unseen domain, %", ylim=(0, 105))
     diagram.draw(last.subplots(), graph)
@@ -85,13 +101,13 @@ def demo(panels: list[tuple[str, Dataset, dict[str, float]]], graph: diagram.Dia
 
 
 def as_rgb(image: NDArray[Any]) -> NDArray[Any]:
-    """Shows one channel as grey, two as red and green, and of more the first three."""
+    """Returns an image as RGB: one channel is grey, two are red and green, and extras are cut."""
     return np.dstack([image] * 3 if image.shape[-1] == 1 else [image, 0 * image])[..., :3]
 
 
 def contact_sheet(rows: list[tuple[str, NDArray[Any]]]) -> Figure:
     """Draws a row of images for each title."""
-    figure = Figure(figsize=(10, 1.1 * len(rows)), layout="constrained")
+    figure = new_figure(10, 1.1 * len(rows))
     for axes, (title, images) in zip(figure.subplots(len(rows)), rows, strict=True):
         axes.imshow(as_rgb(np.hstack(list(images))), interpolation="nearest")
         axes.set(xticks=[], yticks=[], frame_on=False, anchor="W")
@@ -101,26 +117,21 @@ def contact_sheet(rows: list[tuple[str, NDArray[Any]]]) -> Figure:
 
 def curves(records: Records, result: dict[str, Any]) -> Figure:
     """Draws the training loss and each domain's validation score, and marks the selected step."""
-    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    figure = new_figure(12, 3.6)
     training, validation = figure.subplots(1, 2)
     training.plot(*series(records, "supervised"))
     training.set(title="Supervised training loss", xlabel="step")
-    by = "loss" if result["selection"] == "swad" else result["select_by"]
+    metric = "loss" if result["selection"] == "swad" else result["select_by"]
     steps, scores = series(records, "validation")
-    names = [
-        n
-        for n in result.get("validation_domains", result["train_domains"])
-        if n in result["scores"]
-    ]
-    lines = [
-        validation.plot(steps, np.array([at[n][by] for at in scores], float), ".-")[0]
-        for n in names
-    ]
+    domains = result.get("validation_domains", result["train_domains"])
+    names = [name for name in domains if name in result["scores"]]
+    values = (np.array([step[name][metric] for step in scores], float) for name in names)
+    lines = [validation.plot(steps, curve, ".-")[0] for curve in values]
     if averaged := result.get("swad"):
         validation.axvspan(averaged["first_step"], averaged["last_step"], color="grey", alpha=0.15)
     else:
         validation.axvline(result["step"], color="grey", linestyle=":")
-    validation.set(title=f"Validation {by}; the selection is in grey", xlabel="step")
+    validation.set(title=f"Validation {metric}; the selection is in grey", xlabel="step")
     for text in validation.legend(lines[:10], names[:10]).get_texts():
         text.set_parse_math(False)
     return figure

@@ -1,4 +1,4 @@
-"""Writing results so that a reader never finds half of one."""
+"""Writes files atomically, so that a reader never sees a partial one."""
 
 import contextlib
 import csv
@@ -7,7 +7,6 @@ import json
 import math
 import re
 import secrets
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -35,21 +34,20 @@ def refuse_url(path: Path) -> None:
         )
 
 
-def _check_lease(path: Path) -> None:
-    """Importing the module would import JAX, and a process that has not holds no lease."""
-    if leases := sys.modules.get("idag_jax.training.leases"):
-        leases.check(path)
-
-
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a place to write, so that the file is replaced whole or not at all."""
-    refuse_url(path)
+    """Yields a temporary path, which replaces `path` if the block ends without an error.
+
+    Raises:
+        LeaseLostError: If another process has taken over the folder.
+    """
+    from idag_jax.training import leases  # It loads JAX, which some importers do not need.
+
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
-    _check_lease(path)
+    leases.check(path)
     try:
         yield partial
-        _check_lease(path)
+        leases.check(path)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -61,18 +59,19 @@ def write_text(path: Path, text: str) -> None:
 
 
 def named_by_user(path: Path) -> Path:
-    """Makes the folders above a file, and follows a link so that it stays one."""
-    refuse_url(path)
+    """Creates a file's parent folders, and resolves its path so that a symlink is not replaced."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.resolve()
 
 
 def save_text(path: Path, text: str) -> None:
+    """Writes text to a path that the user gave, creating its parent folders."""
     write_text(named_by_user(path), text)
 
 
 def as_png(figure: Any, dpi: int) -> bytes:
-    with warnings.catch_warnings():  # Matplotlib would print a name's control character as it is.
+    """Renders a Matplotlib figure as PNG."""
+    with warnings.catch_warnings():  # The warning would print a name's control character raw.
         warnings.filterwarnings("ignore", r"Glyph \d+ \([\x00-\x1f]")
         figure.savefig(png := io.BytesIO(), format="png", dpi=dpi)
     return png.getvalue()
@@ -88,6 +87,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def csv_text(rows: Iterable[list[str]]) -> str:
+    """Returns the rows as CSV, with cells that a spreadsheet would run as formulas escaped."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(as_text, row) for row in rows)
     return text.getvalue()

@@ -1,4 +1,4 @@
-"""A table in a terminal, Markdown, LaTeX or CSV. In each, a name stays text."""
+"""Renders a table for a terminal, or as Markdown, LaTeX or CSV. Names are escaped in each."""
 
 import re
 import unicodedata
@@ -20,6 +20,7 @@ _LATEX = {
     "²": r"$^2$",
     "–": "--",
 }
+_MARKDOWN_SIGN = r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\."
 _LIGATURE = r"([-`',])(?=\1)|[!?](?=`)"  # TeX would set each of these pairs as one other sign.
 
 
@@ -28,6 +29,7 @@ def _one_line(text: str) -> str:
 
 
 def show(table: Table) -> None:
+    """Prints the table, its notes and any paired tests to stdout."""
     print(_one_line(table.title))
     header, *rows = ([_one_line(cell) for cell in row] for row in (table.header, *table.rows))
     show_table(header, rows, text_columns=table.text_columns)
@@ -39,31 +41,29 @@ def show(table: Table) -> None:
 
 
 def markdown(table: Table) -> str:
-    def plain(text: str) -> str:
-        return re.sub(
-            r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.",
-            r"\\\g<0>",
-            _one_line(text),
-        )
+    """Returns the table as Markdown, with the best scores in bold."""
+
+    def escaped(text: str) -> str:
+        return re.sub(_MARKDOWN_SIGN, r"\\\g<0>", _one_line(text))
 
     def cell(text: str) -> str:
-        return f"**{plain(text)}**" if is_best(text) else plain(text)
+        return f"**{escaped(text)}**" if is_best(text) else escaped(text)
 
     def line(cells: list[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    rule = ["---" if at < table.text_columns else "---:" for at in range(len(table.header))]
+    rule = ["---" if i < table.text_columns else "---:" for i in range(len(table.header))]
     header, *rows = (line(list(map(cell, row))) for row in (table.header, *table.rows))
     grid = "\n".join([header, line(rule), *rows])
-    parts = [f"**{plain(table.title)}**", grid, *map(plain, [*table.notes, *table.legend])]
+    parts = [f"**{escaped(table.title)}**", grid, *map(escaped, [*table.notes, *table.legend])]
     tests = "\n" + markdown(table.against_erm) if table.against_erm else ""
     return "\n\n".join(parts) + "\n" + tests
 
 
 def _latex_text(text: str) -> str:
     composed = unicodedata.normalize("NFC", _one_line(text))  # pdfLaTeX has no combining accents.
-    apart = re.sub(_LIGATURE, "\\g<0>\n", composed)
-    return apart.translate(str.maketrans(_LATEX)).replace("\n", "{}")
+    separated = re.sub(_LIGATURE, "\\g<0>\n", composed)
+    return separated.translate(str.maketrans(_LATEX)).replace("\n", "{}")
 
 
 def _latex_cell(cell: str) -> str:
@@ -74,7 +74,7 @@ def _latex_cell(cell: str) -> str:
 
 
 def latex(table: Table) -> str:
-    """The first note joins the caption. The others, which can be many, go under the table."""
+    """Returns a booktabs table. The first note joins the caption, and the others go below."""
     header, *rows = (" & ".join(map(_latex_cell, r)) + r" \\" for r in (table.header, *table.rows))
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
     caption = " ".join([f"{table.title}.", *table.notes[:1], *table.legend])

@@ -1,4 +1,4 @@
-"""One writer to a folder. Its claim ends with its process, however that ends."""
+"""Locks an output folder for one writer. The lock ends with its process, even a killed one."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,12 +15,16 @@ class BusyError(InputError):
 
 @contextlib.contextmanager
 def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Makes the folder, and takes it away again if it is new and nothing was written."""
+    """Creates and locks the folder. If it was new and is still empty afterwards, it is removed.
+
+    Raises:
+        BusyError: If another process is writing to it, unless `wait` is set.
+    """
     refuse_url(folder)
     if buckets.is_copy(folder):  # The bucket's lease is already held.
         yield
         return
-    new = [each for each in (folder, *folder.parents) if not each.exists()]
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     lock_file = folder / ".lock"
 
     def refuse_file() -> None:
@@ -35,14 +39,12 @@ def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
             raise BusyError(f"{error} Wait, or choose another --out.") from error
         try:
             if not hosts.share(folder):
-                raise InputError(
-                    f"The hosts do not share {folder}. Give --out a folder that all see."
-                )
+                raise InputError(f"The hosts do not share {folder}. Give --out a shared folder.")
             yield
         finally:
             held.close()
             with contextlib.suppress(OSError):
-                if new and hosts.is_first() and list(folder.iterdir()) == [lock_file]:
+                if created and hosts.is_first() and list(folder.iterdir()) == [lock_file]:
                     lock_file.unlink()
-                    for each in new:
-                        each.rmdir()
+                    for path in created:
+                        path.rmdir()

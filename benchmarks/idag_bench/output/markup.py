@@ -1,4 +1,4 @@
-"""The parts of an HTML page that needs no other file, no script and no network."""
+"""Builds self-contained HTML pages, which need no other file, no script and no network."""
 
 import base64
 import io
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from PIL import Image
 
 from idag_bench.output.destinations import starts_with
@@ -46,7 +45,8 @@ small { color: #6b7280; font-size: .8rem } td img { height: 3rem; vertical-align
 """
 
 
-def picture(figure: Figure, description: str, dpi: int = 85) -> str:
+def picture(figure: Any, description: str, dpi: int = 85) -> str:
+    """Returns an `img` element that embeds a Matplotlib figure."""
     data = base64.b64encode(as_png(figure, dpi)).decode()
     return f'<img alt="{description}" src="data:image/png;base64,{data}">'
 
@@ -66,31 +66,41 @@ def bar(value: float, span: tuple[float, float], colour: str) -> str:
     return f'<div class="bar"><i style="{place};background:{colour}"></i>{zero}</div>'
 
 
-def markup_grid(header: list[str], rows: list[list[str]], texts: int, shades: Any = None) -> str:
-    """Lays out cells that are already markup. The first `texts` columns are aligned left."""
+def details(title: str, body: str) -> str:
+    """Returns a collapsed section. The title is text, and the body is markup."""
+    return f"<details><summary>{escape(title)}</summary>{body}</details>"
 
-    def cell(tag: str, inside: str, column: int, shade: float = 0) -> str:
+
+def markup_grid(header: list[str], rows: list[list[str]], texts: int, shades: Any = None) -> str:
+    """Returns a table of cells that are already markup.
+
+    The first `texts` columns are aligned left. `shades` gives each cell a tint, from 0 to 1.
+    """
+
+    def cell(tag: str, content: str, column: int, shade: float = 0) -> str:
         style = f' style="background:rgb(37 99 235 / {0.55 * shade:.2f})"' if shade else ""
         kind = ' class="text"' if column < texts else ""
-        return f"<{tag}{kind}{style}>{inside}</{tag}>"
+        return f"<{tag}{kind}{style}>{content}</{tag}>"
 
     shades = np.zeros((len(rows), len(header))) if shades is None else shades
-    head = "".join(cell("th", text, at) for at, text in enumerate(header))
+    head = "".join(cell("th", text, i) for i, text in enumerate(header))
     body = "".join(
-        f"<tr>{''.join(cell('td', text, at, own[at]) for at, text in enumerate(row))}</tr>"
-        for row, own in zip(rows, shades, strict=True)
+        f"<tr>{''.join(cell('td', text, i, tints[i]) for i, text in enumerate(row))}</tr>"
+        for row, tints in zip(rows, shades, strict=True)
     )
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
 
 
 def grid(header: list[str], rows: list[list[str]], texts: int, shades: Any = None) -> str:
-    def marked(texts: list[str]) -> list[str]:
-        return [f"<strong>{escape(t)}</strong>" if is_best(t) else escape(t) for t in texts]
+    """Returns `markup_grid` of plain-text cells, with the best scores in bold."""
+
+    def marked(cells: list[str]) -> list[str]:
+        return [f"<strong>{escape(c)}</strong>" if is_best(c) else escape(c) for c in cells]
 
     return markup_grid(marked(header), list(map(marked, rows)), texts, shades)
 
 
-def _opening(generator: str) -> str:
+def _head(generator: str) -> str:
     signature = f'<meta name="generator" content="{generator}">' if generator else ""
     lines = [
         f'<!doctype html><html lang="en"><head><meta charset="utf-8">{signature}',
@@ -101,14 +111,14 @@ def _opening(generator: str) -> str:
 
 
 def is_page_of(path: Path, generator: str) -> bool:
-    """Says whether `page` made this file for that generator."""
-    return starts_with(path, _opening(generator).encode())
+    """Returns whether `page` made this file for that generator."""
+    return starts_with(path, _head(generator).encode())
 
 
 def page(title: str, parts: list[str], generator: str = "") -> str:
-    """Puts parts that are already markup under a title."""
+    """Returns a whole page, in ASCII, from a title and parts that are already markup."""
     lines = [
-        _opening(generator),
+        _head(generator),
         f"<title>{escape(title)}</title><style>{_STYLE}</style></head><body>",
         f"<h1>{escape(title)}</h1>",
         *parts,

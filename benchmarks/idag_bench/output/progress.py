@@ -4,32 +4,41 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich import progress
 
 from idag_bench.output.console import console, printable, say
+
+
+def make_bar(*columns: progress.ProgressColumn, transient: bool) -> progress.Progress:
+    """Returns a bar on stderr, which is disabled unless this is the main thread at a terminal."""
+    output = console(stderr=True)
+    return progress.Progress(
+        *columns,
+        console=output,
+        disable=not output.is_terminal or threading.current_thread() is not threading.main_thread(),
+        transient=transient,
+        refresh_per_second=4,
+        speed_estimate_period=600,
+    )
 
 
 @contextlib.contextmanager
 def counting(
     name: str, total: int, start: int = 0, lines: int = 10
 ) -> Iterator[Callable[[int, str], None]]:
-    """Yields a function that takes the count so far and figures to show beside it.
+    """Shows a bar, and yields a function that takes the count so far and text to show beside it.
 
-    A log file, or one of several threads, gets so many `lines` in place of a bar.
+    Where no bar can be shown, as in a log file or a second thread, it prints this many `lines`.
     """
-    output, alone = console(stderr=True), threading.current_thread() is threading.main_thread()
-    bar = Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[figures]}", markup=False),
-        TimeRemainingColumn(elapsed_when_finished=True),
-        console=output,
-        disable=not (output.is_terminal and total and alone),
+    bar = make_bar(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[figures]}", markup=False),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
         transient=not lines,
-        refresh_per_second=4,
-        speed_estimate_period=600,
     )
+    bar.disable |= not total
     task = bar.add_task(printable(name), total=total, completed=start, figures="compiling")
     if bar.disable and total and lines:
         say(f"{name} {start}/{total}  compiling")

@@ -1,13 +1,13 @@
-"""The progress of a method that is solved, and so has stages in place of steps."""
+"""The progress of a solver, which has stages in place of steps."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Callable, Iterator
 
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich import progress
 
-from idag_bench.output.console import console, printable, say
+from idag_bench.output.console import printable, say
+from idag_bench.output.progress import make_bar
 from idag_jax.solvers.watching import watched
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -17,32 +17,24 @@ _SECONDS_BETWEEN_LINES = 5.0
 def solving(
     name: str, lines: int = 1, check: Callable[[], None] = lambda: None, parts: int = 0
 ) -> Iterator[Callable[[int, str], None]]:
-    """Shows the solver's stage: in place on a terminal, and otherwise in a line now and then.
+    """Shows the solver's stage: in place at a terminal, and otherwise as a line every few seconds.
 
-    It yields a function that takes how many of the `parts` are done. `check` is called often, and
-    may raise. Without `lines`, a short solve prints nothing.
+    Yields a function that takes how many of the `parts` are done. `check` is called often, and may
+    raise to stop the solver. With `lines=0`, a short solve prints nothing.
     """
-    output, alone = console(stderr=True), threading.current_thread() is threading.main_thread()
-    bar = Progress(
-        SpinnerColumn(),
-        TextColumn("{task.description}", markup=False),
-        TimeElapsedColumn(),
-        console=output,
-        disable=not (output.is_terminal and alone),
-        transient=True,
-        refresh_per_second=4,
-    )
+    text = progress.TextColumn("{task.description}", markup=False)
+    bar = make_bar(progress.SpinnerColumn(), text, progress.TimeElapsedColumn(), transient=True)
     title = printable(f"{name} 0/{parts}" if parts else name)
-    task, began = bar.add_task(title, total=None), time.monotonic()
-    due = began if lines else began + _SECONDS_BETWEEN_LINES
+    task, started = bar.add_task(title, total=None), time.monotonic()
+    next_line = started if lines else started + _SECONDS_BETWEEN_LINES
 
     def show(stage: str) -> None:
-        nonlocal due
+        nonlocal next_line
         check()
         bar.update(task, description=f"{title}  {stage}")
-        if bar.disable and (now := time.monotonic()) >= due:
-            say(f"{title}  {stage}  {now - began:.0f} s")
-            due = now + _SECONDS_BETWEEN_LINES
+        if bar.disable and (now := time.monotonic()) >= next_line:
+            say(f"{title}  {stage}  {now - started:.0f} s")
+            next_line = now + _SECONDS_BETWEEN_LINES
 
     def advance(done: int, _: str) -> None:
         nonlocal title

@@ -1,4 +1,4 @@
-"""Data and results, for reading in a terminal."""
+"""Prints summaries of data sets and of results in a terminal."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from idag_bench.output.console import say, show_table
+from idag_bench.output.table import SCORES, warning_lines
 from idag_data import Dataset, Split, fit_encoding
 from idag_data.sources.checks import class_counts, warnings_about
 from idag_data.tables.scale import digits_needed
@@ -14,79 +15,60 @@ from idag_data.tables.source import TableRows
 
 _MOST_CLASSES_ACROSS = 12
 _MOST_DOMAINS, _FIRST_DOMAINS = 200, 20
-_MOST_WARNINGS = 30
 _BY_DOMAIN = ("scores", "test_scores", "accuracy")
-SCORES = {
-    "accuracy": ("accuracy", ".1%"),
-    "majority_rate": ("majority", ".1%"),
-    "balanced_accuracy": ("balanced", ".1%"),
-    "worst_group_accuracy": ("worst group", ".1%"),
-    "auc": ("AUC", ".3f"),
-    "calibration_error": ("calibration error", ".3f"),
-    "rmse": ("RMSE", ".4g"),
-    "mae": ("MAE", ".4g"),
-    "r2": ("R²", ".3f"),
-}
 
 
-def _first(rows: list[list[str]], each: int = 1) -> list[list[str]]:
-    """Cuts a table of very many domains short. A domain takes `each` rows."""
-    if (count := len(rows) // each) <= _MOST_DOMAINS:
+def _truncated(rows: list[list[str]], per_domain: int = 1) -> list[list[str]]:
+    """Returns a table's rows, or only the first domains' if there are very many."""
+    if (count := len(rows) // per_domain) <= _MOST_DOMAINS:
         return rows
-    return [*rows[: each * _FIRST_DOMAINS], [f"and {count - _FIRST_DOMAINS:,} more"]]
+    return [*rows[: per_domain * _FIRST_DOMAINS], [f"and {count - _FIRST_DOMAINS:,} more"]]
 
 
-def _counts(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
+def _label_columns(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
+    """Returns the header and each domain's cells for the columns that describe the label."""
     if not dataset.classes:
-        labels = [examples.y for examples in dataset.domains.values()]
-        means = [f"{y.mean():.{digits_needed(y.mean(), y.std(), 4)}g}" for y in labels]
-        spreads = [f"{y.std():.4g}" for y in labels]
-        return ["label's mean", "spread"], [list(pair) for pair in zip(means, spreads, strict=True)]
+        moments = [(part.y.mean(), part.y.std()) for part in dataset.domains.values()]
+        rows = [[f"{mean:.{digits_needed(mean, std, 4)}g}", f"{std:.4g}"] for mean, std in moments]
+        return ["label's mean", "spread"], rows
     counts = class_counts(dataset)
     if len(dataset.classes) <= _MOST_CLASSES_ACROSS:
-        return list(dataset.classes), [[f"{count:,}" for count in own] for own in counts]
-    rows = [[f"{value:,}" for value in ((own > 0).sum(), own.min(), own.max())] for own in counts]
+        return list(dataset.classes), [[f"{count:,}" for count in row] for row in counts]
+    rows = [[f"{value:,}" for value in ((row > 0).sum(), row.min(), row.max())] for row in counts]
     return ["classes", "smallest", "largest"], rows
 
 
 def _role(name: str, dataset: Dataset, split: Split) -> str:
-    """A given split may deal one domain out to several parts, and then each gets its count."""
+    """Returns the part of the split that a domain is in, or counts if the data itself splits it."""
     parts = {"train": split.train, "val": split.validation, "test": split.test}
-    own = {role: len(part[name]) for role, part in parts.items() if name in part}
-    if len(own) > 1 and dataset.domains[name].parts is not None:
-        return ", ".join(f"{count:,} {role}" for role, count in own.items())
-    return next(iter(own), "unused")
+    sizes = {role: len(part[name]) for role, part in parts.items() if name in part}
+    if len(sizes) > 1 and dataset.domains[name].parts is not None:
+        return ", ".join(f"{count:,} {role}" for role, count in sizes.items())
+    return next(iter(sizes), "unused")
 
 
 def data_warnings(dataset: Dataset, split: Split) -> list[str]:
-    """Lists what was left out or looks odd, in the data and in this split of it."""
-    found = warnings_about(dataset)
-    if tables := {n: each.x for n, each in split.test.items() if isinstance(each.x, TableRows)}:
+    """Returns warnings about what was dropped or looks odd, in the data and in this split."""
+    lines = warnings_about(dataset)
+    if tables := {n: part.x for n, part in split.test.items() if isinstance(part.x, TableRows)}:
         if len(tables) > _MOST_DOMAINS:
             tables = {"the test rows": TableRows(pd.concat(x.frame for x in tables.values()))}
-        encoding = fit_encoding(each.x for each in split.train.values())
-        found += [f"In {n}, {notice}" for n, x in tables.items() for notice in encoding.notices(x)]
+        encoding = fit_encoding(part.x for part in split.train.values())
+        lines += [f"In {n}, {notice}" for n, x in tables.items() for notice in encoding.notices(x)]
     if len(split.train) == 1:
-        found.append("Only one domain trains, so nothing shows what changes between domains.")
-    return found
-
-
-def warning_lines(warnings: Sequence[str]) -> list[str]:
-    """Words the warnings for a reader. Of very many, it gives the first and counts the rest."""
-    lines = [f"Warning: {warning}" for warning in warnings[:_MOST_WARNINGS]]
-    if more := len(warnings) - len(lines):
-        lines.append(f"There are {more:,} more warnings, which result.json lists.")
+        lines.append("Only one domain trains, so nothing shows what changes between domains.")
     return lines
 
 
 def show_data(dataset: Dataset, split: Split, warnings: Sequence[str]) -> None:
-    """Counts by domain and class, then the warnings."""
-    header, counts = _counts(dataset)
+    """Prints the counts by domain and class, and then the warnings, to stderr."""
+    header, label_cells = _label_columns(dataset)
     rows = [
-        [name, _role(name, dataset, split), f"{len(examples):,}", *own]
-        for (name, examples), own in zip(dataset.domains.items(), counts, strict=True)
+        [name, _role(name, dataset, split), f"{len(examples):,}", *cells]
+        for (name, examples), cells in zip(dataset.domains.items(), label_cells, strict=True)
     ]
-    show_table(["domain", "role", "examples", *header], _first(rows), text_columns=2, stderr=True)
+    header = ["domain", "role", "examples", *header]
+    show_table(header, _truncated(rows), text_columns=2, stderr=True)
     for line in warning_lines(warnings):
         say(line)
 
@@ -99,13 +81,13 @@ def show_scores(by_domain: Mapping[str, Any], roles: Mapping[str, str]) -> None:
         return "" if any(map(math.isnan, values)) else "–".join(format(v, spec) for v in values)
 
     rows = []
-    for name, each in by_domain.items():
-        values = [cell([each[key]], spec) or "undefined" for key, (_, spec) in shown.items()]
-        bounds = [cell(each["intervals"].get(key, ()), spec) for key, (_, spec) in shown.items()]
-        rows.append([name, roles[name], f"{each['examples']:,}", *values])
+    for name, scores in by_domain.items():
+        values = [cell([scores[key]], spec) or "undefined" for key, (_, spec) in shown.items()]
+        bounds = [cell(scores["intervals"].get(key, ()), spec) for key, (_, spec) in shown.items()]
+        rows.append([name, roles[name], f"{scores['examples']:,}", *values])
         rows.append(["", "95% interval", "", *(bound.replace("%–", "–") for bound in bounds)])
     header = ["domain", "role", "examples", *(title for title, _ in shown.values())]
-    show_table(header, _first(rows, 2), text_columns=2)
+    show_table(header, _truncated(rows, 2), text_columns=2)
 
 
 def show_worst_group(groups: Sequence[Mapping[str, Any]] | None) -> None:
@@ -120,6 +102,7 @@ def show_worst_group(groups: Sequence[Mapping[str, Any]] | None) -> None:
 
 
 def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
+    """Prints the statistics of the learned graph, with a column for each of the `models`."""
     print(f"\nGraph of {result['graph']['nodes']} nodes; peak h {result['peak_h']:.3g}")
     graphs = [model["graph"] for model in models.values()]
     counts = {
@@ -142,6 +125,7 @@ def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
 
 
 def model_name(result: dict[str, Any]) -> str:
+    """Returns a phrase that says which weights a result was scored with."""
     if result["selection"] == "swad":
         return "steps {first_step} to {last_step} (averaged by SWAD)".format(**result["swad"])
     if result["selection"] == "diwa":
@@ -155,6 +139,7 @@ def model_name(result: dict[str, Any]) -> str:
 
 
 def show_result(result: dict[str, Any]) -> None:
+    """Prints a run's `result.json`: its scores, its algorithm's reports and its graph."""
     print(f"{result['algorithm']} on {result['data']}, {model_name(result)}")
     roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
     if result["scores"]:

@@ -1,4 +1,4 @@
-"""A table of text and scores, before any format's markup."""
+"""A table of text and scores, independent of the format that it is rendered in."""
 
 import math
 import re
@@ -8,9 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from idag_bench.output.summaries import SCORES, warning_lines
 from idag_data.errors import choose
 from idag_jax.training.scores import LOWER_IS_BETTER
+
+SCORES = {
+    "accuracy": ("accuracy", ".1%"),
+    "majority_rate": ("majority", ".1%"),
+    "balanced_accuracy": ("balanced", ".1%"),
+    "worst_group_accuracy": ("worst group", ".1%"),
+    "auc": ("AUC", ".3f"),
+    "calibration_error": ("calibration error", ".3f"),
+    "rmse": ("RMSE", ".4g"),
+    "mae": ("MAE", ".4g"),
+    "r2": ("R²", ".3f"),
+}
+"""Each score's column title and format specification."""
+
+_MOST_WARNINGS = 30
 
 
 @dataclass(frozen=True)
@@ -25,7 +39,7 @@ class Table:
     runs: dict[str, Any] = field(default_factory=dict)
     """By title, the folders of the runs whose curves a page shows."""
     page: Callable[[], str] | None = None
-    """Makes its HTML page, if that is not the usual one."""
+    """Renders the table's own HTML page, in place of the standard one."""
     against_erm: "Table | None" = None
     """A sweep's paired tests, which follow it in every format but CSV."""
 
@@ -54,15 +68,23 @@ def is_best(cell: str) -> bool:
 
 
 def data_name(data: str) -> str:
-    """Names the data without the folders that it was in."""
+    """Returns the name of the data, without its parent folders."""
     if data.startswith("tfds:"):
         return data
     name = re.split(r"[/\\]", data.rstrip("/\\"))[-1]
     return "data" if name in ("", ".", "..") else name
 
 
+def warning_lines(warnings: Sequence[str]) -> list[str]:
+    """Returns a line for each warning. Of very many, it gives the first and counts the rest."""
+    lines = [f"Warning: {warning}" for warning in warnings[:_MOST_WARNINGS]]
+    if more := len(warnings) - len(lines):
+        lines.append(f"There are {more:,} more warnings, which result.json lists.")
+    return lines
+
+
 def warning_notes(results: Iterable[Any]) -> list[str]:
-    """Gives the runs' warnings about their data, each once. An older run has stored none."""
+    """Returns the distinct data warnings in these results. Earlier releases stored none."""
     stored = (warning for result in results if result for warning in result.get("warnings") or ())
     return warning_lines(list(dict.fromkeys(stored)))
 
@@ -82,7 +104,7 @@ class Score:
     """Describes the score that a table shows: by default accuracy, or for regression the RMSE."""
 
     def __init__(self, name: str | None, results: Iterable[Any]) -> None:
-        known = next((own for r in results if r for own in r["scores"].values()), SCORES)
+        known = next((scores for r in results if r for scores in r["scores"].values()), SCORES)
         options = [key for key in (*SCORES, "loss") if key in known]
         self.name = choose(name, options, "score") if name else options[0]
         self.title, self._style = SCORES.get(self.name, (self.name, ".4g"))
@@ -90,21 +112,25 @@ class Score:
         self.sign = -1 if self.name in LOWER_IS_BETTER else 1
 
     def of(self, scores: dict[str, Any]) -> float:
+        """Returns this score from one domain's scores, or NaN where it is undefined."""
         return math.nan if scores[self.name] is None else scores[self.name]
 
     def text(self, value: float) -> Number:
+        """Formats one value as a cell."""
         text = "undefined" if math.isnan(value) else format(value, self._style).rstrip("%")
         return Number(text, value)
 
     def spread(self, values: Sequence[float]) -> Number:
+        """Formats the values' mean ± its standard error as a cell."""
         return spread(values, self.text)
 
     def worst(self, columns: Sequence[Sequence[float]]) -> Sequence[float]:
+        """Returns the column with the worst mean."""
         return columns[int(np.argmin([self.sign * np.mean(values) for values in columns]))]
 
     def mark_best(self, cells: Iterable[str]) -> None:
-        """Marks the cells whose mean, as printed, is the best. One number alone has no rival."""
+        """Marks the cells whose mean, as printed, is the best. A lone number is not marked."""
         numbers = [cell for cell in cells if isinstance(cell, Number) and math.isfinite(cell.value)]
-        merits = [self.sign * float(self.text(number.value)) for number in numbers]
-        for number, merit in zip(numbers, merits, strict=True):
-            number.is_best = len(numbers) > 1 and merit == max(merits)
+        rounded = [self.sign * float(self.text(number.value)) for number in numbers]
+        for number, value in zip(numbers, rounded, strict=True):
+            number.is_best = len(numbers) > 1 and value == max(rounded)

@@ -15,7 +15,8 @@ import idag_bench
 import idag_jax
 from idag_bench.applied.explaining.children import unseen_strengths
 from idag_bench.applied.explaining.measure import _summary
-from idag_bench.output.diagram import around_label, figure_of
+from idag_bench.output.diagram import around_label
+from idag_bench.output.figures import diagram_figure
 from idag_bench.settings.components import components_of
 from idag_data import InputError
 from idag_jax.invariance import Children
@@ -41,9 +42,9 @@ def workspace(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def oriented(tmp_path_factory):
+def idag_run(tmp_path_factory):
     options = {"algorithm": "idag", "backbone": "linear", "steps": 100, "learning_rate": 0.02}
-    out = tmp_path_factory.mktemp("oriented")
+    out = tmp_path_factory.mktemp("idag_run")
     return idag_bench.train(
         clinics(), label="ill", domain="site", test_domain="new", out=out, **options
     )
@@ -55,31 +56,39 @@ def stored():
     return shutil.copytree(ROOT / "tests/fixtures/run-format-1", Path("run"))
 
 
-def test_a_result_names_the_children_by_domain_and_column(oriented):
-    children = json.loads((oriented.path / "result.json").read_text())["children"]
+def test_a_result_names_the_children_by_domain_and_column(idag_run):
+    children = json.loads((idag_run.path / "result.json").read_text())["children"]
     (child,) = children["each"]
     assert children["count"] == 1 and list(child["columns"]) == [HOSTILE]
     expected = {"a": 0.5, "b": 1, f"c{HOSTILE}": 2}
     assert child["strengths"] == pytest.approx(expected, abs=0.25)
     assert f"child 1 ({HOSTILE}), from 0." in children["summary"]
-    last = pd.read_csv(oriented.path / "graph.csv").iloc[-1]
+    last = pd.read_csv(idag_run.path / "graph.csv").iloc[-1]
     assert (last["feature"], last["mask"]) == (child["name"], 0)
 
 
-def test_a_planted_effect_is_shown_reversed_and_unused(oriented):
-    found = idag_bench.explain(oriented, clinics(), out="pages/page.html")
-    (child,), columns = found["children"], {each["column"]: each for each in found["columns"]}
+def test_a_planted_effect_is_shown_reversed_and_unused(idag_run):
+    explanation = idag_bench.explain(idag_run, clinics(), out="pages/page.html")
+    (child,), columns = (
+        explanation["children"],
+        {each["column"]: each for each in explanation["columns"]},
+    )
     assert child["unseen_strengths"] == pytest.approx({"new": -1}, abs=0.25)
     assert columns["cause"]["change"] > 3 * columns[HOSTILE]["change"]
     assert abs(columns[HOSTILE]["children"][0]) > 0.8 > 0.2 > abs(columns["noise"]["children"][0])
-    assert found["graph"]["left_out"] == [child["name"]] and found["graph"]["label"] == "ill"
+    assert (
+        explanation["graph"]["left_out"] == [child["name"]]
+        and explanation["graph"]["label"] == "ill"
+    )
     page = Path("pages/page.html").read_text()
-    assert page == found.html and json.loads(json.dumps(found))["summary"] in repr(found)
+    assert page == explanation.html and json.loads(json.dumps(explanation))["summary"] in repr(
+        explanation
+    )
     assert HOSTILE not in page and escape(HOSTILE) in page and "://" not in page
-    assert f'srcdoc="{escape(page)}"' in found._repr_html_()
+    assert f'srcdoc="{escape(page)}"' in explanation._repr_html_()
 
 
-def test_a_strength_elsewhere_needs_a_training_domain_for_its_sign():
+def test_an_unseen_domains_strength_needs_a_training_domain_for_its_sign():
     rng, domain = np.random.default_rng(0), np.repeat(["seen", "new"], 2000)
     y = rng.normal(size=(4000, 1))
     values = np.where(domain == "seen", -2, 1) * y[:, 0] + rng.normal(size=4000)
@@ -99,7 +108,7 @@ def test_a_run_of_an_earlier_release_is_explained(version, idag):
     assert "oldpeak" in page and "resample:age" in page
 
 
-def test_only_its_own_page_is_ever_replaced(stored, idag):
+def test_explain_replaces_only_its_own_page(stored, idag):
     command = "explain", stored, "--data=patients.csv", "--out"
     idag_bench.report(stored, format="html", out="report.html")
     Path("link.html").symlink_to("patients.csv")
@@ -113,28 +122,39 @@ def test_only_its_own_page_is_ever_replaced(stored, idag):
         idag_bench.explain(stored, "patients.csv", lable="num")
 
 
+@pytest.mark.slow
 def test_trees_and_regression_are_explained_by_whole_columns():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"bend": rng.normal(size=300), "noise": rng.normal(size=300)})
     frame["kind"], frame["site"] = rng.choice(["p", "q", "r"], 300), np.arange(300) % 2
     frame["y"] = 1000 * (3 * frame.bend.abs() + (frame.kind == "q"))
-    found = idag_bench.explain(idag_bench.train(frame, label="y", domain="site", out="run"), frame)
-    assert [each["column"] for each in found["columns"]] == ["bend", "kind", "noise"]
-    assert 0.5 < found["columns"][0]["change"] < 2 and "deviations of the label" in found.html
+    explanation = idag_bench.explain(
+        idag_bench.train(frame, label="y", domain="site", out="run"), frame
+    )
+    assert [each["column"] for each in explanation["columns"]] == ["bend", "kind", "noise"]
+    assert (
+        0.5 < explanation["columns"][0]["change"] < 2
+        and "deviations of the label" in explanation.html
+    )
 
 
-def test_the_page_never_misstates_what_was_removed():
+@pytest.mark.slow
+def test_a_kept_effect_is_not_shown_as_removed():
     frame, settings = clinics()[:1600], {"auto.keep_shortcuts": True}
     options = {"label": "ill", "domain": "site", "test_domain": "new", "set": settings}
     kept = idag_bench.train(frame, out="run", **options)
-    found = idag_bench.explain(kept, frame)
-    assert found["summary"].startswith("The model was told to keep 1 effect")
-    assert not found["graph"]["left_out"] and "What was left out" not in found.html
-    assert found["children"][0]["model_correlation"] > 0.5
+    explanation = idag_bench.explain(kept, frame)
+    assert explanation["summary"].startswith("The model was told to keep 1 effect")
+    assert not explanation["graph"]["left_out"] and "What was left out" not in explanation.html
+    assert explanation["children"][0]["model_correlation"] > 0.5
 
+
+def test_a_result_with_no_children_entry_is_summarised_by_its_report():
     earlier = {"auto": {"summary": "Left out as a shortcut: echo."}}
-    told = _summary(kept.model.config.components.algorithm, {"count": 0}, earlier)
-    assert "earlier release" in told["summary"] and told["report"] == earlier["auto"]["summary"]
+    summary = _summary(components_of({"algorithm": "auto"}).algorithm, {"count": 0}, earlier)
+    assert (
+        "earlier release" in summary["summary"] and summary["report"] == earlier["auto"]["summary"]
+    )
 
 
 class Embedding(nn.Module):
@@ -152,9 +172,9 @@ def test_nested_inputs_are_explained_and_a_plugin_view_runs_only_when_given():
     data = {"ids": ids, "unused": ids > 0}, ids[:, 0] > 2, np.arange(60) % 2
     options = {"algorithm": "erm", "backbone": Embedding, "views": reverse, "steps": 2}
     idag_bench.train(data, out="run", **options)
-    found = idag_bench.explain("run", data, plugins=[Embedding])
-    assert [each["change"] > 1e-6 for each in found["columns"]] == [True, False]
-    assert not found["views"] and "It is a plug-in" in found["notes"][0]
+    explanation = idag_bench.explain("run", data, plugins=[Embedding])
+    assert [each["change"] > 1e-6 for each in explanation["columns"]] == [True, False]
+    assert not explanation["views"] and "It is a plug-in" in explanation["notes"][0]
     (view,) = idag_bench.explain("run", data, plugins=[Embedding], views=reverse)["views"]
     assert view["change"] > 0
 
@@ -179,24 +199,35 @@ def test_pictures_show_the_ends_the_pixels_and_the_views():
     spec = with_child(lambda x: x[:, 5, 5, 0])
     options = {"backbone": "linear", "steps": 50, "learning_rate": 0.05, "augment": False}
     result = idag_bench.train((x, y, domain), algorithm=spec, out="run", **options)
-    found = idag_bench.explain(result, (x, y, domain))
+    explanation = idag_bench.explain(result, (x, y, domain))
     for end, name in (("low", "0"), ("high", "1")):
-        assert {each["domain"] for each in found["children"][0]["ends"][end]} == {name}
-    model, (child,) = np.abs(found["pixels"]["model"]), np.abs(found["pixels"]["children"])
+        assert {each["domain"] for each in explanation["children"][0]["ends"][end]} == {name}
+    model, (child,) = (
+        np.abs(explanation["pixels"]["model"]),
+        np.abs(explanation["pixels"]["children"]),
+    )
     assert (model.sum(0).argmax(), child.sum(0).argmax()) == (0, 35)
-    views = {each["view"]: each["switched"] for each in found["views"]}
+    views = {each["view"]: each["switched"] for each in explanation["views"]}
     assert views["grey"] == 0 and views["flip"] > 0.3
-    assert "High end" in found.html
+    assert "High end" in explanation.html
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_is_explained_in_pixels(tiny_backbones):
     pictures, spec = write_pictures(Path("pictures"), 3), with_child(lambda x: x[:, 0])
     options = {"backbone": "dinov2-small", "frozen": True, "image_size": 28, "steps": 2}
     result = idag_bench.train(pictures, algorithm=spec, test_domain="photo", out="run", **options)
-    found = idag_bench.explain(result, pictures, views="flip")
-    assert np.shape(found["pixels"]["model"]) == np.shape(found["pixels"]["children"][0])
-    assert np.max(found["pixels"]["model"]) == 1 and len(found["children"][0]["ends"]["low"]) == 8
-    assert [each["view"] for each in found["views"]] == ["flip"] and "Child 1" in found.html
+    explanation = idag_bench.explain(result, pictures, views="flip")
+    assert np.shape(explanation["pixels"]["model"]) == np.shape(
+        explanation["pixels"]["children"][0]
+    )
+    assert (
+        np.max(explanation["pixels"]["model"]) == 1
+        and len(explanation["children"][0]["ends"]["low"]) == 8
+    )
+    assert [each["view"] for each in explanation["views"]] == [
+        "flip"
+    ] and "Child 1" in explanation.html
 
 
 def test_a_large_graph_is_drawn_as_its_strongest_causes_and_its_effects():
@@ -204,6 +235,6 @@ def test_a_large_graph_is_drawn_as_its_strongest_causes_and_its_effects():
     A[-1, 1:512], A[511, 0], A[512, -1] = np.arange(1, 512), 2, 1
     diagram = around_label(A, np.arange(513) < 512, names, "ill")
     assert (diagram.left_out, diagram.indirect) == ([HOSTILE], [("z0", "z511", 2)])
-    (figure := figure_of(diagram)).savefig("graph.png")
+    (figure := diagram_figure(diagram)).savefig("graph.png")
     x = {text.get_text(): text.get_position()[0] for text in figure.axes[0].texts}
     assert x["z0"] < x["z511"] == x["and 503 more"] < x["ill"] < x[HOSTILE] and "z1" not in x

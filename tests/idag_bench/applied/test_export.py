@@ -21,14 +21,16 @@ from scipy.special import softmax
 
 import idag_bench
 import idag_jax
-from idag_bench.applied.export.columns import encoded
-from idag_bench.applied.export.graph import Graph
+from idag_bench.applied.export.columns import encode_columns
+from idag_bench.applied.export.graph import GraphBuilder
 from idag_bench.applied.export.jaxpr import translate
 from idag_bench.applied.export.tracing import for_any_rows
 from idag_bench.applied.export.writing import write
 from idag_bench.settings.components import components_of
 from idag_bench.settings.registry import ALGORITHMS
 from idag_data import InputError
+from idag_data.images.bit_depth import Ranges
+from idag_data.options import Options
 from idag_jax.backbones import MLP, ConvNet, pretrained
 from tests.algorithms import FURTHER_BASELINES
 from tests.support import ROOT, Awkward, make_batch, write_hospitals, write_pictures
@@ -54,18 +56,18 @@ pickle.dump([(f.platforms, jax.device_get(f.call(x))) for f, x in opened], sys.s
 """
 
 
-def elsewhere(program, jobs):
+def run_in_child(program, jobs):
     command = [sys.executable, "-c", program]
     return pickle.loads(subprocess.check_output(command, input=pickle.dumps(jobs)))
 
 
-def close(actual, expected):
+def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
     assert actual.shape == expected.shape
 
 
 def feed(path, frame):
-    """Follows the file's own instructions."""
+    """Returns the inputs that the file's metadata asks for."""
     metadata = {each.key: json.loads(each.value) for each in onnx.load(path).metadata_props}
     read = {
         "number": lambda values: values.to_numpy(float),
@@ -83,7 +85,7 @@ def session(graph):
 
 
 def translated(function, width):
-    g = Graph(["x"])
+    g = GraphBuilder(["x"])
     x = g.reshape(g.input("x", np.float32), [-1, width])
     flat = g.reshape(translate(g, function, x, (width,)), [-1])
     g.output("y", g.cast(flat, np.float32), np.float32)
@@ -96,7 +98,7 @@ def check_translation(function, width=6):
     x[0] = 0
     run, expected = translated(function, width), np.asarray(jax.jit(function)(x), "f")
     for rows in (9, 1):
-        close(run(x[:rows]), expected[:rows].ravel())
+        assert_close(run(x[:rows]), expected[:rows].ravel())
 
 
 @pytest.fixture(autouse=True)
@@ -187,14 +189,14 @@ class NnxLayers(nnx.Module):
 
 
 def check_algorithm(build):
-    """Every number in the state is made up, so that no part of the model is idle."""
+    """Translates `predict` with a random state, so that every part of the model has an effect."""
     algorithm, rng = build(task=idag_jax.Classification(3)), np.random.default_rng(0)
 
-    def drawn(tree, least):
+    def randomize(tree, least):
         return jax.tree.map(lambda x: rng.uniform(least, 0.6, x.shape).astype(x.dtype), tree)
 
     like = jax.eval_shape(algorithm.init, jax.random.key(0), make_batch(0, views=True))
-    state = jax.device_put(drawn(like, 0.1).replace(params=drawn(like.params, -0.6)))
+    state = jax.device_put(randomize(like, 0.1).replace(params=randomize(like.params, -0.6)))
     check_translation(lambda x: algorithm.predict(state, x), width=5)
 
 
@@ -240,7 +242,7 @@ def visits(count=96):
     return frame.assign(price=1e6 + frame["constant0"], kind=rng.choice(["a", "b", "ç"], count))
 
 
-def strange_visits():
+def visits_with_odd_cells():
     frame = visits()
     frame.loc[:2, "label"] = np.nan, 0, 1e9 + 9
     frame.loc[3:9, "prediction"] = "", "Oslo", " va long BEACH ", "New York", "7.0", "07", "NA"
@@ -258,30 +260,46 @@ def runs(tmp_path_factory):
     return folder
 
 
-def test_the_features_are_ours_to_the_bit(runs):
-    model, frame = idag_bench.load_run(runs / "kind"), strange_visits()
+def test_onnx_encodes_columns_exactly_as_the_run_does(runs):
+    model, frame = idag_bench.load_run(runs / "kind"), visits_with_odd_cells()
     write(model, path := Path("model.onnx"))
-    g = Graph(frame.columns)
-    g.output(
-        "x",
-        encoded(g, model.preparation.encoding.columns, {}),
-        "f",
-        *model.preparation.encoding.shape,
-    )
+    g = GraphBuilder(frame.columns)
+    encoding = model.preparation.encoding
+    g.output("x", encode_columns(g, encoding.columns, model.config), "f", *encoding.shape)
     run = session(g).run
     with pytest.warns(UserWarning, match="taken as blank|unlike every"):
         np.testing.assert_array_equal(run(None, feed(path, frame))[0], model.encode(frame))
-    for odd in (np.inf, -np.inf):
-        given = feed(path, frame[:1]) | {"label": [odd], "when / [é]": [odd]}
+    for infinity in (np.inf, -np.inf):
+        given = feed(path, frame[:1]) | {"label": [infinity], "when / [é]": [infinity]}
         blank = given | {"label": [np.nan], "when / [é]": [np.nan]}
         np.testing.assert_array_equal(run(None, given), run(None, blank))
+
+
+def test_onnx_encodes_missing_codes_of_numbers_and_dates_as_blanks(runs):
+    model, frame = idag_bench.load_run(runs / "kind"), visits()[:1]
+    write(model, path := Path("model.onnx"))
+    options = Options(missing=("CONSTANT0=-9", "constant0=unknown", "when / [é]=1969-06-01"))
+    g, encoding = GraphBuilder(frame.columns), model.preparation.encoding
+    g.output("x", encode_columns(g, encoding.columns, options), "f", *encoding.shape)
+    run, coded = session(g).run, feed(path, frame.assign(constant0=-9))
+    blank = coded | {"constant0": [np.nan], "when / [é]": [np.nan]}
+    np.testing.assert_array_equal(run(None, coded), run(None, blank))
+    assert not np.array_equal(run(None, coded | {"constant0": [-8.0]}), run(None, blank))
+
+
+def test_a_jax_export_states_the_black_and_white_levels(runs):
+    model = idag_bench.load_run(runs / "kind")
+    encoding = replace(model.preparation.encoding, ranges=Ranges(integers=(0, 4095)))
+    model = replace(model, preparation=replace(model.preparation, encoding=encoding))
+    (x,) = write(model, Path("model.jax"))["inputs"]
+    assert x["meaning"].endswith("in integers, 0 is black and 4095 is white")
 
 
 @pytest.mark.filterwarnings("ignore:.*(taken as blank|unlike every)")
 def test_onnx_runtime_predicts_from_raw_columns_without_jax(runs, idag):
     patients = pd.read_csv(write_hospitals(Path("patients.csv"))).replace({"chol": {0: np.nan}})
     stored = [path.parent for path in sorted(ROOT.glob("tests/fixtures/**/result.json"))]
-    cases = [(runs / "kind", strange_visits()), (runs / "price", strange_visits())]
+    cases = [(runs / "kind", visits_with_odd_cells()), (runs / "price", visits_with_odd_cells())]
     clinics = pd.read_csv(
         ROOT / "tests/fixtures/clinics.csv", parse_dates=["born"], date_format="%d/%m/%y"
     )
@@ -294,18 +312,19 @@ def test_onnx_runtime_predicts_from_raw_columns_without_jax(runs, idag):
         jobs.append((path, given := feed(path, frame)))
         assert outcome.code == 0 and all(name in outcome.out for name in given)
     jobs.append((jobs[0][0], feed(jobs[0][0], visits()[:0])))
-    *results, empty = elsewhere(WITHOUT_JAX, jobs)
+    *results, empty = run_in_child(WITHOUT_JAX, jobs)
 
     assert list(jobs[0][1]) == ["label", "prediction", "when / [é]", "constant0"]
     assert [list(each) for each in results[:2]] == [["label_", "probabilities"], ["prediction_"]]
     assert [each.shape for each in empty.values()] == [(0,), (0, 3)] and len(stored) >= 3
     for (run, frame), result in zip(cases, results, strict=True):
         model, outputs = idag_bench.load_run(run), list(result.values())
-        close(outputs[-1], expected := model(frame))
+        assert_close(outputs[-1], expected := model(frame))
         if model.classes:
             assert outputs[0].tolist() == [model.classes[n] for n in expected.argmax(1)]
 
 
+@pytest.mark.slow
 def test_a_blend_of_every_kind_of_model_runs_without_jax():
     frame = visits(400).drop(columns="kind")
     frame["price"] += 3 * (frame["constant0"] > 0.5) * (frame["prediction"] == "7")
@@ -313,15 +332,15 @@ def test_a_blend_of_every_kind_of_model_runs_without_jax():
     blend = model.state.extra["blend"]
     assert blend.forest.root.size and blend.networks.last.size
     write(model, path := Path("blend.onnx"))
-    ((outputs,),) = map(dict.values, elsewhere(WITHOUT_JAX, [(str(path), feed(path, frame))]))
-    close(outputs, model(frame))
+    ((outputs,),) = map(dict.values, run_in_child(WITHOUT_JAX, [(str(path), feed(path, frame))]))
+    assert_close(outputs, model(frame))
     write(model, path := Path("blend.jax"))
     exported = jax.export.deserialize(bytearray(path.read_bytes()))
     np.testing.assert_allclose(exported.call(model.encode(frame))[:, 0], model(frame), rtol=2e-7)
 
 
 @pytest.mark.slow
-def test_jax_alone_opens_the_other_form(runs, idag, tiny_backbones):
+def test_a_jax_export_runs_without_this_library(runs, idag, tiny_backbones):
     pictures = sorted(write_pictures(Path("pictures"), 3).glob("*/*/0.png"))
     options = {"algorithm": "erm", "steps": 1, "set": {"image_size": 32, "batch_size": 2}}
     idag_bench.train("pictures", backbone="resnet18", frozen=True, out="frozen", **options)
@@ -336,9 +355,11 @@ def test_jax_alone_opens_the_other_form(runs, idag, tiny_backbones):
         model = idag_bench.load_run(run)
         jobs.append((f"{run}.jax", model.encode(inputs)))
         expected.append(model(inputs))
-    for (platforms, logits), chances in zip(elsewhere(JAX_ALONE, jobs), expected, strict=True):
+    for (platforms, logits), probabilities in zip(
+        run_in_child(JAX_ALONE, jobs), expected, strict=True
+    ):
         assert platforms == ("cpu", "cuda", "tpu")
-        close(softmax(logits, axis=1), chances)
+        assert_close(softmax(logits, axis=1), probabilities)
 
 
 @pytest.mark.parametrize("name", ["convnet", "resnet50", "dinov2-small", "siglip-base"])
@@ -355,12 +376,12 @@ def test_a_plugin_is_exported_only_when_named(idag):
     model = idag_bench.train(frame, backbone="network.py:Net", out="run", **options).model
     assert "--plugin" in idag("export", "run", "--out=own.onnx").err
     assert idag("export", "run", "--out=own.onnx", "--plugin=network.py").code == 0
-    close(
+    assert_close(
         onnxruntime.InferenceSession("own.onnx").run(None, feed("own.onnx", frame))[1], model(frame)
     )
 
 
-def test_mistakes_get_a_sentence_and_lose_nothing(runs, idag, monkeypatch):
+def test_a_failed_export_gives_its_reason_and_keeps_the_old_file(runs, idag, monkeypatch):
     write(model := idag_bench.load_run(runs / "kind"), old := Path("old.onnx"))
     kept = old.read_bytes()
     with pytest.raises(InputError, match="'sort'"):

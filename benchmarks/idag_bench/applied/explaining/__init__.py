@@ -1,1 +1,1 @@
-"""`idag explain`: what a run left out, what it uses, and the page that shows it."""
+"""`idag explain`: measures what a run left out and what its model uses, and renders a page."""

@@ -1,31 +1,32 @@
-"""What the data says about each child: its strength elsewhere, its columns and its two ends."""
+"""Measures each child of the label: its strength in new domains, its columns and its extremes."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_bench.applied.explaining.pixels import shown_examples
-from idag_bench.applied.explaining.sample import Floats, Probe, Sample
+from idag_bench.applied.explaining.pixels import describe_pictures
+from idag_bench.applied.explaining.responses import DrawnExamples, ExplainedModel, Floats, Indices
 from idag_bench.runs.children import child_name, leading_columns
 
 _LEAST_ROWS = 30
 _PICTURES_AT_AN_END = 8
 
 
-def _targets(probe: Probe, sample: Sample) -> Floats:
-    return np.eye(probe.outputs)[sample.y] if probe.model.classes else sample.y[:, None] * 1.0
+def _targets(model: ExplainedModel, drawn: DrawnExamples) -> Floats:
+    """Returns the labels as regressors: one-hot for classes, and otherwise one column."""
+    return np.eye(model.num_outputs)[drawn.y] if model.classes else drawn.y[:, None] * 1.0
 
 
 def _regress(values: Floats, targets: Floats) -> tuple[Floats, Floats]:
-    """Gives the slopes and the residuals of a regression with an intercept."""
+    """Returns the slopes and the residuals of a regression with an intercept."""
     values, targets = values - values.mean(0), targets - targets.mean(0)
     slopes = np.linalg.lstsq(targets, values, rcond=1e-8)[0]
     return slopes, values - targets @ slopes
 
 
 def _correlations(left: Floats, right: Floats, targets: Floats, domain: NDArray[Any]) -> Floats:
-    """Gives [left, right] correlations, among examples of the same label and domain."""
+    """Returns the partial correlations, [left, right], given the label and the domain."""
     both = np.hstack([left, right], dtype=float)
     for name in np.unique(domain):
         both[domain == name] = _regress(both[domain == name], targets[domain == name])[1]
@@ -36,68 +37,71 @@ def _correlations(left: Floats, right: Floats, targets: Floats, domain: NDArray[
 def unseen_strengths(
     values: Floats, targets: Floats, domain: NDArray[Any], trained: dict[str, float]
 ) -> dict[str, float]:
-    """Measures a child in the other domains, along the pattern that it has in the `trained` ones.
+    """Returns a child's strength in each domain that the run did not train on.
 
-    That pattern fixes the sign, so nothing is measured if the rows have no training domain.
+    `trained` has its strength in each training domain. How the child depends on the label there
+    fixes the sign, so nothing is measured unless some rows are from a training domain.
     """
     rows = {str(name): domain == name for name in dict.fromkeys(domain)}
     pattern = np.zeros(targets.shape[1])
     for name in (name for name in rows if name in trained):
         pattern += trained[name] * _regress(values[rows[name]], targets[rows[name]])[0]
     strengths = {}
-    for name, own in rows.items():
-        expected = targets[own] @ pattern
-        if name not in trained and own.sum() >= _LEAST_ROWS and np.ptp(expected):
-            noise = _regress(values[own], targets[own])[1].std()
-            slope = _regress(values[own], expected[:, None])[0][0]
+    for name, in_domain in rows.items():
+        expected = targets[in_domain] @ pattern
+        if name not in trained and in_domain.sum() >= _LEAST_ROWS and np.ptp(expected):
+            noise = _regress(values[in_domain], targets[in_domain])[1].std()
+            slope = _regress(values[in_domain], expected[:, None])[0][0]
             strengths[name] = float(slope * expected.std() / max(noise, 1e-6))
     return strengths
 
 
-def _end(sample: Sample, values: Floats) -> NDArray[np.integer]:
-    """Picks from the tenth of the rows with the lowest values."""
+def _lowest_rows(drawn: DrawnExamples, values: Floats) -> Indices:
+    """Returns a few rows from the tenth with the lowest values, balanced by label."""
     order = np.argsort(values)
     tail = order[: max(len(order) // 10, min(_PICTURES_AT_AN_END, -(-len(order) // 2)))]
-    return sample.varied(tail, _PICTURES_AT_AN_END)
+    return drawn.balance_labels(tail, _PICTURES_AT_AN_END)
 
 
-def child_loadings(probe: Probe, sample: Sample) -> Floats | None:
-    """Gives a table's [features, children] correlations, given the label."""
-    model = probe.model
-    spec, columns = model.config.components.algorithm, model.preparation.encoding.features
-    if not (columns and probe.children and spec.children):
+def child_loadings(model: ExplainedModel, drawn: DrawnExamples) -> Floats | None:
+    """Returns a table's correlations, [features, children], given the label, if it has children."""
+    spec, columns = model.trained.config.components.algorithm, model.encoding.features
+    if not (columns and model.num_children and spec.children):
         return None
-    children, in_inputs = spec.children(model.state)
+    children, in_inputs = spec.children(model.trained.state)
     if in_inputs and len(children.loadings) == len(columns):
-        return np.asarray(children.loadings, float)[:, : probe.children]
-    if not (values := sample.responses[:, probe.outputs :]).size:
+        return np.asarray(children.loadings, float)[:, : model.num_children]
+    if not (values := drawn.responses[:, model.num_outputs :]).size:
         return None
-    x = sample.inputs(np.arange(len(values)))
-    return _correlations(x, values, _targets(probe, sample), sample.domain)
+    x = drawn.inputs(np.arange(len(values)))
+    return _correlations(x, values, _targets(model, drawn), drawn.domain)
 
 
 def measure_children(
-    probe: Probe, sample: Sample, stored: list[dict[str, Any]], loadings: Floats | None
+    model: ExplainedModel,
+    drawn: DrawnExamples,
+    stored: list[dict[str, Any]],
+    loadings: Floats | None,
 ) -> list[dict[str, Any]]:
-    """Adds to the run's own description of each child."""
-    outputs, values = np.hsplit(sample.responses, [probe.outputs])
-    if probe.model.classes:
+    """Returns the run's `stored` description of each child, with what the examples show added."""
+    outputs, values = np.hsplit(drawn.responses, [model.num_outputs])
+    if model.classes:
         outputs = outputs - outputs.mean(1, keepdims=True)
-    targets, features = _targets(probe, sample), probe.model.preparation.encoding.features
-    follows = np.abs(_correlations(outputs, values, targets, sample.domain)).max(0)
+    targets, features = _targets(model, drawn), model.encoding.features
+    correlations = np.abs(_correlations(outputs, values, targets, drawn.domain)).max(0).tolist()
     described = []
-    for at, child in enumerate(stored):
+    for i, child in enumerate(stored):
         child = child | {"unseen_strengths": {}, "model_correlation": None, "ends": None}
         if loadings is not None:
-            child["columns"] = leading_columns(loadings[:, at], features)
-            child["name"] = child_name(at + 1, list(child["columns"]))
+            child["columns"] = leading_columns(loadings[:, i], features)
+            child["name"] = child_name(i + 1, list(child["columns"]))
         if values.size:  # An algorithm may describe its children, and not compute them.
-            own, trained = values[:, at], child["strengths"]
-            child["unseen_strengths"] = unseen_strengths(own, targets, sample.domain, trained)
-            child["model_correlation"] = float(follows[at]) if len(own) >= _LEAST_ROWS else None
-            if probe.takes_pictures:
+            value, trained = values[:, i], child["strengths"]
+            child["unseen_strengths"] = unseen_strengths(value, targets, drawn.domain, trained)
+            child["model_correlation"] = correlations[i] if len(value) >= _LEAST_ROWS else None
+            if model.takes_pictures:
                 child["ends"] = {
-                    end: shown_examples(probe, sample, _end(sample, sign * own))
+                    end: describe_pictures(model, drawn, _lowest_rows(drawn, sign * value))
                     for end, sign in (("low", 1), ("high", -1))
                 }
         described.append(child)

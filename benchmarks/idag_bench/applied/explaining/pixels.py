@@ -1,15 +1,13 @@
-"""Which pixels move the model's prediction, and which move each child."""
+"""Saliency maps: which pixels move the model's prediction, and which move each child."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from idag_bench.applied.explaining.sample import Floats, Probe, Sample
+from idag_bench.applied.explaining.responses import DrawnExamples, ExplainedModel, Floats, Indices
 from idag_bench.output.figures import as_rgb
 from idag_bench.output.markup import data_url
 
@@ -19,62 +17,65 @@ _MOST_CHILDREN_MAPPED = 2
 
 
 def thumbnail(picture: Floats) -> str:
+    """Returns a small copy of a picture, as a `data:` URL."""
     low, high = min(picture.min(), 0), max(picture.max(), 1)
     image = Image.fromarray((255 * as_rgb((picture - low) / (high - low))).round().astype(np.uint8))
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     return data_url(image)
 
 
-def shown_examples(probe: Probe, sample: Sample, rows: NDArray[np.integer]) -> list[dict[str, str]]:
-    classes = probe.model.classes
+def describe_pictures(
+    model: ExplainedModel, drawn: DrawnExamples, rows: Indices
+) -> list[dict[str, Any]]:
+    """Returns each row's thumbnail, label and domain."""
     return [
         {
             "picture": thumbnail(picture),
-            "label": classes[sample.y[row]] if classes else f"{sample.y[row]:.4g}",
-            "domain": str(sample.domain[row]),
+            "label": model.classes[drawn.y[row]] if model.classes else f"{drawn.y[row]:.4g}",
+            "domain": str(drawn.domain[row]),
         }
-        for row, picture in zip(rows, sample.inputs(rows), strict=True)
+        for row, picture in zip(rows, drawn.inputs(rows), strict=True)
     ]
 
 
 @jax.jit
 def _gradients(function: Any, picture: Any, directions: Any) -> Any:
-    """Gives the gradient of each [directions, responses] combination, for one picture."""
+    """Returns the gradient of `direction @ function(picture)` for each row of `directions`."""
     responses, backward = jax.vjp(lambda x: function(x[None])[0], picture)
-    return jax.lax.map(lambda each: backward(each)[0], jnp.asarray(directions, responses.dtype))
+    return jax.lax.map(lambda row: backward(row)[0], jnp.asarray(directions, responses.dtype))
 
 
 def _coarse(values: Floats) -> Floats:
-    """A deep network's gradient is noise from pixel to pixel, so only its local size is kept."""
+    """Returns a map's magnitude on a coarse grid: a deep network's gradient is noisy by pixel."""
     height, width = (max(round(_CELLS * side / max(values.shape)), 1) for side in values.shape)
     image = Image.fromarray(np.abs(values).astype(np.float32))
     return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
 
 
-def measure_pixels(probe: Probe, sample: Sample) -> dict[str, Any] | None:
-    """Maps `gradient × (picture − median picture)`. It is None for a model with no gradient."""
-    candidates = np.random.default_rng(0).permutation(sample.spread(64))
-    rows = sample.varied(candidates, 4 if probe.is_costly else 8)
-    others = sample.inputs(sample.spread(8 if probe.is_costly else 128))
-    usual = np.median(others, (0, 1, 2) if probe.is_costly else 0)
-    units = np.eye(sample.responses.shape[1], dtype=np.float32)
-    children, classes = units[probe.outputs :][:_MOST_CHILDREN_MAPPED], probe.model.classes
-    gradients, maps = functools.partial(_gradients, probe.differentiable), []
-    examples = shown_examples(probe, sample, rows)
-    for row, picture, example in zip(rows, sample.inputs(rows), examples, strict=True):
-        best = sample.responses[row, : probe.outputs].argmax()
-        toward = units[best] - units[: probe.outputs].mean(0) * bool(classes)
+def measure_pixels(model: ExplainedModel, drawn: DrawnExamples) -> dict[str, Any] | None:
+    """Returns maps of `gradient × (picture − median picture)`, or None if there is no gradient."""
+    candidates = np.random.default_rng(0).permutation(drawn.evenly_spaced(64))
+    rows = drawn.balance_labels(candidates, 4 if model.is_costly else 8)
+    reference = drawn.inputs(drawn.evenly_spaced(8 if model.is_costly else 128))
+    baseline = np.median(reference, (0, 1, 2) if model.is_costly else 0)
+    unit_vectors = np.eye(drawn.responses.shape[1], dtype=np.float32)
+    children, classes = unit_vectors[model.num_outputs :][:_MOST_CHILDREN_MAPPED], model.classes
+    examples, maps = describe_pictures(model, drawn, rows), []
+    for row, picture, example in zip(rows, drawn.inputs(rows), examples, strict=True):
+        best = drawn.responses[row, : model.num_outputs].argmax()
+        margin = unit_vectors[best] - unit_vectors[: model.num_outputs].mean(0) * bool(classes)
         example["predicted"] = classes[best] if classes else ""
+        directions = np.vstack([margin, children])
         try:
-            slopes = np.asarray(gradients(picture, np.vstack([toward, children])))
+            slopes = np.asarray(_gradients(model.differentiable, picture, directions))
         except (ValueError, NotImplementedError):  # As for a `while_loop` or a callback.
             return None
-        own = np.nan_to_num(slopes * (picture - usual)).sum(-1)
-        maps.append([_coarse(each) if probe.is_costly else each for each in own])
+        saliency = np.nan_to_num(slopes * (picture - baseline)).sum(-1)
+        maps.append(list(map(_coarse, saliency)) if model.is_costly else saliency)
     by_output = np.array(maps, float).swapaxes(0, 1)
     if not by_output[0].any():
         return None
     by_output /= np.maximum(np.abs(by_output).max((2, 3), keepdims=True), 1e-30)
-    model, *of_children = by_output.round(2).tolist()
-    signed = not probe.is_costly
-    return {"examples": examples, "signed": signed, "model": model, "children": of_children}
+    of_model, *of_children = by_output.round(2).tolist()
+    signed = not model.is_costly
+    return {"examples": examples, "signed": signed, "model": of_model, "children": of_children}

@@ -1,4 +1,4 @@
-"""From a run folder and some data to an explanation, and from that to a file."""
+"""Explains a run on labelled data, and writes the page."""
 
 from collections.abc import Sequence
 from html import escape
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.applied.explaining.measure import measure
-from idag_bench.applied.explaining.page import GENERATOR, html
+from idag_bench.applied.explaining.page import GENERATOR, change_format, html
 from idag_bench.output.console import printable
 from idag_bench.output.destinations import check_file
 from idag_bench.output.files import save_text
@@ -32,11 +32,11 @@ class Explanation(dict[str, Any]):
 
     def __repr__(self) -> str:
         lines = [self["summary"], *filter(None, [self["report"]])]
-        style = ".1%" if self["classes"] else ".2f"
-        for key, how in (("column", "a column is swapped"), ("view", "it is shown a view")):
+        style, _ = change_format(self)
+        for key, cause in (("column", "a column is swapped"), ("view", "it is shown a view")):
             if leading := self[f"{key}s"][:_MOST_NAMED]:
-                changes = ", ".join(f"{each[key]} {each['change']:{style}}" for each in leading)
-                lines.append(f"The model's prediction moves when {how}: {changes}.")
+                changes = ", ".join(f"{item[key]} {item['change']:{style}}" for item in leading)
+                lines.append(f"The model's prediction moves when {cause}: {changes}.")
         return printable("\n".join([*lines, *self["notes"]]))
 
     def _repr_html_(self) -> str:
@@ -47,7 +47,7 @@ class Explanation(dict[str, Any]):
 def _check_page(out: Path, data: list[Path]) -> None:
     check_file(out, "explain", lambda path: is_page_of(path, GENERATOR), data)
     if out.suffix.lower() not in ("", ".html", ".htm"):
-        raise InputError(f"The page is HTML, and {out} is not a name for that. End it in .html.")
+        raise InputError(f"The page is HTML, so {out} must end in .html.")
 
 
 def explain(
@@ -58,6 +58,7 @@ def explain(
     views: Sequence[str],
     out: Path | None,
 ) -> Explanation:
+    """Measures the model on `data`, read with `options`, and writes the page to `out` if given."""
     sources = [*data_folders(data), *stored_data_folders(model.config.data)]
     if out:
         _check_page(out, sources)
@@ -66,6 +67,6 @@ def explain(
     explanation["notes"] += warning_notes([RunFolder(folder).result()])
     if out:
         page = explanation.html
-        _check_page(out, sources)  # Measuring took a while.
+        _check_page(out, sources)  # A file may have appeared there while measuring.
         save_text(out, page)
     return explanation

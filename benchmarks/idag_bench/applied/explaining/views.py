@@ -1,16 +1,18 @@
-"""How much each view of the same examples changes a model's predictions."""
+"""Measures how much each view of the same examples changes a model's predictions."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from idag_bench.applied.explaining.pixels import thumbnail
-from idag_bench.applied.explaining.sample import Probe, Sample, as_inputs
+from idag_bench.applied.explaining.responses import (
+    DrawnExamples,
+    ExplainedModel,
+    Indices,
+    as_inputs,
+)
 from idag_bench.runs.views.choices import functions
 from idag_bench.settings import plugins
 from idag_bench.settings.registry import STYLES_VIEW
@@ -23,102 +25,98 @@ from idag_bench.settings.view_names import (
 from idag_data import Dataset, InputError
 from idag_data.views.stored import with_views
 
-_USUAL = ("grey", "recolour", "flip")
+_PICTURE_VIEWS = ("grey", "recolour", "flip")
 
-Viewed = tuple[str, NDArray[np.integer], Any]
-"""A view's name, the sample's rows that have it, and those rows in it."""
-
-
-@dataclasses.dataclass
-class Views:
-    """Holds the data with its stored views, and the functions that make the others."""
-
-    dataset: Dataset
-    functions: Functions
-    notes: list[str]
-
-    def add(self, view: str, probe: Probe, trained: Sequence[str]) -> None:
-        loaded = {name: plugins.load(name, "view").value for name in plugin_views([view])}
-        self.functions |= functions([view], loaded, probe.model.preparation.encoding)
-        for folder in names_and_folders([view])[1]:
-            self._add_folder(folder, trained)
-
-    def _add_folder(self, folder: Path, trained: Sequence[str]) -> None:
-        present = [name for name in trained if name in self.dataset.domains]
-        self.dataset = with_views(self.dataset, folder, present, None)
+Viewed = tuple[str, Indices, Any]
+"""A view's name, the rows that have it, and their inputs in that view."""
 
 
-def choose_views(probe: Probe, dataset: Dataset, given: Sequence[str]) -> Views:
-    """Takes the `given` views, or else the run's own and, for pictures, a few usual ones.
+def choose_views(
+    model: ExplainedModel, dataset: Dataset, requested: Sequence[str]
+) -> tuple[Dataset, Functions, list[str]]:
+    """Prepares the `requested` views, or else the run's and, for pictures, a few standard ones.
 
-    A function that only the run's settings name is never imported.
+    A plug-in that only the run's settings name is never imported.
+
+    Returns:
+        The data with its stored views, the functions that compute the other views, and a note for
+        each default view that cannot be measured.
     """
-    views, trained = Views(dataset, {}, []), probe.folder.description()["train_domains"]
-    for view in given:
-        views.add(view, probe, trained)
-    if given:
-        return views
-    for view in probe.model.config.views:
+    defaults = list(model.trained.config.views)
+    if model.takes_pictures:
+        defaults += _PICTURE_VIEWS if model.encoding.shape[-1] > 1 else _PICTURE_VIEWS[1:]
+    trained = [d for d in model.folder.description()["train_domains"] if d in dataset.domains]
+    transforms: Functions = {}
+    notes = []
+    for view in requested or defaults:
         try:
-            if plugin_views([view]):
+            names, folders = names_and_folders([view])
+            if not requested and plugin_views([view]):
                 raise InputError("It is a plug-in, which runs only if you give it as --views.")
-            if STYLES_VIEW in names_and_folders([view])[0] and not function_names([view]):
+            if not requested and STYLES_VIEW in names and not function_names([view]):
                 raise InputError("It changes features, and not pictures.")
-            views.add(view, probe, trained)
+            loaded = {name: plugins.load(name, "view").value for name in plugin_views([view])}
+            transforms |= functions([view], loaded, model.encoding)
+            for folder in folders:
+                dataset = with_views(dataset, folder, trained, None)
         except (InputError, OSError) as error:
-            views.notes.append(f"The run's view {view} was not measured. {error}")
-    if probe.takes_pictures:
-        for view in _USUAL if probe.model.preparation.encoding.shape[-1] > 1 else _USUAL[1:]:
-            views.add(view, probe, trained)
-    return views
+            if requested:
+                raise
+            notes.append(f"The view {view} was not measured. {error}")
+    return dataset, transforms, notes
 
 
-def _made(views: Views, sample: Sample, count: int) -> Iterator[Viewed]:
-    if not views.functions:
+def _computed_views(transforms: Functions, drawn: DrawnExamples, count: int) -> Iterator[Viewed]:
+    if not transforms:
         return
     # As [batch, 2 domains]: some views borrow from the other domain, here the other half.
-    rows = sample.spread(count)
+    rows = drawn.evenly_spaced(count)
     rows = np.resize(rows, (2, -(-len(rows) // 2))).T
-    x = jax.tree.map(lambda a: a.reshape(*rows.shape, *a.shape[1:]), sample.inputs(rows.ravel()))
+    x = jax.tree.map(lambda a: a.reshape(*rows.shape, *a.shape[1:]), drawn.inputs(rows.ravel()))
 
-    def first(made: Any, given: Any) -> Any:
-        made = made[:, :, 0] if made.ndim > given.ndim else made
-        return np.asarray(made).reshape(rows.size, *given.shape[2:])
+    def first_view(viewed: Any, original: Any) -> Any:
+        viewed = viewed[:, :, 0] if viewed.ndim > original.ndim else viewed
+        return np.asarray(viewed).reshape(rows.size, *original.shape[2:])
 
-    for name, function in views.functions.items():
-        yield name, rows.ravel(), jax.tree.map(first, jax.jit(function)(jax.random.key(0), x), x)
+    for name, transform in transforms.items():
+        viewed = jax.jit(transform)(jax.random.key(0), x)
+        yield name, rows.ravel(), jax.tree.map(first_view, viewed, x)
 
 
-def _stored(probe: Probe, sample: Sample, count: int) -> Iterator[Viewed]:
-    encoding = probe.model.preparation.encoding
-    for look in dict.fromkeys(look for each in sample.examples.values() for look in each.views):
-        having = [each for each in sample.examples.values() if look in each.views]
+def _stored_views(model: ExplainedModel, drawn: DrawnExamples, count: int) -> Iterator[Viewed]:
+    domains = drawn.by_domain.values()
+    for name in dict.fromkeys(name for examples in domains for name in examples.views):
+        per_domain = -(-count // sum(name in examples.views for examples in domains))
         rows, parts, start = [], [], 0
-        for each in sample.examples.values():
-            present = each.view_masks.get(look, np.full(len(each), look in each.views))
-            if len(own := np.flatnonzero(present)[: -(-count // len(having))]):
-                rows.append(start + own)
-                parts.append(as_inputs(encoding(each.views[look][own])))
-            start += len(each)
+        for examples in domains:
+            has_view = examples.view_masks.get(name, np.full(len(examples), name in examples.views))
+            if len(chosen := np.flatnonzero(has_view)[:per_domain]):
+                rows.append(start + chosen)
+                parts.append(as_inputs(model.encoding(examples.views[name][chosen])))
+            start += len(examples)
         if rows:
             x = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-            yield f"as in {look}", np.concatenate(rows), x
+            yield f"as in {name}", np.concatenate(rows), x
 
 
-def measure_views(probe: Probe, sample: Sample, views: Views) -> list[dict[str, Any]]:
-    """Gives each view's mean `change` in the prediction, the largest first."""
-    count, measured = 16 if probe.is_costly else 256, []
-    for name, rows, x in (*_made(views, sample, count), *_stored(probe, sample, count)):
-        before, after = sample.responses[rows, : probe.outputs], probe([x])[:, : probe.outputs]
+def measure_views(
+    model: ExplainedModel, drawn: DrawnExamples, transforms: Functions
+) -> list[dict[str, Any]]:
+    """Returns each view's mean `change` in the prediction, the largest first."""
+    count, measured = 16 if model.is_costly else 256, []
+    views = (*_computed_views(transforms, drawn, count), *_stored_views(model, drawn, count))
+    for name, rows, x in views:
+        before = drawn.responses[rows, : model.num_outputs]
+        after = model([x])[:, : model.num_outputs]
         switched = np.mean(before.argmax(1) != after.argmax(1))
-        pair = (sample.inputs(rows[:1]), x)
+        pair = (drawn.inputs(rows[:1]), x)
         measured.append(
             {
                 "view": name,
                 "examples": len(rows),
-                "change": float(probe.change(before, after).mean()),
-                "switched": float(switched) if probe.model.classes else None,
-                "pictures": [thumbnail(each[0]) for each in pair] if probe.takes_pictures else None,
+                "change": float(model.change(before, after).mean()),
+                "switched": float(switched) if model.classes else None,
+                "pictures": [thumbnail(side[0]) for side in pair] if model.takes_pictures else None,
             }
         )
-    return sorted(measured, key=lambda each: -each["change"])
+    return sorted(measured, key=lambda view: -view["change"])

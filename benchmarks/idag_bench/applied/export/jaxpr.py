@@ -1,4 +1,7 @@
-"""Translates a JAX function to ONNX. What does not depend on its input becomes a constant."""
+"""Translates a JAX function to ONNX. What does not depend on its input becomes a constant.
+
+Not jax2onnx: 0.17.1 needs Orbax below 0.11.37, and fails on iDAG's `fori_loop(unroll=...)`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from idag_bench.applied.export import arithmetic, indexing
-from idag_bench.applied.export.graph import Graph, Value, is_fixed, untranslatable
+from idag_bench.applied.export.graph import GraphBuilder, Value, is_static, unsupported
 from idag_bench.applied.export.tracing import for_any_rows
 
 _RULES = arithmetic.RULES | indexing.RULES
@@ -22,26 +25,27 @@ _CALLS = {
 
 
 def translate(
-    graph: Graph, function: Callable[[Any], Any], x: Value, shape: Sequence[int]
+    g: GraphBuilder, function: Callable[[Any], Any], x: Value, shape: Sequence[int]
 ) -> Value:
     """Adds `function(x)` to the graph, for a float32 `x` of [rows, *shape]."""
     jitted, argument = for_any_rows(function, np.zeros(shape, np.float32))
-    graph.count_rows(argument.shape[0], x)
-    (result,) = _call(graph, jitted.trace(argument).jaxpr, [x])
+    g.set_row_count(argument.shape[0], x)
+    (result,) = _call(g, jitted.trace(argument).jaxpr, [x])
     return result
 
 
-def _needed(jaxpr: Any) -> list[Any]:
-    """The equations that the results depend on."""
-    wanted, equations = set(map(id, jaxpr.outvars)), []
+def _live_equations(jaxpr: Any) -> list[Any]:
+    """Returns the equations that the jaxpr's results depend on, in order."""
+    live, equations = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
-        if wanted.intersection(map(id, equation.outvars)):
-            wanted.update(map(id, equation.invars))
+        if live.intersection(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
             equations.append(equation)
     return equations[::-1]
 
 
-def _call(graph: Graph, called: Any, arguments: Sequence[Value]) -> list[Value]:
+def _call(g: GraphBuilder, called: Any, arguments: Sequence[Value]) -> list[Value]:
+    """Adds the equations of a jaxpr, open or closed, to the graph and returns its results."""
     jaxpr, constants = getattr(called, "jaxpr", called), getattr(called, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
@@ -49,24 +53,23 @@ def _call(graph: Graph, called: Any, arguments: Sequence[Value]) -> list[Value]:
         dtype = atom.aval.dtype
         return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
-    for equation in _needed(jaxpr):
-        results = _apply(graph, equation, [*map(read, equation.invars)])
+    for equation in _live_equations(jaxpr):
+        results = _apply(g, equation, [*map(read, equation.invars)])
         values.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 
 
-def _apply(graph: Graph, equation: Any, inputs: list[Value]) -> Sequence[Value]:
+def _apply(g: GraphBuilder, equation: Any, inputs: list[Value]) -> Sequence[Value]:
+    """Translates one equation, or evaluates it now if all its inputs are constants."""
     primitive, name = equation.primitive, equation.primitive.name
     if name in _CALLS:
-        return _call(graph, equation.params[_CALLS[name]], inputs)
-    if (
-        not any(isinstance(each, str) for each in inputs)
-        and all(is_fixed(each.aval.shape) for each in equation.outvars)
-        and name != "dim_as_value"
-    ):
+        return _call(g, equation.params[_CALLS[name]], inputs)
+    has_constant_inputs = not any(isinstance(value, str) for value in inputs)
+    has_static_shapes = all(is_static(result.aval.shape) for result in equation.outvars)
+    if has_constant_inputs and has_static_shapes and name != "dim_as_value":
         results = primitive.bind(*inputs, **equation.params)
     elif name in _RULES:
-        results = _RULES[name](graph, equation, *inputs)
+        results = _RULES[name](g, equation, *inputs)
     else:
-        raise untranslatable(f"the JAX operation {name!r}")
+        raise unsupported(f"the JAX operation {name!r}")
     return results if primitive.multiple_results else [results]

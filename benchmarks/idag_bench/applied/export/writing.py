@@ -1,4 +1,4 @@
-"""Writes a run in the form that the file's name asks for."""
+"""Writes a run's model in the format that the file's suffix names."""
 
 import importlib.util
 from pathlib import Path
@@ -25,10 +25,11 @@ _OTHER_FORMATS = (
 
 
 def _as_onnx(model: TrainedModel) -> tuple[bytes, dict[str, Any]]:
-    if model.preparation.encoding.kind != "table":
-        given = "its inputs as they are" if model.preparation.encoding.structure else "images"
+    """Returns the model's ONNX file, and a description of it."""
+    if (encoding := model.preparation.encoding).kind != "table":
+        inputs = "nested arrays or token ids" if encoding.structure else "images"
         raise InputError(
-            f"ONNX export is for tables and vectors, and this model takes {given}. "
+            f"ONNX export is for tables and vectors, and this model takes {inputs}. "
             "Export it with jax.export instead: --out FILE.jax."
         )
     if not importlib.util.find_spec("onnx"):
@@ -38,45 +39,51 @@ def _as_onnx(model: TrainedModel) -> tuple[bytes, dict[str, Any]]:
         )
     from idag_bench.applied.export.onnx_model import onnx_model
 
-    built, metadata = onnx_model(model)
-    return built.SerializeToString(), metadata | {"form": "ONNX"}
+    proto, metadata = onnx_model(model)
+    return proto.SerializeToString(), metadata | {"form": "ONNX"}
 
 
 def _as_jax(model: TrainedModel) -> tuple[bytes, dict[str, Any]]:
+    """Returns the model as serialised by `jax.export`, and a description of it."""
     encoding, classes = model.preparation.encoding, model.classes
     jitted, argument = for_any_rows(model.apply, encoding.zeros())
     exported = jax.export.export(jitted, platforms=PLATFORMS)(argument)
-    given = {"table": "encoded columns", "nested": "arrays"}.get(encoding.kind, "pixels")
-    given += ", from 0 to 1" * (encoding.kind == "images")
-    ranges = {kind: ends for kind, ends in vars(encoding.ranges or Ranges()).items() if ends}
+    meaning = {"table": "encoded columns", "nested": "arrays"}.get(encoding.kind, "pixels")
+    meaning += ", from 0 to 1" * (encoding.kind == "images")
+    meaning += ", as idag_bench.load_run(RUN).encode gives them"
+    for kind, ends in vars(encoding.ranges or Ranges()).items():
+        meaning += f"; in {kind}, {ends[0]:g} is black and {ends[1]:g} is white" if ends else ""
     inputs = [
         {
             "name": f"x{jax.tree_util.keystr(path)}",
-            "meaning": f"{given}, as idag_bench.load_run(RUN).encode gives them",
+            "meaning": meaning,
             "type": str(leaf.dtype),
             "shape": leaf.shape[1:],
         }
-        | ({"ranges": ranges} if ranges else {})
         for path, leaf in jax.tree.leaves_with_path(argument)
     ]
-    y = {"name": "logits", "meaning": "their softmax is the probabilities"}
-    y = y if classes else {"name": "prediction", "meaning": "the target, in its own units"}
+    output = {"name": "logits", "meaning": "their softmax is the probabilities"}
+    if not classes:
+        output = {"name": "prediction", "meaning": "the target, in its own units"}
     (result,) = exported.out_avals
     return bytes(exported.serialize()), {
         "form": f"jax.export, for {', '.join(PLATFORMS)}",
         "inputs": inputs,
-        "outputs": [y | {"type": str(result.dtype), "shape": result.shape[1:]}],
+        "outputs": [output | {"type": str(result.dtype), "shape": result.shape[1:]}],
         "classes": classes,
     }
 
 
 def _is_export(path: Path) -> bool:
-    """Recognises ONNX by its producer, and `jax.export`'s form by its platforms and its rows."""
+    """Returns whether `idag export` wrote this file.
+
+    An ONNX file is known by its producer, and a JAX one by its platforms and its size "rows".
+    """
     with path.open("rb") as file:
-        opening = file.read(2 + len(_ONNX_PRODUCER))
-    if opening[2:] == _ONNX_PRODUCER:
+        header = file.read(2 + len(_ONNX_PRODUCER))
+    if header[2:] == _ONNX_PRODUCER:
         return True
-    if opening[2:4] != bytes(2):  # A FlatBuffer opens with a small offset.
+    if header[2:4] != bytes(2):  # A FlatBuffer opens with a small offset.
         return False
     try:
         exported = jax.export.deserialize(bytearray(path.read_bytes()))
@@ -86,7 +93,7 @@ def _is_export(path: Path) -> bool:
 
 
 def write(model: TrainedModel, path: Path) -> dict[str, Any]:
-    """Writes ONNX to a `.onnx` file, and `jax.export`'s form to any other.
+    """Writes ONNX to a `.onnx` file, and `jax.export`'s format to any other.
 
     Returns the file's `form`, `inputs`, `outputs` and `classes`.
     """
