@@ -72,7 +72,7 @@ def save_text(path: Path, text: str) -> None:
 def as_png(figure: Any, dpi: int) -> bytes:
     """Renders a Matplotlib figure as PNG."""
     with warnings.catch_warnings():  # The warning would print a name's control character raw.
-        warnings.filterwarnings("ignore", r"Glyph \d+ \([\x00-\x1f]")
+        warnings.filterwarnings("ignore", r"Glyph \d+ \([\x00-\x1f\x7f-\x9f]")
         figure.savefig(png := io.BytesIO(), format="png", dpi=dpi)
     return png.getvalue()
 
