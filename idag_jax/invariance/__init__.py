@@ -1,4 +1,4 @@
-"""What varies between domains: moments that add up, and the test for the label's children."""
+"""Moments of the features by domain, and the test for the label's children."""
 
 from idag_jax.invariance.children import Children, Thresholds, find_children
 

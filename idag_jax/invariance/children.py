@@ -9,27 +9,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from idag_jax.invariance.moments import Basis, Floats, Moments, Sums, sum_rows
-from idag_jax.invariance.nodes import Node, describe
-from idag_jax.invariance.refinement import refined, split_space, without_leak
-from idag_jax.invariance.slopes import Domains, departures, whitened
+from idag_jax.invariance.directions import Candidate
+from idag_jax.invariance.moments import Basis, Floats, Sums, sum_rows
+from idag_jax.invariance.refinement import leak_corrected, refined, split_space
+from idag_jax.invariance.slopes import Departures, FoldCovariances, whitened
 
 MOST_CHILDREN = 16
 BLUR = 0.3
-"""A child is an estimate, with a trace of the causes in it. Blurred by this share of its noise, it
-no longer explains those away too."""
+"""The noise to add to a child before a model conditions on it, as a share of its own. A child is an
+estimate with a trace of the causes in it, and would otherwise explain those away too."""
 
-_LEAST_ROWS = 10  # A smaller domain has no say.
-_CANDIDATES = 3  # In each round. A change of style may vary more than a child does.
-_LEAST_SIGNAL = 0.02
-_COLUMN = 0.95  # A child with this correlation to one feature is that feature.
+_MIN_ROWS = 10  # A smaller domain is left out.
+_CANDIDATES = (
+    3  # Directions tried in each round. A change of style may vary more than a child does.
+)
+_MIN_SIGNAL = 0.02
+_COLUMN_LOADING = 0.95  # A child with this correlation to one feature is that feature.
 
 
 class Thresholds(NamedTuple):
-    """Holds the evidence that the test asks for.
+    """The evidence that the test for the label's children requires.
 
     Attributes:
-        noise_margin: A direction's slopes must vary this many times as much as chance makes any.
+        noise_margin: A direction's slopes must vary this many times as much as by sampling alone.
         least_variation: The least variance of its slopes between domains. A slope is in deviations
             of the direction's noise, for one deviation of the label.
 
@@ -45,7 +47,7 @@ class Thresholds(NamedTuple):
 
 
 class Children(NamedTuple):
-    """Holds the label's children, as directions in the features.
+    """The label's children, as directions in the features.
 
     Attributes:
         centre: [features]. The children's values are `(x − centre) @ read`.
@@ -74,15 +76,15 @@ class Children(NamedTuple):
         return int(np.any(np.asarray(self.read), axis=0).sum())
 
     def values(self, x: Any) -> Any:
-        """Maps [..., features] to [..., children]."""
+        """Returns the children's values, [..., children], for features [..., features]."""
         return (x - self.centre) @ self.read
 
     def removed(self, x: Any) -> Any:
-        """Gives the features as they would be if every child were at its mean."""
+        """Returns the features as they would be if every child were at its mean."""
         return x - self.values(x) @ self.write.T
 
     def padded(self, count: int = MOST_CHILDREN) -> "Children":
-        """Appends zeros, so that the shapes do not depend on what was found."""
+        """Pads with zeros to `count` children, so that the shapes are fixed."""
         parts = (np.pad(part, [(0, 0), (0, count - part.shape[1])]) for part in self[1:])
         return Children(self.centre, *parts)
 
@@ -92,79 +94,79 @@ def no_children(width: int, domains: int) -> Children:
 
 
 def _next_child(
-    domains: Domains, limits: Thresholds, known: list[Node]
-) -> tuple[Floats, Node] | None:
-    found = departures(domains)
-    sizes, directions = found.variation()
-    # With few domains and classes, chance has a long tail.
-    chance = found.by_chance() * 0.75 * (1 + 1 / found.values[1:, 0].size)
-    least = max(limits.least_variation, limits.noise_margin * chance)
-    for size, direction in zip(sizes[:_CANDIDATES], directions.T, strict=False):
-        if size > (least / 2 if known else least):
-            node = describe(domains, found, direction)
-            is_further = known and node.follows(known, contrasts=found.shared.shape[1])
-            if is_further or (size > least and node.is_child()):
-                return direction, node
+    domains: FoldCovariances, thresholds: Thresholds, known: list[Candidate]
+) -> tuple[Floats, Candidate] | None:
+    """Returns the first of the directions whose slopes vary most that behaves like a child."""
+    departures = Departures(domains)
+    variances, directions = departures.principal_variances()
+    # With few domains and classes, the null distribution has a long tail.
+    null = departures.null_variance() * 0.75 * (1 + 1 / departures.values[1:, 0].size)
+    limit = max(thresholds.least_variation, thresholds.noise_margin * null)
+    for variance, direction in zip(variances[:_CANDIDATES], directions.T, strict=False):
+        if variance > (limit / 2 if known else limit):
+            candidate = Candidate(domains, departures, direction)
+            extends = known and candidate.extends(known, contrasts=departures.shared.shape[1])
+            if extends or (variance > limit and candidate.is_child()):
+                return direction, candidate
     return None
 
 
-def _rest_predicts(domains: Domains, children: Floats) -> bool:
-    """If all that predicts the label varies, the domains differ in difficulty, and that is all."""
-    found, rest = departures(domains), departures(domains.along(split_space(children)[1]))
+def _rest_predicts(domains: FoldCovariances, children: Floats) -> bool:
+    """Tests that the other directions predict the label too.
+
+    If all that predicts the label varies, the domains merely differ in difficulty.
+    """
+    full, rest = Departures(domains), Departures(domains.along(split_space(children)[1]))
     # The children are estimates, so some of their signal is in the rest.
     noise = np.sum(rest.errors**2) / rest.values[1:, 0].size
-    leaks = noise * np.sum((children.T @ found.shared) ** 2, 1)
-    leaks /= np.sum((children.T @ found.values) ** 2, (0, 2))
+    leaks = noise * np.sum((children.T @ full.shared) ** 2, 1)
+    leaks /= np.sum((children.T @ full.values) ** 2, (0, 2))
     by_chance = rest.shared.size / domains.rows.sum() + leaks.sum()
-    return bool(np.sum(rest.shared**2) > _LEAST_SIGNAL + 2 * by_chance)
+    return bool(np.sum(rest.shared**2) > _MIN_SIGNAL + 2 * by_chance)
 
 
-def _search(domains: Domains, limits: Thresholds) -> Floats:
-    """Takes out one child after another, and gives them as [directions, children]."""
+def _search(domains: FoldCovariances, thresholds: Thresholds) -> Floats:
+    """Projects out one child after another, and returns them as [directions, children]."""
     rest: Floats = np.eye(domains.within.shape[-1])
-    chosen, nodes = rest[:, :0], list[Node]()
-    while len(nodes) < MOST_CHILDREN and rest.shape[1] > 1:
-        if not (child := _next_child(domains.along(rest), limits, nodes)):
+    children, known = rest[:, :0], list[Candidate]()
+    while len(known) < MOST_CHILDREN and rest.shape[1] > 1:
+        if not (child := _next_child(domains.along(rest), thresholds, known)):
             break
-        chosen, rest = split_space(np.column_stack([chosen, rest @ child[0]]))
-        nodes.append(child[1])
-        if nodes[0].is_additive:  # Or what leaks from it would pass for the next child.
-            chosen, rest = split_space(refined(domains, chosen, additive=True))
-    if nodes and not nodes[0].is_additive:
-        chosen = refined(domains, chosen, additive=False)
-    return chosen if nodes and _rest_predicts(domains, chosen) else chosen[:, :0]
+        children, rest = split_space(np.column_stack([children, rest @ child[0]]))
+        known.append(child[1])
+        if known[0].is_additive:  # Otherwise what leaks from it would pass for the next child.
+            children, rest = split_space(refined(domains, children, additive=True))
+    if known and not known[0].is_additive:
+        children = refined(domains, children, additive=False)
+    return children if known and _rest_predicts(domains, children) else children[:, :0]
 
 
-def _given_label(pooled: Moments, width: int) -> Floats:
-    """Gives the features' covariance once the label is known."""
-    covariance = pooled.scatter() / pooled.counts
-    cross, label = covariance[:width, width:], covariance[width:, width:]
-    return covariance[:width, :width] - cross @ np.linalg.pinv(label, 1e-6, True) @ cross.T
+def children_from_sums(basis: Basis, sums: Sums, thresholds: Thresholds) -> Children:
+    """Finds the children from the totals of `moments.sum_batch`, which were taken in `basis`."""
+    axes, usable = np.asarray(basis.axes, float), sums.by_fold.counts.sum(1) >= _MIN_ROWS
+    width = len(axes)
+    if usable.sum() < 2 or not all(np.isfinite(part).all() for part in sums.pooled):
+        return no_children(width, len(usable))
+    domains, directions = whitened(sums.by_fold.select(usable))
+    if not domains.with_label.size or not (children := _search(domains, thresholds)).size:
+        return no_children(width, len(usable))
 
-
-def children_from_sums(basis: Basis, sums: Sums, limits: Thresholds) -> Children:
-    """Tests the totals of `moments.sum_batch`, which were taken in `basis`."""
-    axes, counts = np.asarray(basis.axes, float), sums.by_fold.counts.sum(1)
-    nothing, telling = no_children(len(axes), len(counts)), counts >= _LEAST_ROWS
-    if telling.sum() < 2 or not all(np.isfinite(part).all() for part in sums.pooled):
-        return nothing
-    domains, directions = whitened(Moments(*(part[telling] for part in sums.by_fold)))
-    if not domains.with_label.size or not (chosen := _search(domains, limits)).size:
-        return nothing
-
-    coordinates, found = axes @ directions, departures(domains)
-    read, covariance = coordinates @ chosen, _given_label(sums.pooled, len(axes))
+    scatter, coordinates, departures = sums.pooled.scatter(), axes @ directions, Departures(domains)
+    joint = scatter / sums.pooled.counts
+    cross, label = joint[:width, width:], joint[width:, width:]
+    given_label = joint[:width, :width] - cross @ np.linalg.pinv(label, 1e-6, True) @ cross.T
     # The pooled covariance says how a child moves the features outside the basis. Within it, the
     # domains' own covariances do.
-    write = covariance @ read @ np.linalg.pinv(read.T @ covariance @ read, hermitian=True)
-    back = sums.pooled.scatter()[: len(axes), : len(axes)] @ coordinates
-    nodes = [describe(domains, found, each) for each in chosen.T]
-    moves = without_leak(domains, chosen) if nodes[0].is_additive else chosen
-    write += back @ np.linalg.solve(coordinates.T @ back, moves - coordinates.T @ write)
-    strengths = np.zeros((len(counts), chosen.shape[1]))
-    strengths[telling] = np.column_stack([node.strengths for node in nodes])
-    spreads = np.sqrt(np.maximum(np.diag(covariance), 0))[:, None]
-    loadings = np.divide(write, spreads, np.zeros_like(write), where=spreads > 1e-6 * spreads.max())
+    read = coordinates @ children
+    write = given_label @ read @ np.linalg.pinv(read.T @ given_label @ read, hermitian=True)
+    candidates = [Candidate(domains, departures, direction) for direction in children.T]
+    moves = leak_corrected(domains, children) if candidates[0].is_additive else children
+    lift = scatter[:width, :width] @ coordinates
+    write += lift @ np.linalg.solve(coordinates.T @ lift, moves - coordinates.T @ write)
+    strengths = np.zeros((len(usable), len(candidates)))
+    strengths[usable] = np.column_stack([candidate.strengths for candidate in candidates])
+    scales = np.sqrt(np.maximum(np.diag(given_label), 0))[:, None]
+    loadings = np.divide(write, scales, np.zeros_like(write), where=scales > 1e-6 * scales.max())
     return Children(np.asarray(basis.centre, float), read, write, loadings.clip(-1, 1), strengths)
 
 
@@ -174,13 +176,12 @@ def are_additive(children: Children, basis: Basis, sums: Sums) -> bool:
     That is so if they are columns, or if the label adds to them. A child that is an imperfect copy
     of the label, such as a style, also changes how the other features show the classes.
     """
-    if np.abs(children.loadings).max(0).min() > _COLUMN:
+    if np.abs(children.loadings).max(0).min() > _COLUMN_LOADING:
         return True
-    telling = sums.by_fold.counts.sum(1) >= _LEAST_ROWS
-    domains, directions = whitened(Moments(*(part[telling] for part in sums.by_fold)))
+    domains, directions = whitened(sums.by_fold.select(sums.by_fold.counts.sum(1) >= _MIN_ROWS))
     first = np.linalg.lstsq(np.asarray(basis.axes, float) @ directions, children.read[:, 0])[0]
-    node = describe(domains, departures(domains), first / np.linalg.norm(first))
-    return node.within_varies < node.total_varies
+    candidate = Candidate(domains, Departures(domains), first / np.linalg.norm(first))
+    return candidate.within_varies < candidate.total_varies
 
 
 def find_children(
@@ -194,7 +195,7 @@ def find_children(
         x: The features, [rows, features].
         y: [rows]: classes as integers from 0, or a number as floats.
         domain: [rows]: each row's domain, as numbers or names.
-        thresholds: The evidence to ask for, if not the usual.
+        thresholds: The evidence to require. By default `Thresholds()`.
 
     Returns:
         `Children`, of which there may be none. Their `strengths` follow the domains' sorted order.
@@ -214,5 +215,5 @@ def find_children(
             f"{x.shape}, {y.shape} and {numbers.shape}."
         )
     y = y if y.dtype.kind == "f" else np.unique(y, return_inverse=True)[1]
-    rows = sum_rows(x.astype(np.promote_types(x.dtype, "f"), copy=False), y, numbers)
-    return children_from_sums(*rows, thresholds or Thresholds())
+    basis, sums = sum_rows(x.astype(np.promote_types(x.dtype, "f"), copy=False), y, numbers)
+    return children_from_sums(basis, sums, thresholds or Thresholds())

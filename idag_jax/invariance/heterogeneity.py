@@ -1,4 +1,4 @@
-"""Whether several domains' estimates of one quantity differ by more than their sampling errors."""
+"""Cochran's test of whether the domains' estimates differ by more than their sampling errors."""
 
 from typing import Any, NamedTuple
 
@@ -10,25 +10,29 @@ from idag_jax.invariance.moments import Floats
 
 
 def averaging(group: NDArray[np.integer]) -> Any:
-    """Gives the sparse [groups, rows] matrix that takes each group's mean."""
+    """Returns the sparse [groups, rows] matrix that takes each group's mean."""
     from scipy.sparse import csr_array  # Slow to import.
 
     return csr_array((1 / np.bincount(group)[group], (group, np.arange(len(group)))))
 
 
 class Heterogeneity(NamedTuple):
-    """Holds Cochran's test of the domains' estimates."""
+    """The result of Cochran's test.
+
+    Attributes:
+        mean: The estimates' mean, weighted by their precisions.
+        q: Cochran's Q: the sum of their squared distances from that mean, in standard errors.
+        p_value: Q's, under the hypothesis that all estimate one value.
+        between: Their variance beyond sampling error (DerSimonian and Laird). It may be negative.
+    """
 
     mean: Floats
-    """The estimates' mean, weighted by their precisions."""
     q: float
-    """Cochran's Q: the sum of their squared distances from that mean, in standard errors."""
     p_value: float
     between: float
-    """Their variance beyond sampling error (DerSimonian and Laird). It may be below zero."""
 
     def exceeds(self, spread: Any, level: float) -> bool:
-        """Tests that they differ beyond chance, and with a deviation of `spread` or more."""
+        """Tests that they differ significantly at `level`, with a deviation of `spread` or more."""
         return bool(self.p_value < level and self.between >= spread**2)
 
 

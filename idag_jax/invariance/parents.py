@@ -1,4 +1,4 @@
-"""Sorts single columns: those whose slopes vary, those that carry children, and the parents.
+"""Classifies single columns: those whose slopes vary, those that carry children, and the parents.
 
 That a column's slope varies takes less evidence than that it is a child, and is no proof of it.
 """
@@ -9,33 +9,33 @@ from scipy.special import chdtri, ndtr
 from idag_jax.invariance.children import Children
 from idag_jax.invariance.covariances import RIDGE, Covariances, Flags, projected
 from idag_jax.invariance.moments import Floats, Moments, whitening
-from idag_jax.invariance.slopes import Domains, shared_slopes, whitened
+from idag_jax.invariance.slopes import FoldCovariances, shared_slopes, whitened
 
 _NOISE_MARGIN = 2  # In standard deviations.
-_MOST_VARIATION = 0.04 / 3  # As a share of the label's unexplained variance.
-_LESSER = 0.1  # Columns whose slopes vary this much less than the most are taken out with it.
-_ROWS_TO_A_DIRECTION = 5
-_LEAST_LOADING = 0.01  # Squared, and summed over the children.
-# What the other columns may hold of the signal that a projection keeps. More is the children's.
-_LEAST_LEFT, _MOST_LEFT = 0.6, 1.2
+_MAX_VARIATION = 0.04 / 3  # As a share of the label's unexplained variance.
+_DROPPED_SHARE = 0.1  # Columns whose slopes vary this share of the largest are dropped with it.
+_ROWS_PER_DIRECTION = 5
+_MIN_LOADING = 0.01  # Squared, and summed over the children.
+# Bounds on the other columns' signal, over the signal that projecting the children out leaves.
+_MIN_SIGNAL, _MAX_SIGNAL = 0.6, 1.2
 
 
-def _scaled_departures(domains: Domains, shared: Floats) -> Floats:
+def _scaled_departures(domains: FoldCovariances, shared: Floats) -> Floats:
     """Stacks the domains' departures from the shared slopes, scaled to a Gaussian noise of 1."""
-    found = []
-    parts = (each.sum(1) for each in (domains.rows, domains.with_label, domains.within))
+    scaled = []
+    parts = (part.sum(1) for part in (domains.rows, domains.with_label, domains.within))
     for rows, with_label, within, label in zip(*parts, domains.label, strict=True):
-        code = whitening(label)[:, : np.linalg.matrix_rank(label, 1e-5)]
-        slopes = shared @ label @ code
-        noise = np.eye(code.shape[1]) + slopes.T @ within @ slopes
-        gaps = (with_label @ code - within @ slopes) @ whitening(noise)
-        found.append(np.sqrt(rows / max(np.trace(within) / len(within), 1)) * gaps.T)
-    return np.concatenate(found)
+        axes = whitening(label)[:, : np.linalg.matrix_rank(label, 1e-5)]
+        slopes = shared @ label @ axes
+        noise = np.eye(axes.shape[1]) + slopes.T @ within @ slopes
+        gaps = (with_label @ axes - within @ slopes) @ whitening(noise)
+        scaled.append(np.sqrt(rows / max(np.trace(within) / len(within), 1)) * gaps.T)
+    return np.concatenate(scaled)
 
 
-def _varying(by_domain: Moments, axes: Floats) -> Floats | None:
-    """Measures how far each column's slope varies. It gives None if together they hardly do."""
-    domains, directions = whitened(Moments(*(part[:, None] for part in by_domain)))
+def _slope_variation(by_domain: Moments, axes: Floats) -> Floats | None:
+    """Measures how far each column's slope varies. Returns None if together they hardly do."""
+    domains, directions = whitened(by_domain.select(np.s_[:, None]))
     if not domains.with_label.size:
         return None
     shared, basis = shared_slopes(domains), axes @ directions
@@ -43,56 +43,56 @@ def _varying(by_domain: Moments, axes: Floats) -> Floats | None:
     freedom, sizes = max(len(departures) - labels, 0), np.linalg.svdvals(departures)[:labels]
     noise = np.sqrt(len(shared)) + np.sqrt(freedom)
     excess = np.sum(sizes**2 - noise**2, where=sizes > noise + _NOISE_MARGIN)
-    if not freedom or excess <= _MOST_VARIATION * labels * domains.rows.sum():
+    if not freedom or excess <= _MAX_VARIATION * labels * domains.rows.sum():
         return None
-    own = np.sum((departures @ basis.T) ** 2, 0) / np.maximum(np.sum(basis**2, 1), 1e-18)
-    return np.maximum(own - (np.sqrt(freedom) + _NOISE_MARGIN) ** 2, 0)
+    by_column = np.sum((departures @ basis.T) ** 2, 0) / np.maximum(np.sum(basis**2, 1), 1e-18)
+    return np.maximum(by_column - (np.sqrt(freedom) + _NOISE_MARGIN) ** 2, 0)
 
 
 def steady_columns(by_domain: Moments, covariances: Covariances) -> Flags:
-    """Takes out the columns whose slopes vary most, until those of the rest hardly do."""
-    by_domain = Moments(*(part[by_domain.counts > 0] for part in by_domain))
+    """Marks the columns with invariant slopes, by dropping those that vary most until none does."""
+    by_domain = by_domain.select(by_domain.counts > 0)
     steady = (covariances.scales > 0) & bool(covariances.with_label.size)
-    most = int(covariances.rows) // _ROWS_TO_A_DIRECTION
+    limit = int(covariances.rows) // _ROWS_PER_DIRECTION
     while steady.any():
-        axes = whitening(covariances.only(steady).features, most)
+        axes = whitening(covariances.only(steady).features, limit)
         on_columns = np.diag(covariances.scales)[:, steady] @ axes
-        if (varying := _varying(projected(by_domain, on_columns), axes)) is None:
+        if (variation := _slope_variation(projected(by_domain, on_columns), axes)) is None:
             break
-        steady[steady] = varying < _LESSER * varying.max()
+        steady[steady] = variation < _DROPPED_SHARE * variation.max()
     return steady
 
 
 def carriers(children: Children, by_domain: Moments, covariances: Covariances) -> Flags:
     """Marks the columns that carry the children, or none if they are mixed with the causes."""
-    carries = np.sum(np.square(children.loadings), axis=1) > _LEAST_LOADING
+    carries = np.sum(np.square(children.loadings), axis=1) > _MIN_LOADING
     carries &= ~steady_columns(by_domain, covariances)
-    left, projection = covariances.only(~carries).signal(), covariances.signal(children.write)
-    return carries & (_LEAST_LEFT * projection < left < _MOST_LEFT * projection)
+    others, projection = covariances.only(~carries).signal(), covariances.signal(children.write)
+    return carries & (_MIN_SIGNAL * projection < others < _MAX_SIGNAL * projection)
 
 
 def stepwise_parents(covariances: Covariances, candidates: Flags, margin: float) -> Flags:
-    """Adds candidates while one's slope is `margin` standard errors, then drops any that is not."""
+    """Selects parents forward and then backward, by slopes of `margin` standard errors or more."""
     if not margin:
         return candidates
     covariance = covariances.features + RIDGE * np.eye(len(candidates))
     with_label, parents = covariances.with_label, np.zeros_like(candidates)
-    least = chdtri(with_label.shape[1], 2 * ndtr(-margin)) / covariances.rows
-    left, shared, unexplained = covariance.copy(), with_label.copy(), np.eye(with_label.shape[1])
-    while (open_ := candidates & ~parents).any():
-        gains = np.sum(shared @ np.linalg.pinv(unexplained) * shared, axis=1)
-        gains = open_ * gains / np.maximum(np.diag(left), RIDGE)
-        if not gains[best := gains.argmax()] > least:
+    min_gain = chdtri(with_label.shape[1], 2 * ndtr(-margin)) / covariances.rows
+    partial, cross, unexplained = covariance.copy(), with_label.copy(), np.eye(with_label.shape[1])
+    while (remaining := candidates & ~parents).any():
+        gains = np.sum(cross @ np.linalg.pinv(unexplained) * cross, axis=1)
+        gains = remaining * gains / np.maximum(np.diag(partial), RIDGE)
+        if not gains[best := gains.argmax()] > min_gain:
             break
-        parents[best], weights = True, left[best] / left[best, best]
-        unexplained -= np.outer(shared[best], shared[best]) / left[best, best]
-        shared -= np.outer(weights, shared[best])
-        left -= np.outer(weights, left[best])
+        parents[best], weights = True, partial[best] / partial[best, best]
+        unexplained -= np.outer(cross[best], cross[best]) / partial[best, best]
+        cross -= np.outer(weights, cross[best])
+        partial -= np.outer(weights, partial[best])
     while parents.any():
         precision = np.linalg.inv(covariance[np.ix_(parents, parents)])
-        own = precision @ with_label[parents]
-        gains = np.sum(own @ np.linalg.pinv(unexplained) * own, axis=1) / np.diag(precision)
-        if gains.min() > least:
+        slopes = precision @ with_label[parents]
+        gains = np.sum(slopes @ np.linalg.pinv(unexplained) * slopes, axis=1) / np.diag(precision)
+        if gains.min() > min_gain:
             break
         parents[np.flatnonzero(parents)[gains.argmin()]] = False
     return parents

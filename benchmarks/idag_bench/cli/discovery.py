@@ -33,24 +33,22 @@ def discover(
         Option(metavar="SITE=VARIABLE", help="An experiment set this variable in this domain."),
     ] = None,
     false_discovery_rate: Annotated[
-        float | None, Option(help="Keep only so many edges that this share may be false, as 0.1.")
+        float | None, Option(help="The share of the kept edges that may be false, such as 0.1.")
     ] = None,
     forbid: Annotated[
-        list[str] | None, Option(metavar="'A->B'", help="Rule an edge out; * is any column.")
+        list[str] | None, Option(metavar="'A->B'", help="Forbid an edge; * is any column.")
     ] = None,
-    require: Annotated[
-        list[str] | None, Option(metavar="'A->B'", help="Insist on an edge.")
-    ] = None,
-    threshold: Annotated[float, Option(min=0, help="Drop edges no heavier than this.")] = 0.0,
+    require: Annotated[list[str] | None, Option(metavar="'A->B'", help="Require an edge.")] = None,
+    threshold: Annotated[float, Option(min=0, help="Drop weights of this size or less.")] = 0.0,
     bootstrap: Annotated[
         int | None,
-        Option(min=0, help="Resamples for the confidence. Default: 100, or 20 over 30 variables."),
+        Option(min=0, help="Bootstrap resamples. Default: 100, or 20 with over 30 variables."),
     ] = None,
     truth: Annotated[
         Path | None, Option(help="A known graph to compare with: a table of cause and effect.")
     ] = None,
     search: Annotated[
-        bool, Option(help="Polish the continuous solver's graph by a search over orderings.")
+        bool, Option(help="Improve the continuous solver's graph by a search over orderings.")
     ] = True,
     seed: Annotated[int, Option(min=0, help="Seeds the search and the bootstrap.")] = 0,
     ignore: flags.Ignore = None,
@@ -71,8 +69,8 @@ def discover(
     from idag_jax.dag.discovery.learn import MECHANISMS
 
     run.check_destination(out, [table])
-    given = flags.given(context.params | {"label": target})
-    variables = read_variables(table, data_options(given), MAX_VARIABLES)
+    options = data_options(flags.given(context.params | {"label": target}))
+    variables = read_variables(table, options, MAX_VARIABLES)
     run.discover(
         variables,
         out,

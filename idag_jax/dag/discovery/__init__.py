@@ -1,1 +1,4 @@
-"""DAG discovery on observed variables: moments → solver → search → equivalence class → tests."""
+"""Causal discovery: learns a DAG over the columns of a table.
+
+Imports run one way: `learn` and `inputs`, then `diagnostics`, `search` and `model`.
+"""

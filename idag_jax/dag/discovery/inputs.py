@@ -1,4 +1,4 @@
-"""Checks `learn_dag`'s arguments, and states them as a `Table`."""
+"""Checks `learn_dag`'s arguments, and turns them into a `TypedTable`."""
 
 import difflib
 import typing
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from idag_jax.dag.discovery.model.problem import Edges, Score
-from idag_jax.dag.discovery.model.table import Kind, Table, read_column
+from idag_jax.dag.discovery.model.table import Kind, TypedTable, possible_edges, read_column
 from idag_jax.dag.graph import is_acyclic
 
 MAX_VARIABLES = 500
@@ -20,17 +20,17 @@ Pairs = Iterable[Sequence[Variable]]
 Experiments = Mapping[Any, Variable | Iterable[Variable]]
 
 
-def variable_names(X: Any, names: Sequence[str] | None) -> tuple[str, ...]:
+def _variable_names(X: Any, names: Sequence[str] | None) -> tuple[str, ...]:
     if np.ndim(X) != 2 or np.shape(X)[0] < 3 or not np.shape(X)[1]:
         raise ValueError(f"X must be [rows, variables] with at least 3 rows, not {np.shape(X)}.")
     count = np.shape(X)[1]
     if count > MAX_VARIABLES:
         raise ValueError(f"There are {count:,} variables, and the limit is {MAX_VARIABLES}.")
-    given = getattr(X, "columns", [f"x{i}" for i in range(count)]) if names is None else names
-    found = tuple(map(str, given))
-    if len(set(found)) != len(found) or len(found) != count:
+    default = getattr(X, "columns", [f"x{i}" for i in range(count)])
+    names = tuple(map(str, default if names is None else names))
+    if len(set(names)) != len(names) or len(names) != count:
         raise ValueError(f"The {count} variables need {count} different names.")
-    return found
+    return names
 
 
 def _index(variable: Variable, names: Sequence[str]) -> int:
@@ -53,20 +53,17 @@ def _edges(pairs: Pairs, names: Sequence[str]) -> Edges:
 
 
 def _domain_numbers(domains: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the domains, and each row's place among them."""
+    """Returns the distinct domains, and each row's index among them."""
     if domains is None:
         return np.zeros(1), np.zeros(rows, int)
     if np.shape(domains) != (rows,):
         raise ValueError(f"domains must have one entry for each of the {rows:,} rows.")
     labels = np.asarray(domains)
-    found, numbers, counts = np.unique(
-        labels.astype(str) if labels.dtype == object else labels,
-        return_inverse=True,
-        return_counts=True,
-    )
+    labels = labels.astype(str) if labels.dtype == object else labels
+    distinct, numbers, counts = np.unique(labels, return_inverse=True, return_counts=True)
     if counts.min() < 3:
-        raise ValueError(f"Domain {found[counts.argmin()]} has fewer than 3 rows.")
-    return found, numbers
+        raise ValueError(f"Domain {distinct[counts.argmin()]} has under 3 rows. Drop or merge it.")
+    return distinct, numbers
 
 
 def _intervened(experiments: Experiments, domains: np.ndarray, names: Sequence[str]) -> Edges:
@@ -74,32 +71,31 @@ def _intervened(experiments: Experiments, domains: np.ndarray, names: Sequence[s
     if experiments and len(domains) < 2:
         raise ValueError("An intervention needs at least two domains: one with it and one without.")
     for domain, variables in experiments.items():
-        row = [
-            i for i, one in enumerate(domains.tolist()) if one == domain or str(one) == str(domain)
-        ]
-        if not row:
-            raise ValueError(
-                f"Unknown domain {domain!r}. There are: {', '.join(map(str, domains))}."
-            )
+        matches = [label == domain or str(label) == str(domain) for label in domains.tolist()]
+        if not any(matches):
+            choices = ", ".join(map(str, domains))
+            raise ValueError(f"Unknown domain {domain!r}. There are: {choices}.")
         for variable in [variables] if isinstance(variables, str | int | np.integer) else variables:
-            intervened[row, _index(variable, names)] = True
+            intervened[matches, _index(variable, names)] = True
     return intervened
 
 
 def read_arguments(
     X: Any,
     domains: Any,
-    names: Sequence[str],
+    names: Sequence[str] | None,
     score: Score | None,
     target: Variable | None,
     forbidden: Pairs,
     required: Pairs,
     kinds: Mapping[Variable, Kind],
     experiments: Experiments,
-) -> tuple[Table, Score]:
-    stated = {_index(variable, names): kind for variable, kind in kinds.items()}
+) -> tuple[TypedTable, Score]:
+    """Returns the table with its background knowledge, and the score after any default."""
+    names = _variable_names(X, names)
+    kind_of = {_index(variable, names): kind for variable, kind in kinds.items()}
     cells = [X.iloc[:, i] for i in range(len(names))] if hasattr(X, "iloc") else np.asarray(X).T
-    columns = tuple(read_column(name, cells[i], stated.get(i)) for i, name in enumerate(names))
+    columns = tuple(read_column(name, cells[i], kind_of.get(i)) for i, name in enumerate(names))
     known_domains, domain = _domain_numbers(domains, len(cells[0]))
     score = score or ("invariance" if domain.any() else "likelihood")
     if score not in SCORES:
@@ -108,13 +104,11 @@ def read_arguments(
         raise ValueError("The invariance score needs at least two domains.")
     intervened = _intervened(experiments, known_domains, names)
 
-    varies, must = np.array([column.varies for column in columns]), _edges(required, names)
-    allowed = ~_edges(forbidden, names) & ~np.eye(len(names), dtype=bool) & np.outer(varies, varies)
+    forced, allowed = _edges(required, names), possible_edges(columns) & ~_edges(forbidden, names)
     allowed[intervened.all(0)] = False
-    if (must & ~allowed).any() or not is_acyclic(must):
+    if (forced & ~allowed).any() or not is_acyclic(forced):
         raise ValueError("Required edges must not be forbidden, touch a constant or form a cycle.")
-    if not varies.all():
-        constant = ", ".join(np.array(names)[~varies])
+    if constant := ", ".join(column.name for column in columns if column.is_constant):
         warnings.warn(f"Constant variables get no edges: {constant}.", stacklevel=3)
     if len(names) >= len(domain):
         warnings.warn(
@@ -122,6 +116,7 @@ def read_arguments(
             "only the strongest edges can be found, and some may be chance.",
             stacklevel=3,
         )
-    index = None if target is None else _index(target, names)
+    allowed &= ~forced.T
+    node = None if target is None else _index(target, names)
     may_vary = score == "invariance"
-    return Table(columns, domain, intervened, may_vary, index, allowed & ~must.T, must), score
+    return TypedTable(columns, domain, intervened, may_vary, node, allowed, forced), score

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from idag_jax.dag.discovery.diagnostics.diagnosis import GraphTest
 from idag_jax.dag.discovery.diagnostics.effects import Effect
 from idag_jax.dag.discovery.diagnostics.invariance import InvarianceTest
-from idag_jax.dag.discovery.diagnostics.verdict import GraphTest
 from idag_jax.dag.discovery.inputs import Variable
 from idag_jax.dag.discovery.model.problem import Edges, Floats, Score
-from idag_jax.dag.discovery.model.scales import Scale
-from idag_jax.dag.discovery.model.table import Kind
+from idag_jax.dag.discovery.model.table import Kind, Scale
 
 if TYPE_CHECKING:
     import networkx
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LearnedDag:
-    """Holds the graph that `learn_dag` found, and how far to trust it.
+    """The graph that `learn_dag` found, and how far to trust it.
 
     Every matrix is [variables, variables], and its entry [i, j] is about the edge from j to i.
 
@@ -30,7 +29,7 @@ class LearnedDag:
             largest of their weights. It is always acyclic.
         settled: True for an edge whose direction the data determine.
         confidence: The share of bootstrap resamples that have the edge, in either direction if it
-            is unsettled, and less for an edge that other tests doubt. None without a bootstrap.
+            is unsettled, and less for an edge that fails other tests. None without a bootstrap.
         private: True for an edge that was dropped because some domain lacks it.
         invariance: The test of whether the target's mechanism is the same in all domains. None
             without a target and domains.
@@ -39,10 +38,10 @@ class LearnedDag:
         history: The solver's `score`, `h`, `multiplier`, `penalty` and `iterations` at each outer
             update.
         mechanisms: "curves" if some edge is a spline, and otherwise "linear".
-        kinds: Each variable's: "continuous", "binary", "categorical", "ordinal" or "count".
+        kinds: Each variable's kind: "continuous", "binary", "categorical", "ordinal" or "count".
         levels: The values of each text variable, with the reference first.
-        scales: Each continuous variable's: "as given", "logarithm", "exponential" or "ranks".
-        rows_used: The number of rows that the graph rests on, without outliers.
+        scales: Each continuous variable's scale: "as given", "logarithm", "exponential" or "ranks".
+        rows_used: The number of rows that the graph was fitted on, without outliers.
         test: The test of the independences that the graph implies: its `p_value`, the number of
             `tests` and the pairs among the `failures`. It also has the pairs with `hidden_causes`,
             the variables that are `not_additive`, and the edges `explained_away` at those.
@@ -89,8 +88,8 @@ class LearnedDag:
         networkx.set_node_attributes(graph, self.kinds, "kind")
         for cause, effect in np.argwhere(self.adjacency.T):
             at = effect, cause
-            facts = {"weight": float(self.adjacency[at]), "settled": bool(self.settled[at])}
+            values = {"weight": float(self.adjacency[at]), "settled": bool(self.settled[at])}
             if self.confidence is not None:
-                facts["confidence"] = float(self.confidence[at])
-            graph.add_edge(self.names[cause], self.names[effect], **facts)
+                values["confidence"] = float(self.confidence[at])
+            graph.add_edge(self.names[cause], self.names[effect], **values)
         return graph

@@ -60,14 +60,18 @@ def test_awkward_columns_are_handled_or_named(discover, frame):
         ward=rng.choice(["a", "b", "c"], len(frame)),
     ).to_csv("messy.csv", sep=";", decimal=",", index=False)
     outcome = discover("--target", "outcome", "--require", "sex->dose", table="messy.csv")
-    for said in ("'note': it is text", "'unit': it is constant", "'grams': it duplicates 'dose'"):
-        assert said in outcome.err
+    for warning in (
+        "'note': it is text",
+        "'unit': it is constant",
+        "'grams': it duplicates 'dose'",
+    ):
+        assert warning in outcome.err
     assert "'rare'" in outcome.err
     assert "rows, for empty cells" in outcome.err
     assert set(edges()) == {("sex", "dose"), ("dose", "outcome"), ("outcome", "$marker_$")}
 
 
-def test_unsettled_directions_are_said_and_knowledge_settles_them(idag, frame):
+def test_unsettled_directions_are_reported_and_a_forbidden_edge_settles_them(idag, frame):
     frame[frame.site == "north"].to_csv("one.csv", index=False)
     command = ("discover", "one.csv", "--out", "out", "--bootstrap", 0)
     assert "cannot settle the direction of 2" in idag(*command).out
@@ -103,7 +107,7 @@ def test_the_graph_files_keep_every_name(discover, frame, tmp_path):
     assert r'"dose \"µg\" \\ a&b" -> "outcome" [label="0.973", style=solid];' in dot
 
 
-def test_experiments_and_kinds_are_read_as_typed(discover, frame, tmp_path):
+def test_intervened_and_kind_ignore_case_and_allow_equals_signs(discover, frame, tmp_path):
     frame.replace({"site": {"north": "dose=high"}}).to_csv("trial.csv", index=False)
     discover("--intervened=Dose=High=dose", "--kind", "Outcome = continuous", table="trial.csv")
     found = json.loads((tmp_path / "out/discovery.json").read_text())
@@ -135,7 +139,7 @@ def test_no_set_of_parents_passes_on_the_heart_disease_table(idag, shared, tmp_p
         (["--forbid", "dos->outcome"], "Did you mean dose"),
         (["--intervened", "nort=dose"], "Did you mean north"),
         (["--intervened", "dose"], "SITE=VARIABLE"),
-        (["--kind", "dose=count"], "dose is no count"),
+        (["--kind", "dose=count"], "dose is not a count"),
         (["--mechanisms", "curvs"], "Did you mean curves"),
         (["--false-discovery-rate", "5"], "between 0 and 1"),
         (["--forbid", "dose-"], "in quotes"),
@@ -143,7 +147,7 @@ def test_no_set_of_parents_passes_on_the_heart_disease_table(idag, shared, tmp_p
         (["--ignore", "dose", "--ignore", "outcome"], "needs two columns"),
     ],
 )
-def test_mistakes_leave_nothing(discover, tmp_path, arguments, message):
+def test_a_mistake_is_explained_and_writes_no_files(discover, tmp_path, arguments, message):
     outcome = discover(*arguments)
     assert outcome.code == 1
     assert message in outcome.err.splitlines()[-1]

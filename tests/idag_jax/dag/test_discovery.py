@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from idag_bench import synthetic
 from idag_bench.synthetic import CAUSE, EFFECT, LABEL
 from idag_jax import dag, learn_dag
-from idag_jax.dag.discovery.model import regression, scores
+from idag_jax.dag.discovery.model import families, likelihoods, scores
 from idag_jax.dag.discovery.search import equivalence
 
 
@@ -21,7 +21,7 @@ def linear_data(nodes=8, rows=1000, seed=0, kind="random"):
     return synthetic.sample(A, rng.standard_normal((rows, nodes))), A
 
 
-def three(setting, seed=0, rows=500):
+def three_nodes(setting, seed=0, rows=500):
     return synthetic.cause_label_effect(setting, rows, np.random.default_rng(seed))
 
 
@@ -40,20 +40,19 @@ def test_the_scores_are_the_papers_equations(x64):
 def test_regressions_equal_numpy_and_scikit_learn():
     X, _ = linear_data(5, 300)
     X = (X - X.mean(0)) / X.std(0)
-    fit = regression.linear(X.T @ X / 300, 0, [1, 3])
-    np.testing.assert_allclose(fit.weights, np.linalg.lstsq(X[:, [1, 3]], X[:, 0])[0])
-    assert fit.variance_with[4] == pytest.approx(
-        np.linalg.lstsq(X[:, [1, 3, 4]], X[:, 0])[1][0] / 300
-    )
-    y = (X[:, 0] + np.random.default_rng(0).normal(size=300) > 0.5) * 1.0
+    weights, variances = families.linear_regression(X.T @ X / 300, 0, [1, 3])
+    np.testing.assert_allclose(weights, np.linalg.lstsq(X[:, [1, 3]], X[:, 0])[0])
+    assert variances[4] == pytest.approx(np.linalg.lstsq(X[:, [1, 3, 4]], X[:, 0])[1][0] / 300)
+    y = (X[:, 0] + np.random.default_rng(0).normal(size=300) > 0.5) * 1
     peer = LogisticRegression(C=1e9, tol=1e-9).fit(X[:, :1], y)
     expected = [*peer.coef_[0], *peer.intercept_]
-    np.testing.assert_allclose(regression.logistic(X[:, :1], y).weights, expected, rtol=2e-3)
+    fit = likelihoods.fit("binary", X[:, :1].T, y, tolerance=1e-11)
+    np.testing.assert_allclose(fit.parameters, expected, rtol=2e-3)
 
 
 @pytest.mark.parametrize("search", [True, False])
 def test_least_squares_recovers_eq_26_where_regression_is_biased(search):
-    X, domains = three("equal noise", rows=5000)
+    X, domains = three_nodes("equal noise", rows=5000)
     X = X[domains == 1]
     graph = learn_dag(X, score="least-squares", search=search)
     np.testing.assert_allclose(graph.adjacency, [[0, 0, 0], [0, 0, 1], [1, 0, 0]], atol=0.05)
@@ -69,18 +68,17 @@ def test_least_squares_recovers_eq_26_where_regression_is_biased(search):
 def test_the_invariance_score_finds_the_true_parent(setting, standardised):
     found = 0
     for seed in range(20):
-        X, domains = three(setting, seed)
+        X, domains = three_nodes(setting, seed)
         graph = learn_dag(X / X.std(0) if standardised else X, domains, target=LABEL)
         found += graph.parents(LABEL) == ("x0",)
     assert found >= 19
     assert graph.invariance.passing == ("x0",)
     assert graph.settled[EFFECT, LABEL]
-    assert graph.settled[LABEL, CAUSE] == (
-        setting != "equal noise"
-    )  # There the cause never shifts.
+    cause_shifts = setting != "equal noise"
+    assert graph.settled[LABEL, CAUSE] == cause_shifts
 
 
-def test_it_finds_the_parents_in_random_graphs_with_shifted_domains():
+def test_the_targets_parents_are_found_in_random_graphs_with_shifted_domains():
     for seed in range(5):
         rng = np.random.default_rng(seed)
         A = synthetic.random_dag("random", 10, rng)
@@ -90,7 +88,7 @@ def test_it_finds_the_parents_in_random_graphs_with_shifted_domains():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_binary_target(seed):
+def test_a_binary_targets_parent_and_child_are_found(seed):
     rng, domains = np.random.default_rng(seed), np.repeat([0, 1, 2], 1000)
     cause = rng.normal(size=3000) * 2.0 ** (domains - 1)
     y = rng.random(3000) < expit(2 * cause)
@@ -101,7 +99,7 @@ def test_a_binary_target(seed):
 
 
 def test_a_shifted_label_leaves_no_passing_set():
-    X, domains = three("quiet child")
+    X, domains = three_nodes("quiet child")
     X[:, LABEL] += domains
     test = learn_dag(X, domains, target=LABEL).invariance
     assert (test.passing, test.sets_tried) == (None, 4)
@@ -109,7 +107,7 @@ def test_a_shifted_label_leaves_no_passing_set():
 
 
 def test_an_edge_private_to_one_domain_drops_out():
-    X, domains = three("quiet child", rows=1000)
+    X, domains = three_nodes("quiet child", rows=1000)
     private = np.random.default_rng(1).normal(size=len(X))
     X[:, EFFECT] += private * (domains == 0)
     X = np.column_stack([X, private])
@@ -120,7 +118,7 @@ def test_an_edge_private_to_one_domain_drops_out():
 
 
 @pytest.mark.parametrize("kind", ["random", "scale-free"])
-def test_thirty_nodes_raw_and_standardised(kind):
+def test_thirty_nodes_are_recovered_from_raw_and_standardised_data(kind):
     X, A = linear_data(30, kind=kind)
     assert dag.compare(learn_dag(X, score="least-squares").adjacency, A).hamming_distance <= 1
     assert dag.compare(learn_dag(X / X.std(0)).adjacency, A).hamming_distance <= 15
@@ -155,8 +153,8 @@ def test_more_variables_than_rows_gives_a_dag_and_a_warning(score):
     assert np.isfinite(A).all()
 
 
-def test_constant_and_duplicate_columns():
-    X, _ = three("equal noise")
+def test_a_constant_column_gets_no_edge_and_a_duplicate_gets_one():
+    X, _ = three_nodes("equal noise")
     with pytest.warns(UserWarning, match="Constant variables get no edges: x3"):
         A = learn_dag(np.column_stack([X, np.ones(len(X)), 2 * X[:, 0]])).adjacency
     assert not (A[3].any() or A[:, 3].any())
@@ -165,8 +163,8 @@ def test_constant_and_duplicate_columns():
 
 @pytest.mark.parametrize("search", [True, False])
 @pytest.mark.parametrize("container", [list, set, iter, lambda pairs: np.array(pairs)])
-def test_forbidden_and_required_edges(container, search):
-    frame = pd.DataFrame(three("equal noise")[0], columns=["cause", "effect", "label"])
+def test_forbidden_and_required_edges_are_respected(container, search):
+    frame = pd.DataFrame(three_nodes("equal noise")[0], columns=["cause", "effect", "label"])
     frame["noise"] = np.random.default_rng(1).normal(size=len(frame))
     graph = learn_dag(
         frame,
@@ -181,7 +179,7 @@ def test_forbidden_and_required_edges(container, search):
     assert graph.settled[CAUSE, 3]
 
 
-def test_confidence_tells_strong_edges_from_doubtful_ones():
+def test_confidence_separates_strong_edges_from_weak_ones():
     X = np.random.default_rng(0).normal(size=(400, 4))
     X[:, 1] += X[:, 0]
     X[:, 3] += 0.17 * X[:, 2]
@@ -192,12 +190,12 @@ def test_confidence_tells_strong_edges_from_doubtful_ones():
 
 
 def colliders(edges):
-    near = edges | edges.T
+    adjacent = edges | edges.T
     pairs = itertools.combinations(range(len(edges)), 2)
     return {
         (a, b, c)
         for a, b in pairs
-        if not near[a, b]
+        if not adjacent[a, b]
         for c in np.flatnonzero(edges[:, a] & edges[:, b])
     }
 
@@ -207,8 +205,8 @@ def test_settled_edges_are_those_that_all_equivalent_dags_share(seed):
     rng = np.random.default_rng(seed)
     edges = np.tril(rng.random((6, 6)) < 0.5, -1)
     known = edges & (rng.random((6, 6)) < 0.15)
-    places = np.array(list(itertools.permutations(range(6))))
-    oriented = np.unique((edges | edges.T) & (places[:, :, None] > places[:, None]), axis=0)
+    ranks = np.array(list(itertools.permutations(range(6))))
+    oriented = np.unique((edges | edges.T) & (ranks[:, :, None] > ranks[:, None]), axis=0)
     equivalent = [g for g in oriented if colliders(g) == colliders(edges) and g[known].all()]
     settled = equivalence.settled_edges(edges, known, np.zeros(6, bool))
     np.testing.assert_array_equal(settled, np.all(equivalent, axis=0))
@@ -217,7 +215,7 @@ def test_settled_edges_are_those_that_all_equivalent_dags_share(seed):
     assert chosen <= {g.tobytes() for g in equivalent}
 
 
-def test_comparison_by_hand():
+def test_compare_gives_hamming_distance_precision_and_recall():
     true = [[0, 0, 0, 0], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
     found = [[0, 0, 0, 0], [5, 0, -1, 0], [0, 0, 0, 0], [1, 1, 0, 0]]
     assert dag.compare(found, true) == (4, 1 / 4, 1 / 3)
@@ -237,6 +235,6 @@ def test_comparison_by_hand():
         ({"X": np.zeros((5, 501))}, "the limit is 500"),
     ],
 )
-def test_mistakes_are_explained(options, message):
+def test_invalid_arguments_are_explained(options, message):
     with pytest.raises(ValueError, match=message):
-        learn_dag(**{"X": three("weak link")[0]} | options)
+        learn_dag(**{"X": three_nodes("weak link")[0]} | options)

@@ -8,7 +8,7 @@ from scipy.special import expit, log_softmax
 
 from idag_bench.speed import simulations
 from idag_jax import dag, learn_dag
-from idag_jax.dag.discovery.model import likelihoods, noise
+from idag_jax.dag.discovery.model import likelihoods
 
 
 def skeleton(graph):
@@ -37,17 +37,19 @@ def test_each_likelihood_is_scipys_and_is_maximised(kind):
     y = np.digitize(latent, [0] if kind == "binary" else [-1, 1])
     y = rng.poisson(np.exp(latent / 3)) if kind == "count" else y
     fit = likelihoods.fit(kind, X, y, y.max() + 1)
-    np.testing.assert_allclose(fit.at.losses, scipy_losses(kind, X, y, fit.parameters), atol=1e-9)
+    np.testing.assert_allclose(
+        fit.optimum.losses, scipy_losses(kind, X, y, fit.parameters), atol=1e-9
+    )
     best = optimize.minimize(lambda p: scipy_losses(kind, X, y, p).sum(), 0 * fit.parameters)
     assert fit.loss == pytest.approx(best.fun, abs=0.01)
 
 
-def test_the_credit_for_other_noise_is_its_divergence_from_a_gaussian():
+def test_the_kernel_densitys_gain_is_the_divergence_from_a_gaussian():
     rng = np.random.default_rng(0)
     divergence = stats.norm.entropy() - stats.laplace(scale=0.5**0.5).entropy()
-    gains = noise.gains(rng.laplace(0, 0.5**0.5, 100_000))
+    gains = likelihoods.density_gains(rng.laplace(0, 0.5**0.5, 100_000))
     assert gains.mean() == pytest.approx(divergence, abs=0.005)
-    assert noise.gains(rng.normal(size=2000)).sum() < noise.CHARGE
+    assert likelihoods.density_gains(rng.normal(size=2000)).sum() < likelihoods.DENSITY_PENALTY
 
 
 @pytest.fixture(scope="module")
@@ -94,14 +96,15 @@ def test_numbered_categories_are_recognised_and_a_given_kind_is_kept(clinic):
 
 def test_curves_are_chosen_only_where_they_help():
     x, e, f = np.random.default_rng(0).normal(size=(3, 1000))
-    bent = np.column_stack([x, np.cos(2 * x) + 0.5 * e, f])
-    graph = learn_dag(bent)
+    curved = np.column_stack([x, np.cos(2 * x) + 0.5 * e, f])
+    graph = learn_dag(curved)
     assert (graph.mechanisms, np.argwhere(graph.adjacency).tolist()) == ("curves", [[1, 0]])
-    assert not learn_dag(bent, mechanisms="linear").adjacency.any()
+    assert not learn_dag(curved, mechanisms="linear").adjacency.any()
     assert learn_dag(np.column_stack([x, x + e, f])).mechanisms == "linear"
 
 
-@pytest.mark.parametrize("change", [np.exp, np.sinh, pytest.param(expit, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [np.exp, np.sinh, expit])
 def test_a_monotone_change_of_the_columns_keeps_the_skeleton(change):
     X, truth = simulations.simulate("linear Gaussian", 20, 2000, 102)  # Plain ranks fail here.
     plain, changed = skeleton(learn_dag(X)), skeleton(learn_dag(change(X)))
@@ -117,6 +120,7 @@ def test_small_graphs_outside_the_linear_gaussian_model(setting):
     assert dag.is_acyclic(found)
 
 
+@pytest.mark.slow
 def test_unrelated_skewed_columns_get_no_edges():
     graphs = [learn_dag(simulations.unrelated(6, 300, seed).X) for seed in range(20)]
     assert sum(graph.adjacency.any() for graph in graphs) <= 2
@@ -133,15 +137,15 @@ def test_effects_are_least_squares_with_whites_intervals():
     design = np.column_stack([a, b, np.ones(2000)])
     weights = np.linalg.lstsq(design, y)[0]
     influence = np.linalg.pinv(design) * (y - design @ weights)
-    reach = stats.t.ppf(0.975, 1997) * np.sqrt(np.sum(influence[0] ** 2) * 2000 / 1997)
-    assert of_a.direct == pytest.approx(weights[0] + reach * np.array([0, -1, 1]))
+    half_width = stats.t.ppf(0.975, 1997) * np.sqrt(np.sum(influence[0] ** 2) * 2000 / 1997)
+    assert of_a.direct == pytest.approx(weights[0] + half_width * np.array([0, -1, 1]))
     assert of_a.total.value == pytest.approx(np.polyfit(a, y, 1)[0])
     assert of_a.total.low < 5 < of_a.total.high
     assert of_b.total == pytest.approx(of_b.direct)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_odd_small_tables_give_a_finite_dag(seed):
+def test_degenerate_small_tables_give_a_finite_dag(seed):
     rng = np.random.default_rng(seed)
     rows = [9, 30, 120, 600][seed % 4]
     z = rng.normal(size=rows)
@@ -165,7 +169,7 @@ def test_odd_small_tables_give_a_finite_dag(seed):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kinds": {"age": "count"}}, "age is no count"),
+        ({"kinds": {"age": "count"}}, "age is not a count"),
         ({"kinds": {"age": "ordinal"}}, "2,000 values, and as ordinal it may have 20"),
         ({"kinds": {"ward": "continuous"}}, "ward is text"),
         ({"kinds": {"age": "real"}}, "A kind is one of"),
@@ -176,6 +180,6 @@ def test_odd_small_tables_give_a_finite_dag(seed):
         ({"intervened": {2: "age"}, "domains": np.arange(2000) % 2}, "Unknown domain 2"),
     ],
 )
-def test_mistakes_are_explained(clinic, options, message):
+def test_invalid_kinds_and_interventions_are_explained(clinic, options, message):
     with pytest.raises(ValueError, match=message):
         learn_dag(clinic, **options)

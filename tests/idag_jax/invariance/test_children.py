@@ -40,14 +40,14 @@ def test_departures_are_those_of_each_domains_discriminant():
     basis, sums = moments.sum_rows(x, y, domain)
     domains, directions = slopes.whitened(sums.by_fold)
     z = (x - basis.centre) @ basis.axes @ directions
-    for each, within in enumerate(domains.within.sum(1)):
-        own, label = z[domain == each], y[domain == each]
-        noise = own - np.array([own[label == c].mean(0) for c in (0, 1)])[label]
-        np.testing.assert_allclose(within, noise.T @ noise / (len(own) - 2), atol=0.01)
+    for index, within in enumerate(domains.within.sum(1)):
+        rows, label = z[domain == index], y[domain == index]
+        noise = rows - np.array([rows[label == c].mean(0) for c in (0, 1)])[label]
+        np.testing.assert_allclose(within, noise.T @ noise / (len(rows) - 2), atol=0.01)
 
 
 @pytest.mark.parametrize("setting", LABEL_SETTINGS)
-def test_it_orients_the_papers_three_node_graph(setting):
+def test_find_children_orients_the_papers_three_node_graph(setting):
     rows, domain = cause_label_effect(setting, 1000, np.random.default_rng(0))
     assert columns_of(find_children(rows[:, :2], rows[:, 2], domain)) == [1]
 
@@ -89,7 +89,7 @@ def test_hundreds_of_small_domains_of_which_some_lack_a_class():
 
 
 @pytest.mark.slow
-def test_4096_features():
+def test_the_child_is_found_among_4096_features():
     x, y, domain = with_effect(np.random.default_rng(0), (1.0, 2.0, 3.0), 4096)
     assert columns_of(find_children(x.astype("f"), y, domain)) == [1]
 
@@ -145,7 +145,7 @@ def test_classes_that_each_style_shows_in_its_own_directions_are_kept():
     assert find_children(x, y, DOMAIN).count == 0
 
 
-def test_chance_seldom_makes_a_child():
+def test_false_positives_are_rare():
     rng, domain = np.random.default_rng(0), np.arange(300) % 2
     counts = [find_children(*with_effect(rng, (1, 1), domain=domain)).count for _ in range(40)]
     assert np.count_nonzero(counts) <= 2

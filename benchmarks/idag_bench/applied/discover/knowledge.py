@@ -1,4 +1,4 @@
-"""Reads what the user already knows: edges, a whole graph, kinds and experiments."""
+"""Parses background knowledge from the command line: edges, a true graph, kinds, experiments."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -48,20 +48,22 @@ def read_graph(path: Path, table: Variables) -> np.ndarray:
 
 def _split(argument: str, keys: Iterable[str], form: str) -> tuple[str, str]:
     """Splits KEY=VALUE, where either may hold an equals sign too."""
-    places = [match.start() for match in re.finditer("=", argument)]
-    if not places:
+    positions = [match.start() for match in re.finditer("=", argument)]
+    if not positions:
         raise InputError(f"Write {form}, not {argument!r}.")
     known = {key.casefold() for key in keys}
-    at = max(places, key=lambda place: argument[:place].strip().casefold() in known)
+    at = max(positions, key=lambda index: argument[:index].strip().casefold() in known)
     return argument[:at], argument[at + 1 :]
 
 
 def read_kinds(arguments: Sequence[str], table: Variables) -> dict[str, str]:
+    """Parses COLUMN=KIND."""
     pairs = (_split(argument, table.values, "--kind COLUMN=KIND") for argument in arguments)
     return {_variable(name, table): choose(kind, KINDS, "kind") for name, kind in pairs}
 
 
 def read_experiments(arguments: Sequence[str], table: Variables) -> dict[str, list[str]]:
+    """Parses SITE=VARIABLE into the variables that an experiment set in each domain."""
     experiments: dict[str, list[str]] = {}
     for argument in arguments:
         if table.domains is None:

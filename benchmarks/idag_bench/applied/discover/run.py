@@ -1,4 +1,4 @@
-"""`idag discover`: the causal graph of a table, with what it rests on."""
+"""`idag discover`: learns a table's causal graph, writes its files and prints a summary."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from idag_bench.applied.discover import drawing, graph_files, knowledge, target
+from idag_bench.applied.discover import graph_files, knowledge, target
 from idag_bench.output.console import say, show_table
 from idag_bench.output.destinations import DISCOVERY, check_file, check_folder, starts_with
 from idag_bench.output.files import write_csv, write_figure, write_json
@@ -19,20 +19,20 @@ from idag_data.errors import listed
 from idag_data.tables.variables import Variables
 from idag_jax import dag
 from idag_jax.dag.discovery.diagnostics.checks import LEVEL
+from idag_jax.dag.discovery.diagnostics.diagnosis import GraphTest
 from idag_jax.dag.discovery.diagnostics.effects import Effect
-from idag_jax.dag.discovery.diagnostics.verdict import GraphTest
 from idag_jax.training.signals import deferred_stops
 
 FORMAT_VERSION = 2
-_MOST_EDGES_PRINTED = 40
-_OPENINGS = {
+_MAX_EDGES_PRINTED = 40
+_FILE_STARTS = {
     "discovery.json": b"{",
     "edges.csv": b"cause,effect,weight,confidence",
     "graph.png": b"\x89PNG",
     "graph.gml": b"graph [",
     "graph.dot": b"digraph {",
 }
-"""The files that it writes, and how each starts."""
+"""The files that the command writes, and the first bytes by which it recognises each."""
 
 
 def _edge_rows(graph: dag.LearnedDag) -> list[list[str]]:
@@ -48,47 +48,48 @@ def _edge_rows(graph: dag.LearnedDag) -> list[list[str]]:
     ]
 
 
-def _by_value(choices: Mapping[str, str], usual: str) -> str:
-    values = dict.fromkeys(value for value in choices.values() if value != usual)
+def _grouped_by_value(choices: Mapping[str, str], default: str) -> str:
+    """Lists the variables that have each value but the default, as "Binary: a, b. Count: c."."""
+    values = dict.fromkeys(value for value in choices.values() if value != default)
     named = {value: listed(name for name in choices if choices[name] == value) for value in values}
     return " ".join(f"{value.capitalize()}: {names}." for value, names in named.items())
 
 
-def _show_choices(graph: dag.LearnedDag, rows: int, asked: str) -> None:
-    if kinds := _by_value(graph.kinds, "continuous"):
-        print(f"Kinds, which --kind changes. {kinds}")
-    if scales := _by_value(graph.scales, "as given"):
+def _show_choices(graph: dag.LearnedDag, rows: int, requested: str) -> None:
+    if kinds := _grouped_by_value(graph.kinds, "continuous"):
+        print(f"Inferred kinds (override with --kind). {kinds}")
+    if scales := _grouped_by_value(graph.scales, "as given"):
         print(f"Scales. {scales}")
     if graph.rows_used < rows:
-        print(f"The graph rests on {graph.rows_used:,} of the {rows:,} rows.")
+        print(f"The graph was fitted on {graph.rows_used:,} of the {rows:,} rows.")
     if graph.mechanisms == "curves":
-        print(f"Mechanisms: curves{', which beat lines on held-out rows' * (asked == 'auto')}.")
+        print(f"Mechanisms: curves{', which beat lines on held-out rows' * (requested == 'auto')}.")
     else:
         print("Mechanisms: linear.")
 
 
-def _joined(pairs: Iterable[tuple[str, str]]) -> str:
+def _listed_pairs(pairs: Iterable[tuple[str, str]]) -> str:
     return listed(" – ".join(pair) for pair in pairs)
 
 
 def _show_test(test: GraphTest) -> None:
     if test.p_value < LEVEL:
         print(
-            f"The graph fails its test (p = {test.p_value:.2g}): these are dependent where it says "
-            f"they are not: {_joined(test.failures)}. A hidden common cause would do that, as "
-            "would a wrong mechanism."
+            f"The graph fails its test (p = {test.p_value:.2g}): it implies that these pairs are "
+            f"independent, and they are not: {_listed_pairs(test.failures)}. A hidden common "
+            "cause or a wrong mechanism can cause that."
         )
     elif test.tests:
         print(f"The {test.tests:,} independences that it implies hold (p = {test.p_value:.2g}).")
     if test.hidden_causes:
-        print(f"A hidden common cause explains these better: {_joined(test.hidden_causes)}.")
+        print(f"A hidden common cause explains these better: {_listed_pairs(test.hidden_causes)}.")
     if test.not_additive:
         print(
             f"These are not sums of their parents' effects: {listed(test.not_additive)}. Causes "
             "may interact, or the rows may mix groups: give any column for those as --domain."
         )
     if test.explained_away:
-        print(f"Dropped, as no stronger than that error: {_joined(test.explained_away)}.")
+        print(f"Dropped, as that misfit could explain them: {_listed_pairs(test.explained_away)}.")
 
 
 def _effect_record(effect: Effect) -> dict[str, Any]:
@@ -120,12 +121,12 @@ def _learn(table: Variables, bootstrap: int, options: dict[str, Any]) -> dag.Lea
 
 def check_destination(out: Path, inputs: Iterable[Path]) -> None:
     """Refuses a folder in which the result would replace an input, or a file of the user's."""
-    for each in inputs:
-        if each.resolve() in [(out / name).resolve() for name in _OPENINGS]:
-            raise InputError(f"The result would overwrite {each}. Choose another --out.")
-    check_folder(out, "discover", DISCOVERY, _OPENINGS)
-    for name, opening in _OPENINGS.items():
-        check_file(out / name, "discover", functools.partial(starts_with, opening=opening))
+    for path in inputs:
+        if path.resolve() in [(out / name).resolve() for name in _FILE_STARTS]:
+            raise InputError(f"The result would overwrite {path}. Choose another --out.")
+    check_folder(out, "discover", DISCOVERY, _FILE_STARTS)
+    for name, start in _FILE_STARTS.items():
+        check_file(out / name, "discover", functools.partial(starts_with, opening=start))
 
 
 def discover(
@@ -133,20 +134,19 @@ def discover(
 ) -> None:
     """Learns a table's graph and writes it to `out`. `options` go to `learn_dag`."""
     check_destination(out, [truth] if truth else [])
-    known = knowledge.read_graph(truth, table) if truth else None
+    true_graph = knowledge.read_graph(truth, table) if truth else None
     for notice in table.notices:
         say(f"Warning: {notice}")
     rows, size = table.values.shape
     say(f"Learning a graph of {size} variables from {rows:,} rows")
     graph = _learn(table, (100 if size <= 30 else 20) if bootstrap is None else bootstrap, options)
 
-    shown = graph.adjacency != 0
     header, edges = ["cause", "effect", "weight", "confidence", "settled"], _edge_rows(graph)
     predictor = target.fit_predictor(graph, table)
-    comparison = None if known is None else dag.compare(shown, known)
+    comparison = None if true_graph is None else dag.compare(graph.adjacency != 0, true_graph)
     private = [[graph.names[j], graph.names[i]] for i, j in np.argwhere(graph.private)]
 
-    figure = drawing.draw(graph, shown, table.target)
+    figure = graph_files.draw(graph, table.target)
     result = {
         "format_version": FORMAT_VERSION,
         "score": graph.score,
@@ -171,27 +171,23 @@ def discover(
         "converged": graph.converged,
         "history": graph.history,
     }
-    check_destination(out, [])  # Learning took a while.
+    check_destination(out, [])  # The folder may have changed during the search.
     out.mkdir(parents=True, exist_ok=True)
-    with deferred_stops(True):  # So that the files are all of one graph.
+    with deferred_stops(True):  # An interrupt must not leave files of two graphs.
         write_json(out / "discovery.json", result)  # First, as it marks the folder as ours.
         write_csv(out / "edges.csv", header, edges)
         write_figure(out / "graph.png", figure, 110)
-        graph_files.write(graph, out)
+        graph_files.write(graph.to_networkx(), out)
 
     _show_choices(graph, rows, options["mechanisms"])
     print(f"\n{len(edges)} edges by the {graph.score} score, in {out / 'edges.csv'}")
-    if 0 < len(edges) <= _MOST_EDGES_PRINTED:
+    if 0 < len(edges) <= _MAX_EDGES_PRINTED:
         show_table(header, edges, text_columns=2)
-    if unsettled := np.sum(shown & ~graph.settled):
-        basis = "assumes equal noise" if graph.score == "least-squares" else "is only one that fits"
-        print(
-            f"The data cannot settle the direction of {unsettled} of them: the one shown {basis}."
-        )
+    if unsettled := np.count_nonzero(graph.adjacency[~graph.settled]):
+        why = "assumes equal noise" if graph.score == "least-squares" else "is just one that fits"
+        print(f"The data cannot settle the direction of {unsettled} of them: the one shown {why}.")
     if private:
-        print(
-            f"Dropped, as some domain lacks them: {listed(' → '.join(edge) for edge in private)}."
-        )
+        print(f"Dropped, as some domain lacks them: {listed(map(' → '.join, private))}.")
     if graph.test:
         _show_test(graph.test)
     if comparison:

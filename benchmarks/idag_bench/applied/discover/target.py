@@ -1,6 +1,5 @@
-"""What a graph says of the target: its causes, their effects, and a predictor fitted on them."""
+"""The target in a discovered graph: its causes, their effects, and a predictor fitted on them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,33 +14,34 @@ from idag_jax import Classification, Regression
 from idag_jax.dag import LearnedDag
 from idag_jax.dag.discovery.diagnostics.checks import LEVEL
 from idag_jax.dag.discovery.diagnostics.effects import Estimate
-from idag_jax.dag.discovery.model.regression import logistic, with_intercept
+from idag_jax.dag.discovery.model import likelihoods
 from idag_jax.dag.discovery.model.table import read_column
 from idag_jax.training import scores
 
 
-def _regressors(graph: LearnedDag, table: Variables, parents: Sequence[str]) -> pd.DataFrame:
-    found: dict[str, np.ndarray] = {}
-    for name in parents:
+def _parent_regressors(graph: LearnedDag, table: Variables, target: str) -> pd.DataFrame:
+    regressors: dict[str, np.ndarray] = {}
+    for name in graph.parents(target):
         column = read_column(name, table.values[name], graph.kinds[name])
-        found |= dict(zip(column.regressor_names, column.regressors, strict=True))
-    return pd.DataFrame(found, table.values.index, dtype=float)
+        regressors |= dict(zip(column.regressor_names, column.regressors, strict=True))
+    return pd.DataFrame(regressors, table.values.index, dtype=float)
 
 
 def fit_predictor(graph: LearnedDag, table: Variables) -> dict[str, Any] | None:
     """Fits a linear or logistic model of the target in the columns' units, and scores its fit."""
     if table.target is None or graph.kinds[table.target] == "categorical":
         return None
-    regressors = _regressors(graph, table, graph.parents(table.target))
+    regressors = _parent_regressors(graph, table, table.target)
     X, y = regressors.to_numpy(), table.values[table.target].to_numpy()
-    standard, binary = (X - X.mean(0)) / X.std(0), len(np.unique(y)) == 2
+    design = likelihoods.with_intercept(((X - X.mean(0)) / X.std(0)).T)
+    binary = len(np.unique(y)) == 2
     positive = float(y.max()) if binary else None
-    y = (y == positive).astype(int) if binary else y
-    fitted = (
-        logistic(standard, y).weights if binary else np.linalg.lstsq(with_intercept(standard), y)[0]
-    )
-    weights = fitted[:-1] / X.std(0)
-    linear = with_intercept(standard) @ fitted
+    if binary:
+        y = (y == positive).astype(int)
+        fitted = likelihoods.fit("binary", design[:-1], y, tolerance=1e-11).parameters
+    else:
+        fitted = np.linalg.lstsq(design.T, y)[0]
+    weights, linear = fitted[:-1] / X.std(0), fitted @ design
     outputs = np.column_stack([0 * linear, linear]) if binary else linear[:, None]
     task = Classification(2) if binary else Regression()
     domains = np.full(len(y), "all") if table.domains is None else table.domains
@@ -57,7 +57,7 @@ def fit_predictor(graph: LearnedDag, table: Variables) -> dict[str, Any] | None:
     }
 
 
-def _verdict(graph: LearnedDag, target: str) -> str:
+def _invariance_summary(graph: LearnedDag, target: str) -> str:
     if (test := graph.invariance) is None:
         return "Without --domain, nothing tests whether these parents hold at another site."
     if test.p_value >= LEVEL:
@@ -74,10 +74,10 @@ def _verdict(graph: LearnedDag, target: str) -> str:
 def _formula(graph: LearnedDag, table: Variables, target: str, predictor: dict[str, Any]) -> str:
     """Writes the predictor as a formula, with enough digits that large offsets still cancel."""
     intercept, weights = predictor["intercept"], predictor["weights"]
-    means = _regressors(graph, table, graph.parents(target)).mean()
+    means = _parent_regressors(graph, table, target).mean()
     sizes = [abs(weight * means[name]) for name, weight in weights.items()]
-    spread = 1 if predictor["model"] == "logistic" else table.values[target].std()
-    digits = digits_needed(max([abs(intercept), *sizes]), spread, 4)
+    deviation = 1 if predictor["model"] == "logistic" else table.values[target].std()
+    digits = digits_needed(max([abs(intercept), *sizes]), deviation, 4)
     terms = "".join(f" {weight:+.{digits}g}·{name}" for name, weight in weights.items())
     return f"{intercept:.{digits}g}{terms}"
 
@@ -99,14 +99,13 @@ def _show_effects(graph: LearnedDag, outcome: str) -> None:
 
 
 def show(graph: LearnedDag, table: Variables, target: str, predictor: Any) -> None:
+    """Prints the target's parents, their invariance test, their effects and the predictor."""
     row = graph.names.index(target)
     print(f"\nParents of {target}: {', '.join(graph.parents(target)) or 'none'}")
-    open_ = (graph.adjacency != 0) & ~graph.settled
-    if either := [graph.names[other] for other in np.flatnonzero(open_[row] | open_[:, row])]:
-        print(
-            f"The data cannot settle whether these are its causes or its effects: {listed(either)}."
-        )
-    print(_verdict(graph, target))
+    unsettled = (graph.adjacency != 0) & ~graph.settled
+    if names := listed(graph.names[i] for i in np.flatnonzero(unsettled[row] | unsettled[:, row])):
+        print(f"The data cannot settle whether these are its causes or its effects: {names}.")
+    print(_invariance_summary(graph, target))
     if predictor is None:
         print("For effects and a predictor, make the target binary with --positive.")
         return

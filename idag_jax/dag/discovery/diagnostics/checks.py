@@ -1,119 +1,115 @@
-"""Tests a graph against the data: its independences, its colliders, and signs of hidden causes."""
+"""Likelihood-ratio tests of a graph: its independences, its colliders, and hidden common causes."""
 
 import numpy as np
-from scipy.special import chdtrc
 
-from idag_jax.dag.discovery.model import likelihoods
 from idag_jax.dag.discovery.model.families import as_set
-from idag_jax.dag.discovery.model.problem import Edges, Floats
-from idag_jax.dag.discovery.model.table import Rows, indicators
-from idag_jax.dag.discovery.search.model_choice import Model, descendants
+from idag_jax.dag.discovery.model.likelihoods import likelihood_ratio_test
+from idag_jax.dag.discovery.model.problem import Edges, Rows
+from idag_jax.dag.discovery.model.table import possible_edges
+from idag_jax.dag.discovery.model.terms import SPLINE
+from idag_jax.dag.discovery.search.fitted_dag import FittedDag
 
-LEVEL = 0.01
+LEVEL = 0.01  # The significance level of every test.
 
-_MOST_ROWS = 5000
-_CANCELS = 0.02  # The p-value above which two paths count as cancelling.
-
-
-def rows_for(model: Model, *nodes: int) -> Rows:
-    """Returns evenly spaced rows, few enough to read for each edge, that no experiment touched."""
-    table = model.scaled.table
-    untouched = table.intervened[:, nodes].sum(1) == 0
-    rows = np.arange(len(table.domain))
-    rows = rows if untouched.all() or not untouched.any() else rows[untouched[table.domain]]
-    return rows[:: -(-len(rows) // _MOST_ROWS)].copy()
+_MAX_ROWS = 5000
+_CANCELLING_P_VALUE = 0.02  # Above it, two paths count as cancelling each other.
 
 
-def regressors(model: Model, node: int, terms: int, rows: Rows) -> Floats:
-    """Returns the columns of some terms, and the domains' if the variable's mechanism varies."""
-    design, table = model.families.terms, model.scaled.table
-    X = design.design[np.ix_(design.layout(terms)[1], rows)]
-    varies = model.families.fit(node, model.chosen[node]).varies
-    return np.vstack([X, indicators(table.sites(rows))]) if varies else X
+def rows_to_test(model: FittedDag, *nodes: int) -> Rows:
+    """Returns a limited number of evenly spaced rows, in which no experiment set `nodes`."""
+    untouched = model.table.intervened[:, nodes].sum(1) == 0
+    rows = np.flatnonzero(untouched[model.table.domain] | ~untouched.any())
+    return rows[:: -(-len(rows) // _MAX_ROWS)].copy()
 
 
-def regress(model: Model, node: int, X: Floats, rows: Rows) -> likelihoods.Fit:
-    column = model.scaled.table.columns[node]
-    return likelihoods.fit(column.kind, X, column.response[rows], int(column.response.max()) + 1)
-
-
-def hidden_causes(model: Model, among: Edges) -> tuple[Edges, Edges]:
+def _confounded(model: FittedDag, among: Edges) -> tuple[Edges, Edges]:
     """Finds edges a → b that stand for a hidden cause, and edges x → b that only make up for that.
 
     If x causes a, and a shares a hidden cause with b, a DAG needs both a → b and an x → b that
     cancels the path through a exactly. Then b depends on a only through a's residual. Only the
-    edges a → b `among` some are tried.
+    edges a → b in `among` are tried.
     """
-    edges, table, terms = model.edges, model.scaled.table, model.families.terms
+    edges, required, up_to = model.edges, model.table.required, model.terms.up_to
     confounded, spurious = np.zeros_like(edges), np.zeros_like(edges)
-    for b, a in np.argwhere(among & ~table.required & (edges.astype("f") @ edges.T > 0)).tolist():
-        rows = rows_for(model, a, b)
-        if len(rows) < 50:
+    for b, a in np.argwhere(among & ~required & (edges.astype("f") @ edges.T > 0)).tolist():
+        if len(rows := rows_to_test(model, a, b)) < 50:
             continue
-        own, theirs = model.chosen[b], model.chosen[a]
-        noise = regress(model, a, regressors(model, a, theirs, rows), rows).at.residuals
-        noise = noise / (noise.std() or 1)
-        others = own & ~terms.up_to[a][-1]
-        free = np.vstack([regressors(model, b, others | theirs, rows), noise])
-        least = regress(model, b, free, rows).loss
-        if least > regress(model, b, regressors(model, b, own, rows), rows).loss + 4:
+        a_terms, b_terms = model.chosen[a], model.chosen[b]
+        a_noise = model.regress(a, model.regressors(a, a_terms, rows), rows).optimum.residuals
+        a_noise = a_noise / (a_noise.std() or 1)
+        without_a = b_terms & ~up_to[a][-1]
+        full = np.vstack([model.regressors(b, without_a | a_terms, rows), a_noise])
+        full_loss = model.regress(b, full, rows).loss
+        if full_loss > model.regress(b, model.regressors(b, b_terms, rows), rows).loss + 4:
             continue
-        for x in np.flatnonzero(edges[a] & edges[b] & ~table.required[b]):
-            X = np.vstack([regressors(model, b, others & ~terms.up_to[x][-1], rows), noise])
-            freedom = (len(free) - len(X)) * model.families.outputs(b)
-            if chdtrc(freedom, max(2 * (regress(model, b, X, rows).loss - least), 0)) > _CANCELS:
+        for x in np.flatnonzero(edges[a] & edges[b] & ~required[b]):
+            X = np.vstack([model.regressors(b, without_a & ~up_to[x][-1], rows), a_noise])
+            gain = model.regress(b, X, rows).loss - full_loss
+            freedom = (len(full) - len(X)) * len(model.table.columns[b].regressors)
+            if likelihood_ratio_test(gain, freedom) > _CANCELLING_P_VALUE:
                 confounded[b, a] = spurious[b, x] = True
     return confounded & ~spurious, spurious
 
 
-def test_independences(model: Model, excused: Edges) -> tuple[float, int, Edges]:
-    """Tests each variable against each that is no parent or descendant, given its parents.
+def hidden_causes(model: FittedDag) -> tuple[FittedDag, Edges, Edges]:
+    """Looks for hidden common causes in a DAG, or in an equivalent one with one edge reversed.
 
-    Returns the p-value of the whole, the number of tests, and the pairs that fail.
+    Only edges between two parents of a third variable are reversed.
+
+    Returns:
+        The DAG in which any were found, its confounded edges, and the edges that make up for those.
     """
-    families, edges = model.families, model.edges
-    terms, chances = families.terms, np.ones(edges.shape)
-    varies = np.array([column.varies for column in model.scaled.table.columns])
-    tested = ~edges & ~descendants(edges).T & ~excused & ~excused.T & np.outer(varies, varies)
-    tested[model.scaled.table.intervened.all(0)] = False
+    edges = model.edges
+    confounded, spurious = _confounded(model, edges)
+    if not confounded.any():
+        for effect, cause in np.argwhere(model.reversible & (edges.T.astype("f") @ edges > 0)):
+            flipped = edges.copy()
+            flipped[effect, cause], flipped[cause, effect] = False, True
+            other, ends = model.with_edges(flipped), np.isin(range(len(edges)), (effect, cause))
+            if (result := _confounded(other, flipped & (ends | ends[:, None])))[0].any():
+                return other, *result
+    return model, confounded, spurious
+
+
+def check_independences(model: FittedDag) -> tuple[float, int, Edges]:
+    """Tests the local Markov property: given its parents, a node depends on no non-descendant.
+
+    Pairs with a forbidden edge are not tested.
+
+    Returns:
+        The Bonferroni-corrected p-value, the number of tests, and the pairs that fail.
+    """
+    table, terms, p_values = model.table, model.terms, np.ones(model.edges.shape)
+    tested = possible_edges(table.columns) & table.allowed & table.allowed.T
+    tested &= ~model.edges & ~model.descendants.T
     for node, chosen in enumerate(model.chosen):
-        mechanism = families.mechanism(node)
-        fitted = mechanism.fit(chosen)
-        freedom = np.maximum(terms.widths * families.outputs(node), 1)
-        rough = chdtrc(freedom, np.maximum(2 * (fitted.loss - fitted.neighbours()), 0))
+        mechanism = model.families.mechanism(node)
+        fit, freedom = mechanism.fit(chosen), np.maximum(model.families.num_weights(node), 1)
+        approximate = likelihood_ratio_test(fit.loss - fit.neighbour_losses(), freedom)
         for other in np.flatnonzero(tested[node]):
-            tier = int(rough[other].argmin())
-            chance = rough[other, tier]
-            if chance < LEVEL:  # Close calls get the likelihood ratio itself.
-                gain = fitted.loss - mechanism.fit(chosen | terms.up_to[other][tier]).loss
-                chance = chdtrc(freedom[other, tier], max(2 * gain, 0))
-            chances[node, other] = chance * (terms.offered[other].sum() - 1)
+            tier = int(approximate[other].argmin())
+            if (p_value := approximate[other, tier]) < LEVEL:  # Confirm it by a real fit.
+                gain = fit.loss - mechanism.fit(chosen | terms.up_to[other][tier]).loss
+                p_value = likelihood_ratio_test(gain, freedom[other, tier])
+            p_values[node, other] = p_value * (terms.has_tier[other].sum() - 1)
     count = int(tested.sum())
-    return (
-        min(float(chances.min()) * count, 1) if count else 1,
-        count,
-        chances * max(count, 1) < LEVEL,
-    )
+    corrected = p_values * max(count, 1)
+    return min(float(corrected.min()), 1), count, corrected < LEVEL
 
 
-def evident_colliders(model: Model, sound: Edges) -> Edges:
-    """Finds the `sound` edges a → c ← b where a and b are clearly dependent once c is given."""
-    families, edges = model.families, model.edges
-    terms, below = families.terms, descendants(edges)
-    evident, apart = np.zeros_like(edges), ~(edges | edges.T)
-    for c, row in enumerate(edges):
-        for a, b in np.argwhere(
-            np.tril(np.outer(row & sound[c], row & sound[c]) & apart, -1)
-        ).tolist():
+def evident_colliders(model: FittedDag, trusted: Edges) -> Edges:
+    """Finds the `trusted` edges a → c ← b where a and b are clearly dependent once c is given."""
+    edges, up_to = model.edges, model.terms.up_to
+    evident, non_adjacent = np.zeros_like(edges), np.tril(~(edges | edges.T), -1)
+    for c, parents in enumerate(edges & trusted):
+        for a, b in np.argwhere(np.outer(parents, parents) & non_adjacent).tolist():
             if evident[c, a] and evident[c, b]:
                 continue
-            early, late = (b, a) if below[a, b] else (a, b)
-            given = model.chosen[late] | terms.up_to[c][min(2, len(terms.up_to[c]) - 1)]
-            given |= as_set(row) & ~as_set(below[:, late]) & ~(1 << early)
-            mechanism = families.mechanism(late)
-            fitted = mechanism.fit(given)
-            freedom = np.maximum(terms.widths[early] * families.outputs(late), 1)
-            gains = np.maximum(fitted.loss - fitted.neighbours()[early], 0)
-            if chdtrc(freedom, 2 * gains).min() < LEVEL / 10:
-                evident[c, [a, b]] = True
+            early, late = (b, a) if model.descendants[a, b] else (a, b)
+            conditioned = model.chosen[late] | up_to[c][: SPLINE + 1][-1]
+            conditioned |= as_set(edges[c] & ~model.descendants[:, late]) & ~(1 << early)
+            fit = model.families.mechanism(late).fit(conditioned)
+            freedom = np.maximum(model.families.num_weights(late)[early], 1)
+            p_values = likelihood_ratio_test(fit.loss - fit.neighbour_losses()[early], freedom)
+            evident[c, [a, b]] |= p_values.min() < LEVEL / 10
     return evident

@@ -8,134 +8,157 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import digamma, expit, gammaln
+from scipy.special import chdtrc, digamma, expit, gammaln
 
-from idag_jax.dag.discovery.model.problem import Floats
+from idag_jax.dag.discovery.model.problem import Floats, Rows
 from idag_jax.dag.discovery.model.table import Kind
 
-_RIDGE = 1e-2  # Keeps separable classes finite.
-_CLOSE = 1e-3  # What Newton's next step may still gain, in log-likelihood.
+_RIDGE = 1e-2  # Keeps the weights finite where the classes are separable.
+
+_GRID_STEP, _GRID_HALF = 0.05, 160  # The kernel density's grid, on the scale of arcsinh.
+_KERNEL = np.exp(-0.5 * (np.arange(-10, 11) / 2.5) ** 2)
+_KERNEL /= _KERNEL.sum()
+_LOG_JACOBIAN = np.log(np.cosh(_GRID_STEP * np.arange(-_GRID_HALF, _GRID_HALF + 1)))
+
+DENSITY_PENALTY = 12.0
+"""What a kernel density must gain in log-likelihood. Gaussian residuals almost never do."""
 
 
-class Slope(NamedTuple):
-    """Holds a likelihood and its derivatives at some parameters."""
+class Derivatives(NamedTuple):
+    """A likelihood and its derivatives at some parameters.
+
+    Attributes:
+        losses: [rows]: the negative log-likelihood.
+        residuals: [m, rows]: the log-likelihood's derivative by each of the m linear predictors.
+        score: The log-likelihood's gradient by the parameters.
+        information: The Fisher information of the parameters.
+    """
 
     losses: Floats
-    """[rows]: the negative log-likelihood."""
     residuals: Floats
-    """[m, rows]: the log-likelihood's derivative by each of the m linear predictors."""
     score: Floats
     information: Floats
 
 
-class Fit(NamedTuple):
-    """Holds a regression. Its parameters are the weights, [m, p], and then the intercepts."""
+Likelihood = Callable[[Floats], Derivatives]
+
+
+class GlmFit(NamedTuple):
+    """A fitted regression. Its `parameters` are the `weights`, [m, p], and then the intercepts."""
 
     parameters: Floats
     weights: Floats
     loss: float
-    at: Slope
+    optimum: Derivatives
 
     @property
     def covariance(self) -> Floats:
-        return np.linalg.inv(self.at.information)
+        return np.linalg.inv(self.optimum.information)
 
-    def places(self, regressors: Any) -> NDArray[np.intp]:
+    def weight_indices(self, regressors: Any) -> Rows:
         """Returns where the weights of some regressors are among the parameters."""
         return np.arange(self.weights.size).reshape(self.weights.shape)[:, regressors].ravel()
 
 
-def with_ones(X: Floats) -> Floats:
+def with_intercept(X: Floats) -> Floats:
     return np.vstack([X, np.ones(X.shape[1])])
 
 
-def _binary(X: Floats, y: Any, levels: int) -> Callable[[Floats], Slope]:
-    design = with_ones(X)
+def residuals(X: Floats, y: Floats) -> Floats:
+    """Returns what least squares on X and an intercept leaves of y, [rows] or [rows, k]."""
+    design = with_intercept(X).T
+    return y - design @ np.linalg.lstsq(design, y)[0]
 
-    def at(parameters: Floats) -> Slope:
+
+def likelihood_ratio_test(gain: Any, freedom: Any) -> Any:
+    """Returns the p-value of a gain in log-likelihood, with so many degrees of freedom."""
+    return chdtrc(freedom, np.maximum(2 * gain, 0))
+
+
+def _logistic(X: Floats, y: Any) -> Likelihood:
+    design = with_intercept(X)
+
+    def evaluate(parameters: Floats) -> Derivatives:
         logits = parameters @ design
-        chances = expit(logits)
-        residuals = y - chances
-        losses = np.maximum(logits, 0) - y * logits - np.log(np.maximum(chances, 1 - chances))
-        information = (design * (chances * (1 - chances))) @ design.T
-        return Slope(losses, residuals[None], design @ residuals, information)
+        p = expit(logits)
+        errors = y - p
+        losses = np.maximum(logits, 0) - y * logits - np.log(np.maximum(p, 1 - p))
+        return Derivatives(losses, errors[None], design @ errors, design * (p * (1 - p)) @ design.T)
 
-    return at
+    return evaluate
 
 
-def _softmax(X: Floats, y: Any, loadings: Floats) -> Callable[[Floats], Slope]:
-    """Level k's logit is an intercept of its own plus `loadings[:, k] @ weights @ x`."""
+def _softmax(X: Floats, y: Any, loadings: Floats) -> Likelihood:
+    """Returns the model whose logit for level k is `intercept_k + loadings[:, k] @ weights @ x`."""
     (m, levels), p = loadings.shape, len(X)
-    seen = (y == np.arange(levels)[:, None]).astype(float)
+    one_hot = (y == np.arange(levels)[:, None]).astype(float)
 
-    def at(parameters: Floats) -> Slope:
+    def evaluate(parameters: Floats) -> Derivatives:
         logits = (loadings.T @ parameters[: m * p].reshape(m, p)) @ X
         logits[1:] += parameters[m * p :, None]
         logits -= logits.max(0)
-        chances = np.exp(logits)
-        chances /= (totals := chances.sum(0))
-        errors = seen - chances
+        probs = np.exp(logits)
+        probs /= (totals := probs.sum(0))
+        errors = one_hot - probs
         residuals = loadings @ errors
         # The information is the covariance of the sufficient statistics, summed over the rows.
-        means = (loadings @ chances)[:, None] * X
-        means = np.vstack([means.reshape(m * p, len(y)), chances[1:]])
+        means = np.vstack([((loadings @ probs)[:, None] * X).reshape(m * p, len(y)), probs[1:]])
         information = -means @ means.T
-        for k, weights in enumerate(loadings**2 @ chances):  # No level loads on two predictors.
+        for k, weights in enumerate(loadings**2 @ probs):  # No level loads on two predictors.
             information[k * p : (k + 1) * p, k * p : (k + 1) * p] += (X * weights) @ X.T
-        across = (loadings[:, None, 1:] * (X @ chances[1:].T)).reshape(m * p, levels - 1)
-        information[: m * p, m * p :] += across
-        information[m * p :, : m * p] += across.T
-        information[m * p :, m * p :] += np.diag(chances[1:].sum(1))
+        cross = (loadings[:, None, 1:] * (X @ probs[1:].T)).reshape(m * p, levels - 1)
+        information[: m * p, m * p :] += cross
+        information[m * p :, : m * p] += cross.T
+        information[m * p :, m * p :] += np.diag(probs[1:].sum(1))
         score = np.concatenate([(residuals @ X.T).ravel(), errors[1:].sum(1)])
-        return Slope(np.log(totals) - (seen * logits).sum(0), residuals, score, information)
+        losses = np.log(totals) - (one_hot * logits).sum(0)
+        return Derivatives(losses, residuals, score, information)
 
-    return at
-
-
-def _categorical(X: Floats, y: Any, levels: int) -> Callable[[Floats], Slope]:
-    return _softmax(X, y, np.eye(levels)[1:])
+    return evaluate
 
 
-def _ordinal(X: Floats, y: Any, levels: int) -> Callable[[Floats], Slope]:
-    return _softmax(X, y, np.arange(levels, dtype=float)[None] - (levels - 1) / 2)
+def _negative_binomial(X: Floats, y: Any) -> Likelihood:
+    """Returns the model with variance μ + μ²/r. Its last parameter is log r."""
+    design, (counts, index) = with_intercept(X), np.unique(y, return_inverse=True)
 
-
-def _count(X: Floats, y: Any, levels: int) -> Callable[[Floats], Slope]:
-    """The last parameter is the log of r, where the variance is μ + μ²/r."""
-    design, (values, place) = with_ones(X), np.unique(y, return_inverse=True)
-
-    def at(parameters: Floats) -> Slope:
-        logs, r = np.minimum(parameters[:-1] @ design, 30), np.exp(parameters[-1])
-        means = np.exp(logs)
-        share, excess = r / (r + means), np.log1p(means / r)
-        ways = gammaln(values + r) - gammaln(r) - gammaln(values + 1) - values * parameters[-1]
-        residuals = (y - means) * share
-        by_r = r * ((digamma(values + r) - digamma(r))[place] - excess) - residuals
+    def evaluate(parameters: Floats) -> Derivatives:
+        log_means, r = np.minimum(parameters[:-1] @ design, 30), np.exp(parameters[-1])
+        means = np.exp(log_means)
+        p, minus_log_p = r / (r + means), np.log1p(means / r)
+        constant = gammaln(counts + r) - gammaln(r) - gammaln(counts + 1) - counts * parameters[-1]
+        errors = (y - means) * p
+        by_log_r = r * ((digamma(counts + r) - digamma(r))[index] - minus_log_p) - errors
         information = np.zeros((len(parameters),) * 2)
-        information[:-1, :-1] = (design * (means * share**2 * (1 + y / r))) @ design.T
-        information[-1, -1] = by_r @ by_r
-        score = np.append(design @ residuals, by_r.sum())
-        return Slope((y + r) * excess - y * logs - ways[place], residuals[None], score, information)
+        information[:-1, :-1] = (design * (means * p**2 * (1 + y / r))) @ design.T
+        information[-1, -1] = by_log_r @ by_log_r
+        score = np.append(design @ errors, by_log_r.sum())
+        losses = (y + r) * minus_log_p - y * log_means - constant[index]
+        return Derivatives(losses, errors[None], score, information)
 
-    return at
-
-
-_MODELS = {"binary": _binary, "categorical": _categorical, "ordinal": _ordinal, "count": _count}
+    return evaluate
 
 
-def _normal(X: Floats, y: Floats) -> Fit:
-    design = with_ones(X)
+def likelihood(kind: Kind, X: Floats, y: Any, levels: int) -> Likelihood:
+    """Returns a discrete variable's likelihood given X, as a function of the parameters."""
+    if kind == "categorical":
+        return _softmax(X, y, np.eye(levels)[1:])
+    if kind == "ordinal":
+        return _softmax(X, y, np.arange(levels)[None] - (levels - 1) / 2)
+    return _logistic(X, y) if kind == "binary" else _negative_binomial(X, y)
+
+
+def _fit_gaussian(X: Floats, y: Floats) -> GlmFit:
+    design = with_intercept(X)
     gram = design @ design.T + 1e-8 * np.eye(len(design))
     parameters = np.linalg.solve(gram, design @ y)
     errors = y - parameters @ design
     variance = max(float(errors @ errors) / len(y), 1e-12)
     losses = (np.log(variance) + errors**2 / variance) / 2
-    at = Slope(losses, errors[None] / variance, 0 * parameters, gram / variance)
-    return Fit(parameters, parameters[None, :-1], float(losses.sum()), at)
+    optimum = Derivatives(losses, errors[None] / variance, 0 * parameters, gram / variance)
+    return GlmFit(parameters, parameters[None, :-1], float(losses.sum()), optimum)
 
 
-def _intercepts(kind: Kind, y: Any, levels: int) -> Floats:
+def _initial_intercepts(kind: Kind, y: Any, levels: int) -> Floats:
     if kind == "count":
         mean = y.mean() + 0.5 / len(y)
         return np.log([mean, mean**2 / max(y.var() - mean, mean**2 / 20)])
@@ -144,30 +167,51 @@ def _intercepts(kind: Kind, y: Any, levels: int) -> Floats:
 
 
 def fit(
-    kind: Kind, X: Floats, y: Any, levels: int, start: Floats | None = None, tries: int = 60
-) -> Fit:
-    """Regresses a variable's `response`, of so many `levels`, on X."""
+    kind: Kind,
+    X: Floats,
+    y: Any,
+    levels: int = 2,
+    start: Floats | None = None,
+    iterations: int = 60,
+    tolerance: float = 1e-3,
+) -> GlmFit:
+    """Regresses a variable's `response` on X.
+
+    It stops when Newton's next step would gain less than `tolerance` in log-likelihood.
+    """
     if kind == "continuous":
-        return _normal(X, y)
-    shape = (levels - 1 if kind == "categorical" else 1, len(X))
-    size, model = shape[0] * shape[1], _MODELS[kind](X, y, levels)
-    best = np.append(np.zeros(size), _intercepts(kind, y, levels)) if start is None else start
-    ridge, step, least = _RIDGE * np.eye(len(best)), 0 * best, np.inf
-    for _ in range(tries):
-        trial = model(best + step)
-        value = trial.losses.sum() + _RIDGE / 2 * (best + step) @ (best + step)
-        if not value < least:
+        return _fit_gaussian(X, y)
+    outputs = levels - 1 if kind == "categorical" else 1
+    evaluate, zeros = likelihood(kind, X, y, levels), np.zeros(outputs * len(X))
+    best = np.append(zeros, _initial_intercepts(kind, y, levels)) if start is None else start
+    ridge, step, lowest = _RIDGE * np.eye(len(best)), 0 * best, np.inf
+    for _ in range(iterations):
+        trial = evaluate(best + step)
+        objective = trial.losses.sum() + _RIDGE / 2 * (best + step) @ (best + step)
+        if not objective < lowest:
             step /= 3
             continue
-        best, least = best + step, value
-        at = Slope(*trial[:2], trial.score - _RIDGE * best, trial.information + ridge)
-        step = np.linalg.solve(at.information, at.score)
-        if step @ at.score < 2 * _CLOSE:
+        best, lowest = best + step, objective
+        optimum = Derivatives(*trial[:2], trial.score - _RIDGE * best, trial.information + ridge)
+        step = np.linalg.solve(optimum.information, optimum.score)
+        if step @ optimum.score < 2 * tolerance:
             break
         step /= max(np.abs(step).max() / 4, 1)
-    return Fit(best, best[:size].reshape(shape), float(at.losses.sum()), at)
+    weights = best[: len(zeros)].reshape(outputs, len(X))
+    return GlmFit(best, weights, float(optimum.losses.sum()), optimum)
 
 
-def losses(kind: Kind, X: Floats, y: Any, levels: int, parameters: Floats) -> Floats:
-    """Returns each row's negative log-likelihood, for any kind but a continuous one."""
-    return _MODELS[kind](X, y, levels)(parameters).losses
+def density_gains(errors: Floats) -> Floats:
+    """Returns each residual's log-likelihood under a kernel density, less that under N(0, 1).
+
+    Without this gain, skewed or heavy-tailed noise favours the wrong direction of an edge, in which
+    the regression is curved and the residuals are nearer to normal.
+    """
+    unit = np.abs(errors).mean() + 1e-12
+    position = np.clip(np.arcsinh(errors / unit) / _GRID_STEP + _GRID_HALF, 0, 2 * _GRID_HALF - 1)
+    cell = position.astype(int)
+    fraction, size = position - cell, len(_LOG_JACOBIAN)
+    counts = np.bincount(cell, 1 - fraction, size) + np.bincount(cell + 1, fraction, size)
+    density = np.convolve(counts, _KERNEL, "same") / (len(errors) * _GRID_STEP * unit)
+    logs = np.log(density + 1e-300) - _LOG_JACOBIAN + np.log(2 * np.pi) / 2
+    return logs[cell] * (1 - fraction) + logs[cell + 1] * fraction + errors * errors / 2

@@ -1,50 +1,50 @@
-"""What discovery knows of the data: moments by domain, and which edges may or must exist."""
+"""The linear Gaussian discovery problem: the data's covariances, and constraints on the edges."""
 
 import dataclasses
 import functools
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.floating]
+Rows = NDArray[np.intp]
 Edges = NDArray[np.bool_]
-"""[effect, cause], like an adjacency matrix."""
+"""Indexed [effect, cause], like an adjacency matrix."""
 Score = Literal["least-squares", "likelihood", "invariance"]
 
-_JITTER = 1e-10  # Keeps duplicate and constant columns solvable.
+JITTER = 1e-10  # Added to variances, so that duplicate and constant columns stay solvable.
 
 
-@dataclass(frozen=True)
-class Moments:
-    """Holds all that a linear Gaussian model needs, so that later steps never read the rows."""
+def rows_by_group(codes: NDArray[np.integer]) -> list[Rows]:
+    """Returns the rows that have each code, for codes numbered from 0."""
+    return [np.flatnonzero(codes == code) for code in range(codes.max() + 1)]
+
+
+def _covariance(X: Floats) -> Floats:
+    centred = X - X.mean(0)
+    return centred.T @ centred / len(X) + JITTER * np.eye(X.shape[1])
+
+
+class Moments(NamedTuple):
+    """The sufficient statistics of a linear Gaussian model.
+
+    Attributes:
+        counts: [domain]: the number of rows in each.
+        within: [domain, n, n]: covariances about each domain's own mean.
+        pooled: [n, n]: the covariance of all rows together.
+    """
 
     counts: Floats
-    """[domain]: the number of rows in each."""
     within: Floats
-    """[domain, n, n]: covariances about each domain's own mean."""
     pooled: Floats
-    """[n, n]: the covariance of all rows together."""
 
 
-def moments(X: Floats, domain: NDArray[np.integer]) -> Moments:
-    def covariance(rows: Floats) -> Floats:
-        centred = rows - rows.mean(0)
-        return centred.T @ centred / len(rows) + _JITTER * np.eye(rows.shape[1])
-
-    pooled, counts = covariance(X), np.bincount(domain)
-    within = (
-        [covariance(X[domain == e]) for e in range(len(counts))] if len(counts) > 1 else [pooled]
-    )
-    return Moments(counts.astype(float), np.stack(within), pooled)
-
-
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Problem:
-    """Holds the data and the constraints of a discovery.
+    """Numeric data, the score to minimise, and the edges that may or must exist.
 
-    The rows are centred. For any score but least squares they are also standardised.
+    `X` is centred. For any score but least squares it is also standardised.
     """
 
     X: Floats
@@ -56,17 +56,18 @@ class Problem:
 
     @functools.cached_property
     def moments(self) -> Moments:
-        return moments(self.X, self.domain)
+        pooled, groups = _covariance(self.X), rows_by_group(self.domain)
+        within = [_covariance(self.X[rows]) for rows in groups] if len(groups) > 1 else [pooled]
+        return Moments(np.bincount(self.domain).astype(float), np.stack(within), pooled)
 
     @functools.cached_property
-    def binary_target(self) -> Floats | None:
+    def binary_target(self) -> Rows | None:
         """The target as 0 and 1, if it takes two values."""
         if self.target is None or len(np.unique(y := self.X[:, self.target])) != 2:
             return None
-        return (y == y.max()).astype(float)
+        return (y == y.max()).astype(int)
 
     def resampled(self, rng: np.random.Generator) -> "Problem":
-        """Rows drawn with replacement, within each domain."""
-        groups = (np.flatnonzero(self.domain == e) for e in range(self.domain.max() + 1))
-        rows = np.concatenate([rng.choice(group, len(group)) for group in groups])
+        """Returns a bootstrap resample, stratified by domain."""
+        rows = np.concatenate([rng.choice(rows, len(rows)) for rows in rows_by_group(self.domain)])
         return dataclasses.replace(self, X=self.X[rows], domain=self.domain[rows])

@@ -21,13 +21,13 @@ def likelihood(
     A: Matrix,
     pooled: Matrix,
     within: Float[Array, "domains n n"],
-    shares: Float[Array, " domains"],
+    domain_shares: Float[Array, " domains"],
     shared: Bool[Array, " n"],
 ) -> Scalar:
     """Computes the negative log-likelihood of Eq. 37, averaged over the rows.
 
     A node that is not `shared` has a mean and a noise variance of its own in each domain.
     """
-    free = shares @ jnp.log(residual_variances(A, within))
-    spreads = jnp.where(shared, jnp.log(residual_variances(A, pooled)), free)
-    return spreads.sum() / 2 - jnp.linalg.slogdet(jnp.eye(len(A), dtype=A.dtype) - A)[1]
+    by_domain = domain_shares @ jnp.log(residual_variances(A, within))
+    log_variances = jnp.where(shared, jnp.log(residual_variances(A, pooled)), by_domain)
+    return log_variances.sum() / 2 - jnp.linalg.slogdet(jnp.eye(len(A), dtype=A.dtype) - A)[1]

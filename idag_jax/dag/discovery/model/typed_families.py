@@ -1,150 +1,114 @@
-"""The cost of giving a variable of any kind a set of terms, in the table and in its resamples.
+"""The score of a variable of any kind given a set of terms, on the data and on bootstrap resamples.
 
 A resample weighs each row's log-likelihood by how often the row was drawn, and keeps the full fit's
-parameters. One matrix product then scores a family in every resample.
+parameters. One matrix product then scores a family on every resample.
 """
 
-import dataclasses
 import functools
-from typing import NamedTuple
+import operator
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtri
 
-from idag_jax.dag.discovery.model.families import as_set
-from idag_jax.dag.discovery.model.mechanisms import Continuous, Discrete, Fitted, Sample
-from idag_jax.dag.discovery.model.problem import Floats
-from idag_jax.dag.discovery.model.table import Column, Rows, Table
+from idag_jax.dag.discovery.model import mechanisms
+from idag_jax.dag.discovery.model.families import FamilyScore, FamilyScorer, as_set
+from idag_jax.dag.discovery.model.problem import Floats, Rows
+from idag_jax.dag.discovery.model.table import TypedTable
 from idag_jax.dag.discovery.model.terms import Terms
 
-_FALSE_ALARMS = 0.04  # The chance of any edge among independent variables is at most this.
-_MOST_BLOCKS = 512
+_FAMILYWISE_ERROR = 0.04  # Bounds the probability of any edge among independent variables.
+_MAX_BLOCKS = 512  # A longer table is resampled in random blocks of rows.
 
 
-class Family(NamedTuple):
-    """Holds the fit of one variable on a set of terms."""
-
-    costs: list[float]
-    """In the table, and then in each resample."""
-    varies: bool
-    moves: tuple[int, ...]
-    """The sets of terms whose adding or dropping may lower the cost, the likeliest first."""
-
-
-class Draws(NamedTuple):
-    """Holds resamples of the rows, which are drawn in random blocks when there are many."""
-
-    block: Rows
-    """[rows]"""
-    extra: Floats
-    """[resample, block]: how often it was drawn, less 1."""
-
-
-def draw(rows: int, resamples: int, rng: np.random.Generator) -> Draws:
-    blocks = min(rows, _MOST_BLOCKS)
-    counts = rng.multinomial(blocks, np.full(blocks, 1 / blocks), resamples)
-    return Draws(rng.permutation(rows) % blocks, counts - 1.0)
-
-
-class TypedFamilies:
-    """Fits each family once, on `rows` or else on all.
+class TypedFamilies(FamilyScorer):
+    """Scores families with each variable's own likelihood, on `rows` or else on all.
 
     Attributes:
-        resample: Whose costs `best_parents` goes by: 0 for the table's, or a resample's, from 1.
+        bootstrap: Each row's block, and [resample, block]: how often a block was drawn, less 1.
     """
 
-    def __init__(
-        self, table: Table, terms: Terms, rows: Rows | None = None, draws: Draws | None = None
-    ) -> None:
-        self.table, self.terms, self.draws, self.resample = table, terms, draws, 0
+    def __init__(self, table: TypedTable, terms: Terms, rows: Rows | None = None) -> None:
+        self.table, self.terms = table, terms
         self.rows = np.arange(len(table.domain)) if rows is None else rows
         count, size = len(self.rows), terms.size
-        bonferroni = chdtri(1, _FALSE_ALARMS / max(size * (size - 1) / 2, 1)) / 2
-        self.per_edge = max(np.log(count) / 2 + np.log(size), bonferroni)
-        self.per_weight = max(np.log(count) / 4, 1.5)
+        bonferroni = chdtri(1, _FAMILYWISE_ERROR / max(size * (size - 1) / 2, 1)) / 2
+        self.edge_penalty = max(np.log(count) / 2 + np.log(size), bonferroni)
+        self.weight_penalty = max(np.log(count) / 4, 1.5)
         self.required = [as_set(row) for row in table.required]
-        self.samples: dict[bytes, Sample] = {}
+        self.bootstrap: tuple[Rows, Floats] | None = None
+        self.designs: dict[bytes, mechanisms.DesignMatrix] = {}
         self.mechanism = functools.cache(self._mechanism)
         self.fit = functools.cache(self._fit)
 
-    def _mechanism(self, node: int) -> Continuous | Discrete:
+    def _mechanism(self, node: int) -> mechanisms.Gaussian | mechanisms.Discrete:
         table, key = self.table, self.table.intervened[:, node].tobytes()
-        if key not in self.samples:
-            rows = np.intersect1d(self.rows, table.observed(node), assume_unique=True)
-            self.samples[key] = Sample(self.terms, rows, table.sites(rows))
-        column = table.columns[node]
-        if column.kind == "continuous" or not column.varies:
-            return Continuous(self.samples[key], node, node == table.target, column.any_noise)
-        return Discrete(self.samples[key], column)
+        if key not in self.designs:
+            rows = np.intersect1d(self.rows, table.observational_rows(node), assume_unique=True)
+            self.designs[key] = mechanisms.DesignMatrix(self.terms, rows, table.domain_codes(rows))
+        data, column = self.designs[key], table.columns[node]
+        if column.kind == "continuous" or column.is_constant:
+            return mechanisms.Gaussian(data, node, node == table.target, column.non_gaussian)
+        return mechanisms.Discrete(data, column)
 
-    def with_column(self, node: int, column: Column) -> "TypedFamilies":
-        """Returns families in which a variable, as an effect, is of another kind."""
-        columns = (*self.table.columns[:node], column, *self.table.columns[node + 1 :])
-        other = TypedFamilies(dataclasses.replace(self.table, columns=columns), self.terms)
-        other.samples = self.samples
+    def with_table(self, table: TypedTable) -> "TypedFamilies":
+        """Returns a scorer with the same regressors, whose responses may be of other kinds."""
+        other = TypedFamilies(table, self.terms)
+        other.designs = self.designs
         return other
 
-    def outputs(self, node: int) -> int:
-        """Returns how many weights each regressor of a variable takes."""
-        return len(self.table.columns[node].regressors)
+    def with_bootstrap(self, resamples: int, rng: np.random.Generator) -> "TypedFamilies":
+        """Returns a scorer that also scores each family on some bootstrap resamples."""
+        other, blocks = self.with_table(self.table), min(len(self.rows), _MAX_BLOCKS)
+        counts = rng.multinomial(blocks, np.full(blocks, 1 / blocks), resamples)
+        other.bootstrap = rng.permutation(len(self.rows)) % blocks, counts - 1.0
+        return other
 
-    def _resampled(self, sample: Sample, fitted: Fitted) -> Floats:
-        assert self.draws is not None
-        losses = fitted.losses(sample.selection, sample.sites)
-        blocks = self.draws.block[sample.selection]
-        return self.draws.extra @ np.bincount(blocks, losses, self.draws.extra.shape[1])
+    def num_weights(self, node: int) -> np.ndarray:
+        """Returns [variable, tier]: how many weights an edge from there into `node` has."""
+        return self.terms.widths * len(self.table.columns[node].regressors)
 
-    def _fit(self, node: int, chosen: int) -> Family:
+    def penalty(self, num_weights: Any) -> Any:
+        """Returns the BIC penalty of an edge that has so many weights."""
+        return self.edge_penalty + self.weight_penalty * (num_weights - 1)
+
+    def _fit(self, node: int, chosen: int) -> FamilyScore:
         mechanism, terms, table = self.mechanism(node), self.terms, self.table
-        fitted, (parents, columns) = mechanism.fit(chosen), terms.layout(chosen)
-        weights = terms.widths * self.outputs(node)
-        charges = np.where(weights > 0, self.per_edge + self.per_weight * (weights - 1), 0)
+        fit, (parents, columns) = mechanism.fit(chosen), terms.layout(chosen)
+        data, is_discrete = mechanism.data, isinstance(mechanism, mechanisms.Discrete)
+        penalties = np.where(terms.widths > 0, self.penalty(self.num_weights(node)), 0)
         tiers = np.zeros(terms.size, int)
         for parent, tier, _ in parents:
             tiers[parent] = tier
-        now = np.arange(terms.size), tiers
-        cost = fitted.loss + float(charges[now].sum())
+        current = np.arange(terms.size), tiers
+        costs = [fit.loss + float(penalties[current].sum())]
 
-        gains = fitted.loss - fitted.neighbours()
-        changes = charges - charges[now][:, None] - gains
-        doubt = 0.3 * np.abs(gains) if isinstance(mechanism, Discrete) else 0.0
-        if self.draws is not None:  # A gain of g has a standard deviation of √(2g) in resamples.
-            doubt = doubt + 2.2 * np.sqrt(2 * np.abs(gains))
-        added = terms.widths - terms.widths[now][:, None]
-        room = len(mechanism.sample.rows) / 3 / self.outputs(node) - len(columns)
-        movable = terms.offered & table.allowed[node, :, None] & (added != 0)
+        gains = fit.loss - fit.neighbour_losses()
+        changes = penalties - penalties[current][:, None] - gains
+        slack = 0.3 * np.abs(gains) if is_discrete else 0.0  # There the gains are approximate.
+        if self.bootstrap is not None:
+            block, extra_draws = self.bootstrap
+            losses = fit.row_losses(data.selection, data.domain)
+            by_block = np.bincount(block[data.selection], losses, extra_draws.shape[1])
+            costs += (costs[0] + extra_draws @ by_block).tolist()
+            # A gain of g has a standard deviation of √(2g) over resamples.
+            slack = slack + 2.2 * np.sqrt(2 * np.abs(gains))
+        added = terms.widths - terms.widths[current][:, None]
+        room = len(data.rows) / 3 / len(table.columns[node].regressors) - len(columns)
+        movable = terms.has_tier & table.allowed[node, :, None] & (added != 0)
         movable &= added <= max(room, 0)
         movable[:, 0] &= ~table.required[node]
-        others, goals = np.nonzero(movable & (changes < doubt))
-        order = np.argsort(changes[others, goals], kind="stable")
-        moves = [
-            terms.up_to[other][goal] ^ terms.up_to[other][tiers[other]]
-            for other, goal in zip(others[order].tolist(), goals[order].tolist(), strict=True)
-        ]
-        if isinstance(mechanism, Discrete) and len(mechanism.sample.counts) > 1:
-            moves.insert(len(moves) if fitted.varies else 0, terms.site)
-        costs = [cost]
-        if self.draws is not None:
-            costs += (cost + self._resampled(mechanism.sample, fitted)).tolist()
-        return Family(costs, fitted.varies, tuple(moves))
-
-    def _descend(self, node: int, chosen: int, movable: int) -> tuple[int, float]:
-        fit, resample, fixed = self.fit, self.resample, ~movable
-        family = fit(node, chosen)
-        while True:
-            cost = family.costs[resample]
-            for move in family.moves:
-                if not move & fixed and (moved := fit(node, chosen ^ move)).costs[resample] < cost:
-                    chosen, family = chosen ^ move, moved
-                    break
-            else:
-                return chosen, cost
+        promising = movable & (changes < slack)
+        ranked = np.argwhere(promising)[np.argsort(changes[promising], kind="stable")].tolist()
+        moves = [terms.up_to[v][tier] ^ terms.up_to[v][tiers[v]] for v, tier in ranked]
+        if is_discrete and len(data.counts) > 1:
+            moves.insert(len(moves) if fit.varies else 0, terms.by_domain)
+        return FamilyScore(costs, fit.varies, moves, functools.reduce(operator.or_, moves, 0))
 
     def best_parents(self, node: int, parents: int, candidates: int) -> tuple[int, float]:
         """Adds and drops the terms of `candidates` greedily. Returns the terms and their cost."""
-        movable = self.terms.of(candidates)
-        return self._descend(node, parents & movable | self.required[node], movable)
+        return super().best_parents(node, parents, self.terms.of(candidates))
 
-    def best_terms(self, node: int, parents: int) -> tuple[int, float]:
-        """Chooses a tier for each of some parents, and keeps them all."""
-        return self._descend(node, parents, self.terms.of(parents) & ~self.terms.lines)
+    def best_tiers(self, node: int, parents: int) -> tuple[int, float]:
+        """Keeps a parent set, and chooses each parent's tier. Returns the terms and their cost."""
+        return self._hill_climb(node, parents, self.terms.of(parents) & ~self.terms.lines)

@@ -1,4 +1,4 @@
-"""Appendix E.5: L-BFGS-B on A⁺ and A⁻ within bounds, inside the augmented Lagrangian."""
+"""The solver of appendix E.5: L-BFGS-B on A⁺ and A⁻ ≥ 0, inside an augmented Lagrangian."""
 
 import functools
 from collections.abc import Callable
@@ -21,13 +21,13 @@ from idag_jax.dag.lagrangian import (
 )
 
 _SCHEDULE = Schedule(max_penalty=1e16)
-_MOST_UPDATES = 60
+_MAX_UPDATES = 60
 
 Loss = Callable[..., Scalar]
 
 
 class Solution(NamedTuple):
-    """Holds the unpruned weights, whether h met the tolerance, and a record of each update."""
+    """The unpruned weights, whether h met the tolerance, and a record of each outer update."""
 
     adjacency: Floats
     converged: bool
@@ -70,7 +70,7 @@ def solve(
     """
     from scipy.optimize import Bounds, minimize  # Slow to import, and training does not need it.
 
-    weights = np.tile(np.broadcast_to(sparsity, allowed.shape)[allowed], 2)
+    l1_weights = np.tile(np.broadcast_to(sparsity, allowed.shape)[allowed], 2)
     edges = (np.zeros(allowed.shape) if start is None else start)[allowed]
     parts = np.maximum(np.concatenate([edges, -edges]), 0)
 
@@ -81,17 +81,17 @@ def solve(
 
     def value_and_gradient(parts: Floats) -> tuple[float, Floats]:
         (value, _), gradient = _objective(loss, matrix(parts), data, lagrangian)
-        slope = np.asarray(gradient)[allowed]
-        if not (np.isfinite(value) and np.isfinite(slope).all()):
+        by_edge = np.asarray(gradient)[allowed]
+        if not (np.isfinite(value) and np.isfinite(by_edge).all()):
             return 1e100, np.zeros_like(parts)  # The line search overshot; this makes it retreat.
-        return float(value) + weights @ parts, np.concatenate([slope, -slope]) + weights
+        return float(value) + l1_weights @ parts, np.concatenate([by_edge, -by_edge]) + l1_weights
 
     history: list[dict[str, float]] = []
     # BLAS threads that spin while waiting would take the cores from XLA's.
     with jax.default_device(_float64_device()), jax.enable_x64(), threadpool_limits(1, "blas"):
         data, lagrangian = jax.device_put(data), init_lagrangian(penalty, jnp.float64)
-        while len(edges) and len(history) < _MOST_UPDATES:
-            found = minimize(
+        while len(edges) and len(history) < _MAX_UPDATES:
+            result = minimize(
                 value_and_gradient,
                 parts,
                 jac=True,
@@ -99,9 +99,9 @@ def solve(
                 bounds=Bounds(0, np.inf),
                 options={"maxiter": iterations, "maxcor": 5},
             )
-            parts = found.x
+            parts = result.x
             (_, (fit, h)), _ = _objective(loss, matrix(parts), data, lagrangian)
-            record = {"score": fit, "h": h, **lagrangian._asdict(), "iterations": found.nit}
+            record = {"score": fit, "h": h, **lagrangian._asdict(), "iterations": result.nit}
             history.append({k: float(v) for k, v in record.items() if k != "last_violation"})
             if h <= tolerance or lagrangian.penalty >= _SCHEDULE.max_penalty:
                 break

@@ -1,4 +1,4 @@
-"""What discovery may claim: sites without evidence, experiments, hidden causes and confidence."""
+"""Discovery's diagnostics: private edges, interventions, hidden causes and confidence."""
 
 import numpy as np
 import pandas as pd
@@ -37,11 +37,11 @@ def test_a_rare_outcome_keeps_its_cause_where_its_rate_differs(shifted, target):
 @pytest.mark.parametrize("score", ["invariance", "likelihood"])
 @pytest.mark.parametrize("flipped", [False, True])
 def test_an_experiment_orients_what_observation_cannot(flipped, score):
-    rng, site = np.random.default_rng(0), np.repeat(["watched", "trial"], 600)
+    rng, site = np.random.default_rng(0), np.repeat(["observed", "trial"], 600)
     a, e, f, dose = rng.normal(size=(4, 1200))
     b = np.where(site == "trial", 2**0.5 * dose, a + e)  # The trial keeps b's mean and variance.
     X = pd.DataFrame({"a": a, "b": b, "c": b + f}).iloc[:, :: -1 if flipped else 1]
-    assert not learn_dag(X[site == "watched"]).settled.any()
+    assert not learn_dag(X[site == "observed"]).settled.any()
     graph = learn_dag(X, site, intervened={"trial": "b"}, score=score)
     edges = graph.to_networkx().edges
     assert set(edges) == {("a", "b"), ("b", "c")}
@@ -74,24 +74,24 @@ def test_interacting_causes_are_named_and_make_no_confident_edge_between_their_e
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", simulations.NOT_ASSUMED)
 def test_confident_edges_are_real_outside_the_assumptions(setting):
-    sure = real = 0
+    confident = real = 0
     for seed in range(2):
         X, truth = simulations.simulate(setting, 8, 1000, seed)
         graph = learn_dag(X, bootstrap=10)
         edges = (graph.adjacency != 0) & (graph.confidence >= 0.9)
-        sure, real = sure + edges.sum(), real + np.sum(edges & (truth | truth.T))
-    assert real >= 0.85 * sure > 0
+        confident, real = confident + edges.sum(), real + np.sum(edges & (truth | truth.T))
+    assert real >= 0.85 * confident > 0
 
 
 @pytest.mark.parametrize(("rate", "kept"), [(0.01, 1), (0.1, 2), (0.4, 2), (0.5, 3)])
-def test_the_false_discovery_rate_by_hand(rate, kept):
-    confidence, doubted = np.zeros((5, 5)), np.arange(5) == 4
+def test_within_rate_keeps_confident_edges_between_well_specified_variables(rate, kept):
+    confidence, misspecified = np.zeros((5, 5)), np.arange(5) == 4
     confidence[0, 1:] = 1, 0.9, 0.5, 1
-    found = within_rate(confidence, confidence > 0, rate, doubted)
+    found = within_rate(confidence, confidence > 0, rate, misspecified)
     assert np.flatnonzero(found).tolist() == list(range(1, kept + 1))
 
 
-def test_no_rate_is_promised_where_the_model_fails_its_test():
+def test_a_false_discovery_rate_drops_edges_where_the_model_fails_its_test():
     a, b, e, g, h = np.random.default_rng(0).normal(size=(5, 3000))
     X = pd.DataFrame(
         {"a": a, "b": b, "c": a + b + 2 * np.tanh(a) * np.tanh(b) + e, "g": g, "h": g + h}
@@ -111,7 +111,7 @@ def test_a_curve_that_no_line_fits_points_from_its_cause(curve, seed):
     assert np.argwhere(learn_dag(X).adjacency).tolist() == [[0, 1]]
 
 
-def test_a_false_discovery_rate_drops_the_doubtful_edge():
+def test_a_false_discovery_rate_drops_the_weak_edge():
     X = np.random.default_rng(0).normal(size=(400, 4))
     X[:, 1] += X[:, 0]
     X[:, 3] += 0.2 * X[:, 2]
