@@ -8,6 +8,7 @@ import re
 import threading
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 PAGE = 7  # Small, so that listings take several pages.
@@ -27,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
     def generation(self, path):
         return self.server.generations.get(path, 1) if path.is_file() else 0
 
-    def described(self, bucket, path):
+    def metadata(self, bucket, path):
         return {
             "name": path.relative_to(bucket).as_posix(),
             "size": str(path.stat().st_size),
@@ -36,11 +37,12 @@ class Handler(BaseHTTPRequestHandler):
         }
 
     def listing(self, bucket, query):
-        items = [self.described(bucket, p) for p in sorted(bucket.rglob("*")) if p.is_file()]
-        items = [item for item in items if item["name"].startswith(query.get("prefix", ""))]
+        files = sorted(f"{top}/{name}" for top, _, names in os.walk(bucket) for name in names)
+        files = [file for file in files if file.startswith(f"{bucket}/{query.get('prefix', '')}")]
         end = int(query.get("pageToken", 0)) + PAGE
-        more = {"nextPageToken": str(end)} if end < len(items) else {}
-        return {"items": items[end - PAGE : end], **more}
+        more = {"nextPageToken": str(end)} if end < len(files) else {}
+        items = [self.metadata(bucket, Path(file)) for file in files[end - PAGE : end]]
+        return {"items": items, **more}
 
     def answer(self):
         assert "Authorization" not in self.headers
@@ -57,8 +59,8 @@ class Handler(BaseHTTPRequestHandler):
             assert query["uploadType"] == "multipart"
             boundary = self.headers.get_param("boundary").encode()
             parts = (b"\n" + body).split(b"\n--" + boundary)[1:3]
-            metadata, body = (part.split(b"\n\n", 1)[1] for part in parts)
-            key = json.loads(metadata)["name"]
+            header, body = (part.split(b"\n\n", 1)[1] for part in parts)
+            key = json.loads(header)["name"]
         path = bucket / key
         if self.command != "POST" and not path.is_file():
             return self.reply(404)
@@ -66,12 +68,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(412)
         if self.command == "GET":
             is_media = query.get("alt") == "media"
-            return self.reply(200, path.read_bytes() if is_media else self.described(bucket, path))
+            return self.reply(200, path.read_bytes() if is_media else self.metadata(bucket, path))
         if self.command == "POST":
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(body)
             self.server.generations[path] = next(self.server.counter)
-            return self.reply(200, self.described(bucket, path))
+            return self.reply(200, self.metadata(bucket, path))
         path.unlink()
         for folder in path.parents[: key.count("/")]:
             if not any(folder.iterdir()):  # A bucket has no empty folders.

@@ -1,4 +1,8 @@
-"""A folder on Google Cloud Storage, through gcsfs. Writes are conditional on a generation."""
+"""A folder on Google Cloud Storage, through gcsfs.
+
+Each write names the generation (the version number) of the object that it expects to replace, and
+raises `FileExistsError` if it finds another. Orbax's and etils' own clients cannot do that.
+"""
 
 import contextlib
 import json
@@ -21,7 +25,7 @@ class BucketError(OSError):
 
 
 class BucketFolder:
-    """The objects under a `gs://` URL. It is also the `leases.Storage` of that folder."""
+    """Reads and writes the objects under a `gs://` URL. It is also their `leases.Storage`."""
 
     is_remote = True
 
@@ -31,94 +35,88 @@ class BucketFolder:
         self.name = url
         self._bucket, _, folder = url.removeprefix("gs://").partition("/")
         self._prefix = f"{folder}/" if folder else ""
-        self._clock = 0.0
-        self._claimed: dict[int, int] = {}  # Each lease file's generation.
+        self._server_time = 0.0
+        self._lease_generations: dict[str, int] = {}
         emulator, options = os.environ.get("STORAGE_EMULATOR_HOST", ""), {}
         if emulator not in ("", "default"):  # As in Google's clients, it gets no credentials.
             address = emulator if "://" in emulator else f"http://{emulator}"
             options = {"token": "anon", "endpoint_url": address}
-        with self._failing_to("reach"):
+        with self._translating_errors("reach"):
             self._client = GCSFileSystem(**options)
 
     @contextlib.contextmanager
-    def _failing_to(self, verb: str) -> Iterator[None]:
+    def _translating_errors(self, verb: str) -> Iterator[None]:
+        """Raises `FileExistsError` for a wrong generation, and else "Could not VERB URL"."""
+        from gcsfs.retry import GenerationMismatchError
+
         try:
             yield
-        except FileExistsError:  # gcsfs's error for an object that should be absent.
-            raise
+        except (FileExistsError, GenerationMismatchError) as error:
+            raise FileExistsError(str(error)) from error
         except Exception as error:  # gcsfs passes on those of aiohttp and google-auth.
-            from gcsfs.retry import GenerationMismatchError
-
-            if isinstance(error, GenerationMismatchError):
-                raise FileExistsError(str(error)) from error
             cause = " ".join(str(error).split())[:300] or type(error).__name__
             if isinstance(error, FileNotFoundError):
                 cause = f"404, not found: {cause}"
             raise BucketError(f"Could not {verb} {self.name}: {cause}") from error
 
-    def _path(self, name: object) -> str:
+    def _path(self, name: str) -> str:
         return f"{self._bucket}/{self._prefix}{name}"
 
-    def _objects(self, start: str, verb: str) -> dict[str, dict[str, Any]]:
-        """Lists without gcsfs's cache, and notes the server's time."""
-        objects, page = {}, None
-        with self._failing_to(verb):
-            while True:
+    def _list(self, prefix: str, verb: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields objects' names and metadata, past gcsfs's cache, and notes the server's time."""
+        page = None
+        while True:
+            with self._translating_errors(verb):
                 headers, body = self._client.call(
-                    "GET", "b/{}/o", self._bucket, prefix=self._prefix + start, pageToken=page
+                    "GET", "b/{}/o", self._bucket, prefix=self._prefix + prefix, pageToken=page
                 )
                 date, listing = headers.get("Date"), json.loads(body)
-                self._clock = parsedate_to_datetime(date).timestamp() if date else time.time()
-                for item in listing.get("items", ()):
-                    objects[item["name"].removeprefix(self._prefix)] = item
-                if not (page := listing.get("nextPageToken")):
-                    return objects
+                self._server_time = parsedate_to_datetime(date).timestamp() if date else time.time()
+            for item in listing.get("items", ()):
+                yield item["name"].removeprefix(self._prefix), item
+            if not (page := listing.get("nextPageToken")):
+                return
 
-    def generations(self, start: str = "", verb: str = "read") -> dict[str, int]:
-        """Returns the generation of each object whose name begins with `start`."""
-        return {name: int(item["generation"]) for name, item in self._objects(start, verb).items()}
+    def generations(self, prefix: str = "", verb: str = "read") -> dict[str, int]:
+        """Returns the generation of each object whose name begins with `prefix`."""
+        return {name: int(item["generation"]) for name, item in self._list(prefix, verb)}
 
     def download(self, name: str, path: Path) -> None:
-        with self._failing_to("read"):
+        with self._translating_errors("read"):
             self._client.get_file(self._path(name), str(path), concurrency=1)
 
-    def upload(self, path: Path, name: str, generation: int) -> None:
-        """Raises `FileExistsError` unless the object that it replaces has that generation."""
-        with self._failing_to("write to"):
-            self._client.put_file(str(path), self._path(name), if_generation_match=generation)
+    def upload(self, source: Path | bytes, name: str, generation: int) -> None:
+        """Writes a local file, or some bytes, in place of that generation of the object."""
+        with self._translating_errors("write to"):
+            if isinstance(source, bytes):
+                self._client.pipe_file(self._path(name), source, if_generation_match=generation)
+            else:
+                self._client.put_file(str(source), self._path(name), if_generation_match=generation)
 
-    def remove(self, name: str, generation: int | None = None) -> None:
-        with self._failing_to("write to"), contextlib.suppress(FileNotFoundError):
+    def delete(self, name: str, generation: int | None = None) -> None:
+        with self._translating_errors("write to"), contextlib.suppress(FileNotFoundError):
             key = self._prefix + name
             self._client.call(
                 "DELETE", "b/{}/o/{}", self._bucket, key, ifGenerationMatch=generation
             )
 
-    def claims(self) -> dict[int, leases.Claim]:
-        claims = {}
-        for name, item in self._objects(leases.PREFIX, "write to").items():
-            if (number := leases.number_of(name)) is not None:
-                with self._failing_to("read"), contextlib.suppress(FileNotFoundError):
-                    renewed = datetime.fromisoformat(item["updated"]).timestamp()
-                    claims[number] = leases.Claim(self._client.cat_file(self._path(name)), renewed)
-                    self._claimed[number] = int(item["generation"])
-        return claims
+    def claims(self) -> Iterator[tuple[str, leases.Claim]]:
+        for name, item in self._list(leases.PREFIX, "write to"):
+            with self._translating_errors("read"), contextlib.suppress(FileNotFoundError):
+                holder = self._client.cat_file(self._path(name))
+                self._lease_generations[name] = int(item["generation"])
+                yield (
+                    name,
+                    leases.Claim(holder, datetime.fromisoformat(item["updated"]).timestamp()),
+                )
 
     def now(self) -> float:
         """Returns the server's time at the latest listing."""
-        return self._clock
+        return self._server_time
 
-    def _write_claim(self, number: int, holder: bytes, generation: int) -> None:
-        with self._failing_to("write to"):
-            path = self._path(f"{leases.PREFIX}{number}")
-            self._client.pipe_file(path, holder, if_generation_match=generation)
+    def create(self, name: str, holder: bytes) -> None:
+        self.upload(holder, name, ABSENT)
 
-    def create(self, number: int, holder: bytes) -> None:
-        self._write_claim(number, holder, ABSENT)
-
-    def renew(self, number: int, holder: bytes) -> None:
+    def renew(self, name: str, holder: bytes) -> None:
         with contextlib.suppress(FileExistsError):
-            self._write_claim(number, holder, self._claimed[number])
-
-    def delete(self, number: int) -> None:
-        self.remove(f"{leases.PREFIX}{number}")
+            self.upload(holder, name, self._lease_generations[name])

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 
@@ -24,6 +26,7 @@ class HostsDifferError(ValueError):
 
 
 def is_first() -> bool:
+    """Tests whether this is process 0, which writes the job's files."""
     return jax.process_index() == 0
 
 
@@ -34,38 +37,33 @@ def own_rows(count: int) -> slice:
 
 
 def from_all(value: T) -> list[T]:
-    """Gathers a value of any size from every process, in order. It is also a barrier."""
+    """Gathers a picklable value from every process, in order. It is also a barrier."""
     if jax.process_count() == 1:
         return [value]
-    from jax.experimental.multihost_utils import process_allgather
-
-    own = np.frombuffer(pickle.dumps(value), np.uint8)
-    sizes = process_allgather(np.array(len(own)))
-    padded = process_allgather(np.pad(own, (0, (1 << int(sizes.max()).bit_length()) - len(own))))
-    return [pickle.loads(row[:size].tobytes()) for row, size in zip(padded, sizes, strict=True)]
+    pickled = np.frombuffer(pickle.dumps(value), np.uint8)
+    longest = int(process_allgather(np.array(len(pickled))).max())
+    padding = (1 << longest.bit_length()) - len(pickled)  # Few lengths, so few programs to compile.
+    return [pickle.loads(row.tobytes()) for row in process_allgather(np.pad(pickled, (0, padding)))]
 
 
 def from_all_or_raise(action: Callable[[], T]) -> list[T]:
     """Runs `action` in every process and gathers the results.
 
-    An `OSError` or a `ValueError` in one is raised in all, so that none hangs.
+    An `OSError` or a `ValueError` in one process is raised in all, so that none hangs.
     """
-    outcome: Any
     try:
-        outcome = action()
+        result = action()
     except (OSError, ValueError) as error:
-        outcome = error
-    outcomes = from_all(outcome)
-    for each in (outcome, *outcomes):
-        if isinstance(each, Exception):
-            raise each
+        from_all(error)
+        raise
+    for outcome in (outcomes := from_all(result)):
+        if isinstance(outcome, Exception):
+            raise outcome
     return outcomes
 
 
 def together(action: Callable[[], T]) -> T:
-    """Is `from_all_or_raise` for a result that stays in its process."""
-    if jax.process_count() == 1:
-        return action()
+    """Runs `action` as `from_all_or_raise` does, but returns only this process's result."""
     results: list[T] = []
     from_all_or_raise(lambda: results.append(action()))
     return results[0]
@@ -73,14 +71,14 @@ def together(action: Callable[[], T]) -> T:
 
 def digest(tree: Any) -> str:
     """Computes a short digest of the values of a pytree's arrays."""
-    hashed = hashlib.sha256()
+    values = hashlib.sha256()
     for leaf in jax.tree.leaves(local(tree)):
-        hashed.update(np.asarray(leaf).tobytes())
-    return hashed.hexdigest()[:16]
+        values.update(np.asarray(leaf).tobytes())
+    return values.hexdigest()[:16]
 
 
 def check_same(describe: Callable[[], Mapping[str, object]]) -> None:
-    """Raises `HostsDifferError` in all processes unless all describe the same values, by name."""
+    """Raises `HostsDifferError` in all processes unless `describe` gives the same values in all."""
     if jax.process_count() == 1:
         return
     first, *others = from_all_or_raise(lambda: {k: repr(v) for k, v in describe().items()})
@@ -99,40 +97,49 @@ def check_same(describe: Callable[[], Mapping[str, object]]) -> None:
 
 
 def share(folder: Path) -> bool:
-    """Tests whether all processes see the same `folder`, by a marker that the first writes."""
+    """Tests whether all processes see the same `folder`, by a marker file that the first writes."""
     if jax.process_count() == 1:
         return True
-    sign = folder / from_all(f".shared-{uuid.uuid4().hex}")[0]
+    marker = folder / from_all(f".shared-{uuid.uuid4().hex}")[0]
 
-    def leave() -> None:
+    def write_marker() -> None:
         if is_first():
             folder.mkdir(parents=True, exist_ok=True)
-            sign.touch()
+            marker.touch()
 
-    from_all_or_raise(leave)
+    together(write_marker)
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not all(seen := from_all_or_raise(sign.exists)):
+    while not all(seen := from_all_or_raise(marker.exists)):
         if any(from_all(time.monotonic() > deadline)):
             break
         time.sleep(0.1)
     if is_first():
-        sign.unlink()
+        marker.unlink()
     return all(seen)
 
 
 def joined(parts: list[Any]) -> Any:
     """Concatenates the arrays of all processes."""
-    parts = [part for own in from_all(parts) for part in own]
+    parts = [part for process_parts in from_all(parts) for part in process_parts]
     if not parts:
         raise ValueError("There are no examples to evaluate.")
     return np.concatenate(parts)
 
 
+def _spans_hosts(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+
+
+def is_sharded(leaf: Any) -> bool:
+    """Tests whether an array is split across processes, so that this one holds only a part."""
+    return _spans_hosts(leaf) and not leaf.is_fully_replicated
+
+
+def to_numpy(leaf: Any) -> NDArray[Any]:
+    """Returns a whole array in host memory. For a sharded one, every process must call it."""
+    return process_allgather(leaf, tiled=True) if is_sharded(leaf) else np.asarray(leaf)
+
+
 def local(tree: Any) -> Any:
-    """Returns this process's copy of arrays that every process holds whole."""
-
-    def own(leaf: Any) -> Any:
-        spread = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-        return leaf.addressable_data(0) if spread else leaf
-
-    return jax.tree.map(own, tree)
+    """Returns this process's copy of arrays that are replicated on all processes."""
+    return jax.tree.map(lambda leaf: leaf.addressable_data(0) if _spans_hosts(leaf) else leaf, tree)

@@ -1,4 +1,4 @@
-"""One writer to a local or mounted folder: `flock` where it works, and a lease in any case.
+"""Allows one writer to a local or mounted folder: by `flock` where it works, and always by a lease.
 
 A `flock` ends with its process, so a killed job resumes at once. But some mounts have none, and
 others, such as Lustre's `localflock` and NFS's `nolock`, grant it on every node at the same time.
@@ -17,7 +17,7 @@ from idag_jax.training.checkpoint import Checkpoints
 
 @contextlib.contextmanager
 def _locked(folder: Path, lock_file: Path | None, wait: bool) -> Iterator[bool]:
-    """Yields whether the file system has given a lock, on the file or else on the folder."""
+    """Locks `lock_file`, or else the folder. Yields False if the file system has no locks."""
     busy = leases.LeaseHeldError(f"Another process is writing to {folder}.")
     if sys.platform == "win32":
         import filelock
@@ -39,7 +39,7 @@ def _locked(folder: Path, lock_file: Path | None, wait: bool) -> Iterator[bool]:
             has_lock = True
         except BlockingIOError:
             raise busy from None
-        except OSError:  # Each file system has its own number for "not supported".
+        except OSError:  # Each file system has its own error number for "not supported".
             has_lock = False
         yield has_lock
     finally:
@@ -58,20 +58,19 @@ def writing_to(folder: Path, lock_file: Path | None = None, wait: bool = False) 
                 folder.mkdir(parents=True, exist_ok=True)
                 has_lock = held.enter_context(_locked(folder, lock_file, wait))
                 lease = leases.Lease(leases.FolderStorage(folder), has_lock)
-                held.enter_context(leases.holding(lease, folder, wait))
+                held.enter_context(lease.held(folder, wait))
 
         hosts.together(acquire)
         yield
 
 
 def writing_checkpoints(checkpoint_dir: str | Path | Checkpoints | None) -> Any:
-    """Is `writing_to`, unless this job already holds the folder or can only read it."""
+    """Returns `writing_to` for the folder, unless this job already holds it or can only read it."""
     if checkpoint_dir is None:
         return contextlib.nullcontext()
     if not isinstance(checkpoint_dir, Checkpoints):
         checkpoint_dir = Checkpoints(checkpoint_dir)
     folder = checkpoint_dir.folder
     is_read_only = folder.exists() and not os.access(folder, os.W_OK)
-    is_needed = not (is_read_only or leases.lease_around(folder))
-    is_needed = hosts.from_all(is_needed)[0]
+    is_needed = hosts.from_all(not (is_read_only or leases.covering(folder)))[0]
     return writing_to(folder) if is_needed else contextlib.nullcontext()

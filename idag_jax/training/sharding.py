@@ -1,4 +1,4 @@
-"""Data parallelism: a batch split along its first axis, and the state on every device or split."""
+"""Data parallelism: shards a batch along its first axis, and replicates or shards the state."""
 
 import contextlib
 import contextvars
@@ -11,29 +11,30 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from idag_jax.training import hosts
 
-_LEAST_VALUES_TO_SPLIT = 2**12  # A smaller array would cost a collective, and save nothing.
-_ROWS_FOR_AN_ACCELERATOR = 8  # As a multiple of those that suit a CPU's caches.
+_MIN_SIZE_TO_SHARD = 2**12  # A smaller array would cost a collective, and save nothing.
+_ACCELERATOR_BATCH_SCALE = 8  # A multiple of the batch size that suits a CPU's caches.
 
-_own_devices = contextvars.ContextVar[Sequence[Any] | None]("devices", default=None)
+_thread_devices = contextvars.ContextVar[Sequence[Any] | None]("devices", default=None)
 
 
 @contextlib.contextmanager
 def only_on(devices: Sequence[Any]) -> Iterator[None]:
-    """Keeps this thread's work to some devices."""
-    token = _own_devices.set(devices)
+    """Restricts this thread's work to the given devices."""
+    token = _thread_devices.set(devices)
     try:
         with jax.default_device(devices[0]):
             yield
     finally:
-        _own_devices.reset(token)
+        _thread_devices.reset(token)
 
 
 def usable_devices() -> Sequence[Any]:
-    return _own_devices.get() or jax.devices()
+    """Returns the devices that `only_on` gave this thread, or else those of all processes."""
+    return _thread_devices.get() or jax.devices()
 
 
 class Layout:
-    """Places states and batches, by default on the devices of all processes."""
+    """Places states and batches on a mesh, by default of the devices of all processes."""
 
     def __init__(self, devices: Sequence[Any] | None = None, shard_state: bool = False) -> None:
         self._mesh = Mesh(np.array(devices or usable_devices()), ("batch",))
@@ -42,15 +43,17 @@ class Layout:
         self.shard_state = shard_state and self._mesh.size > 1
 
     def local(self) -> "Layout":
+        """Returns the layout on this process's devices alone."""
         return Layout(self.local_devices)
 
     @property
     def batch_scale(self) -> int:
-        """How many times a CPU's evaluation batch this process's devices should get at once."""
+        """The factor by which this process's evaluation batches should exceed those of a CPU."""
         on_cpu = self.local_devices[0].platform == "cpu"
-        return 1 if on_cpu else _ROWS_FOR_AN_ACCELERATOR * len(self.local_devices)
+        return 1 if on_cpu else _ACCELERATOR_BATCH_SCALE * len(self.local_devices)
 
     def along(self, axis: int) -> NamedSharding:
+        """Returns the sharding that splits one axis over the devices."""
         return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, "batch"))
 
     def _place(self, tree: Any, sharding: NamedSharding) -> Any:
@@ -59,6 +62,7 @@ class Layout:
         return jax.make_array_from_process_local_data(sharding, jax.tree.map(np.asarray, tree))
 
     def replicate(self, tree: Any) -> Any:
+        """Copies a pytree to every device."""
         return self._place(hosts.local(tree), self.replicated)
 
     def shard(self, batch: Any, axis: int = 0) -> Any:
@@ -75,18 +79,22 @@ class Layout:
         return self._place(batch, self.along(axis))
 
     def of_state(self, state: Any) -> Any:
-        """Returns where a state lives between steps: each large array split on its longest axis."""
+        """Returns the state's sharding between steps.
+
+        With `shard_state`, each large array is split along its longest axis that divides evenly.
+        """
 
         def of_leaf(leaf: Any) -> NamedSharding:
             lengths = [length * (length % self._mesh.size == 0) for length in leaf.shape]
-            splits = leaf.size >= _LEAST_VALUES_TO_SPLIT and any(lengths)
+            splits = leaf.size >= _MIN_SIZE_TO_SHARD and any(lengths)
             return self.along(int(np.argmax(lengths))) if splits else self.replicated
 
         return jax.tree.map(of_leaf, state) if self.shard_state else self.replicated
 
     def spread(self, state: Any) -> Any:
+        """Shards a replicated state over the devices, if `shard_state` is set."""
         return jax.device_put(state, self.of_state(state)) if self.shard_state else state
 
     def gathered(self, state: Any) -> Any:
-        """Undoes `spread`. Every process must call it."""
+        """Replicates a state that `spread` has sharded. Every process must call it."""
         return jax.device_put(state, self.replicated) if self.shard_state else state

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until the work is saved."""
+"""Defers Ctrl-C and SIGTERM until the work is saved."""
 
 import contextlib
 import contextvars
@@ -7,37 +7,48 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
-
 relayed = contextvars.ContextVar[list[int]]("relayed")
-"""In a thread that the main one passes its signals to, the list that they arrive in."""
+"""In a worker thread, the list to which the main thread adds the signals that it receives."""
 
 _deferred = contextvars.ContextVar[tuple[dict[Any, Any], list[int]]]("deferred")
-"""The handlers that are set aside, and the signals that wait for them."""
+"""The original signal handlers, and the signals that are waiting for them."""
+
+
+@contextlib.contextmanager
+def _handled_by(handlers: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+    """Installs a handler for each signal, and yields the previous ones, which it then restores."""
+    previous = {number: signal.signal(number, new) for number, new in handlers.items()}
+    previous = {number: old or signal.SIG_DFL for number, old in previous.items()}
+    try:
+        yield previous
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @contextlib.contextmanager
 def deferred_stops(enabled: bool) -> Iterator[list[int]]:
-    """Yields the signals received, and delivers them on leaving. A second Ctrl-C does not wait."""
+    """Yields a list of the signals received, and delivers the first when the block ends.
+
+    A second Ctrl-C is not deferred.
+    """
     received: list[int] = []
     if not enabled or threading.current_thread() is not threading.main_thread():
         yield relayed.get(received)
         return
 
-    def note(number: int, _: Any) -> None:
+    def record(number: int, _: Any) -> None:
         if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(number)
 
-    heeded = [each for each in _STOPS if signal.getsignal(each) is not signal.SIG_IGN]
-    before = {each: signal.signal(each, note) for each in heeded}
-    token = _deferred.set((before, received))
-    try:
-        yield received
-    finally:
-        _deferred.reset(token)
-        for each, handler in before.items():
-            signal.signal(each, handler or signal.SIG_DFL)
+    stops = [s for s in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(s) != signal.SIG_IGN]
+    with _handled_by(dict.fromkeys(stops, record)) as original:
+        token = _deferred.set((original, received))
+        try:
+            yield received
+        finally:
+            _deferred.reset(token)
     if received:
         signal.raise_signal(received[0])
 
@@ -45,18 +56,17 @@ def deferred_stops(enabled: bool) -> Iterator[list[int]]:
 @contextlib.contextmanager
 def prompt_stops() -> Iterator[None]:
     """Lets signals through at once, for long work within `deferred_stops` that cannot be saved."""
-    before, received = _deferred.get(({}, []))
-    noting = {each: signal.signal(each, own or signal.SIG_DFL) for each, own in before.items()}
-    try:
+    original, received = _deferred.get(({}, []))
+    with _handled_by(original):
         if received:
             signal.raise_signal(received.pop(0))
         yield
-    finally:
-        for each, handler in noting.items():
-            signal.signal(each, handler)
 
 
 def stop_if_relayed() -> None:
-    """Ends a thread's work at a point where nothing is lost, if the main one was told to stop."""
+    """Raises `KeyboardInterrupt` in a worker thread if the main thread has received a signal.
+
+    Call it where stopping loses no work.
+    """
     if relayed.get([]):
         raise KeyboardInterrupt

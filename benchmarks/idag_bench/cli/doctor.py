@@ -1,4 +1,4 @@
-"""`idag doctor`."""
+"""`idag doctor`: lists what is installed, and checks the devices' arithmetic."""
 
 import typer
 
@@ -26,7 +26,8 @@ def doctor(
     for name, (check, limit) in agreement.CHECKS.items():
         say(f"Checking {name}")
         error = agreement.worst_of_all_processes(check())
-        failed += [name] * (not error <= limit)
+        if not error <= limit:  # Also for NaN.
+            failed.append(name)
         rows.append([name, "DIFFERS" if name in failed else "ok", f"{error:.1e}", f"{limit:.0e}"])
     print()
     show_table(["check", "", "relative error", "limit"], rows, text_columns=2)

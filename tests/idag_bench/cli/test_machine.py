@@ -12,7 +12,7 @@ import pytest
 
 import idag_jax
 from idag_bench.cli import distributed, process
-from idag_bench.cli.gpus import own_gpus
+from idag_bench.cli.gpus import local_gpu_ids
 from idag_bench.cli.process import trim
 from idag_bench.runs.frozen import precision_suffix
 from idag_bench.speed import agreement, machine
@@ -61,7 +61,7 @@ def test_the_doctor_takes_a_step_at_the_precision_that_training_uses(monkeypatch
         ("cpu", (os.curdir,), ("jax",), None),
     ],
 )
-def test_the_doctor_fails_on_a_cpu_that_was_not_meant(
+def test_the_doctor_fails_when_jax_has_fallen_back_to_the_cpu(
     idag, monkeypatch, platforms, gpus, plugins, cause
 ):
     jax.devices()
@@ -74,7 +74,7 @@ def test_the_doctor_fails_on_a_cpu_that_was_not_meant(
     assert not cause or ("fallen back to the CPU" in outcome.err and cause in outcome.err)
 
 
-def test_features_are_cached_by_precision_and_a_cpus_keep_their_name():
+def test_features_are_cached_by_precision_except_on_a_cpu():
     cards = [SimpleNamespace(platform="gpu", device_kind=kind) for kind in ("V100", "NVIDIA H100")]
     suffixes = set()
     for precision in (None, "highest", "bfloat16"):
@@ -85,13 +85,13 @@ def test_features_are_cached_by_precision_and_a_cpus_keep_their_name():
 
 
 def test_naming_an_accelerator_keeps_the_cpu_but_never_trains_on_it_unasked(monkeypatch):
-    def platforms(given, command):
-        monkeypatch.setenv("JAX_PLATFORMS", given)
+    def platforms(value, command):
+        monkeypatch.setenv("JAX_PLATFORMS", value)
         process.keep_the_cpu(command)
         return os.environ["JAX_PLATFORMS"]
 
-    assert [platforms("cuda", each) for each in ("discover", "predict")] == ["cpu", "cuda,cpu"]
-    assert [platforms(each, "train") for each in ("tpu", "cpu", "")] == ["tpu,cpu", "cpu", ""]
+    assert [platforms("cuda", name) for name in ("discover", "predict")] == ["cpu", "cuda,cpu"]
+    assert [platforms(value, "train") for value in ("tpu", "cpu", "")] == ["tpu,cpu", "cpu", ""]
     with pytest.raises(InputError, match="no NVIDIA GPU"):
         platforms("cuda", "train")
 
@@ -171,8 +171,8 @@ def test_the_coordinator_listens_on_one_address(joined, way):
     def address(coordinator):
         return joined(way[0], coordinator, way[1])["coordinator_bind_address"]
 
-    own = ["127.0.0.1:9", "localhost:9", "[::1]:9", "10.0.0.7:9"]
-    assert [address(each) for each in (*own, "node7:9")] == [*own, "10.0.0.7:9"]
+    literal = ["127.0.0.1:9", "localhost:9", "[::1]:9", "10.0.0.7:9"]
+    assert [address(value) for value in (*literal, "node7:9")] == [*literal, "10.0.0.7:9"]
     with pytest.raises(InputError, match="which no other host can reach"):
         address("debian:9")
 
@@ -200,9 +200,9 @@ def test_a_slurm_job_needs_no_options_and_its_hosts_compile_independently(joined
         ("1", 0, {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, [1]),
     ],
 )
-def test_the_tasks_on_a_node_share_out_all_its_gpus(tasks, rank, more, gpus):
+def test_the_tasks_on_a_node_divide_all_its_gpus(tasks, rank, more, gpus):
     job = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": str(rank)}
-    assert own_gpus(job | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"} | more) == gpus
+    assert local_gpu_ids(job | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"} | more) == gpus
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
@@ -222,4 +222,4 @@ def test_workers_are_counted_from_the_affinity(monkeypatch):
     ],
 )
 def test_each_process_of_a_job_takes_one_gpu_of_its_own(environment, gpus):
-    assert own_gpus(environment) == gpus
+    assert local_gpu_ids(environment) == gpus

@@ -1,4 +1,4 @@
-"""Hosts compare what they hold. Each is played in turn, in this process."""
+"""Hosts compare their data and settings. This process stands in for each host in turn."""
 
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def compare(tmp_path, monkeypatch):
     return run
 
 
-def test_the_same_data_may_lie_elsewhere(compare):
+def test_hosts_may_keep_the_same_data_at_other_paths(compare):
     compare({})
 
 

@@ -9,8 +9,8 @@ import pytest
 import idag_bench
 import idag_jax
 from idag_jax.backbones import MLP
-from idag_jax.training.buckets import BucketError
 from idag_jax.training.checkpoint import Checkpoints
+from idag_jax.training.gcs import BucketError
 from tests import buckets
 from tests.support import CLASSES, assert_trees_equal, stream, write_hospitals
 
@@ -29,7 +29,7 @@ def stored(tmp_path, monkeypatch):
         yield tmp_path / "buckets/bucket/run"
 
 
-def test_each_checkpoint_goes_up_during_training_and_old_ones_are_deleted(stored):
+def test_each_checkpoint_is_uploaded_during_training_and_old_ones_are_deleted(stored):
     def validate(state):
         deadline = time.monotonic() + 60
         while not (stored / f"{state.step - 1}/_CHECKPOINT_METADATA").exists():
@@ -46,14 +46,14 @@ def test_each_checkpoint_goes_up_during_training_and_old_ones_are_deleted(stored
 def test_an_upload_that_was_cut_short_resumes_from_the_checkpoint_before(stored):
     fit(steps=6, checkpoint_dir=URL)
     (stored / "6/_CHECKPOINT_METADATA").unlink()
-    (stored / "6/manifest.ocdbt").unlink()
+    (stored / "6/default/manifest.ocdbt").unlink()
     resumed = fit(steps=7, checkpoint_dir=URL, log_every=1)
     assert resumed.history[0]["step"] == 4
     assert_trees_equal(resumed.state, fit(steps=7).state)
     assert_trees_equal(Checkpoints(stored).restore(6, resumed.state), fit(steps=6).state)
 
 
-def test_a_bucket_that_cannot_be_written_is_refused_at_once_and_later_loses_nothing(stored):
+def test_a_bucket_that_cannot_be_written_is_refused_and_the_local_copy_is_kept(stored):
     with pytest.raises(BucketError, match=r"Could not write to gs://absent/run: 404"):
         fit(steps=3, checkpoint_dir="gs://absent/run", log=pytest.fail)
     with pytest.raises(BucketError, match="The work is kept in") as raised:
@@ -61,6 +61,7 @@ def test_a_bucket_that_cannot_be_written_is_refused_at_once_and_later_loses_noth
     assert Checkpoints(re.search(r"kept in (.*)\.", str(raised.value))[1]).steps() == [3]
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_trains_resumes_predicts_and_reports(stored, idag, tmp_path):
     table = write_hospitals(tmp_path / "patients.csv")
     stored.mkdir()

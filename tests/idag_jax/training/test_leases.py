@@ -112,7 +112,10 @@ def test_of_several_that_find_an_expired_lease_one_takes_it(place):
             holders.append(lease)
 
     threads = [threading.Thread(target=contend) for _ in range(4)]
-    [each.start() for each in threads], [each.join() for each in threads]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
     (holder,) = holders
     holder.confirm(), holder.release()
 
@@ -120,10 +123,11 @@ def test_of_several_that_find_an_expired_lease_one_takes_it(place):
 def test_an_upload_that_stalls_does_not_replace_the_next_writers_file(tmp_path, monkeypatch):
     stored, upload = tmp_path / "buckets/bucket/run", BucketFolder.upload
 
-    def late(*arguments):
-        (stored / ".lease-1").write_text("the next writer")
-        (stored / "result.json").write_text("theirs")
-        upload(*arguments)
+    def late(self, source, name, generation):
+        if name == "result.json":
+            (stored / ".lease-1").write_text("the next writer")
+            (stored / "result.json").write_text("theirs")
+        upload(self, source, name, generation)
 
     monkeypatch.setattr(BucketFolder, "upload", late)
     with (
@@ -142,7 +146,7 @@ def test_the_commands_have_one_writer_whatever_flock_does(tmp_path, monkeypatch,
         without_flock(monkeypatch, number)
     else:  # Every node is granted it.
         monkeypatch.setattr(fcntl, "flock", lambda *_: None)
-        monkeypatch.setattr(leases, "_machine", iter("abc").__next__)
+        monkeypatch.setattr(leases, "_machine_id", iter("abc").__next__)
     with sole_writer(tmp_path), pytest.raises(BusyError), sole_writer(tmp_path):
         pass
     with sole_writer(tmp_path):

@@ -41,7 +41,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_last_checkpoint_leaves_the_one_before(tmp_path, damage):
+def test_a_damaged_last_checkpoint_is_skipped(tmp_path, damage):
     options = {"validate": lambda state: -abs(int(state.step) - 5), "validate_every": 1}
     fit(stream(), steps=9, checkpoint_dir=tmp_path, **options)
     DAMAGE[damage](tmp_path / "9")
@@ -52,12 +52,12 @@ def test_a_damaged_last_checkpoint_leaves_the_one_before(tmp_path, damage):
     assert (tmp_path / "9.damaged").is_dir()
 
 
-def failing(monkeypatch, error, times):
-    """Has the next reads of a checkpoint raise. Gives the list of the steps that are read."""
+def fail_reads(monkeypatch, error, times):
+    """Makes the next reads of a checkpoint raise. Returns a list that records the steps read."""
     restore, read = orbax.checkpoint.PyTreeCheckpointHandler.restore, []
 
     def flaky(self, path, **options):
-        read.append(int(path.name))
+        read.append(int(path.parent.name))
         if len(read) <= times:
             raise error
         return restore(self, path, **options)
@@ -71,16 +71,16 @@ def names(folder):
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ENOENT])
-def test_a_passing_read_error_loses_nothing(tmp_path, monkeypatch, code):
+def test_a_transient_read_error_loses_nothing(tmp_path, monkeypatch, code):
     fit(stream(), steps=6, checkpoint_dir=tmp_path)
-    failing(monkeypatch, OSError(code, os.strerror(code)), times=1)
+    fail_reads(monkeypatch, OSError(code, os.strerror(code)), times=1)
     assert fit(stream(), steps=6, checkpoint_dir=tmp_path).history == []
     assert names(tmp_path) == ["3", "6"]
 
 
-def test_a_lasting_read_error_stops_the_run_and_renames_nothing(tmp_path):
+def test_a_persistent_read_error_stops_the_run_and_renames_nothing(tmp_path):
     fit(stream(), steps=6, checkpoint_dir=tmp_path)
-    for path in (largest_file(tmp_path / "6"), tmp_path / "6" / "manifest.ocdbt"):
+    for path in (largest_file(tmp_path / "6"), tmp_path / "6/default/manifest.ocdbt"):
         path.rename(tmp_path / "away")
         path.symlink_to(path)  # A link to itself cannot be opened, even by root.
         with pytest.raises(CheckpointError, match="6 could not be read"):
@@ -106,7 +106,7 @@ def test_resuming_and_opening_read_each_checkpoint_once(idag, tmp_path, monkeypa
     np.savez(tmp_path / "a.npz", x=x, y=x[:, 0] > 0)
     train = ("train", "--data", tmp_path / "a.npz", "--algorithm=erm", "--out", tmp_path / "run")
     assert idag(*train, "--steps=2").code == 0
-    read = failing(monkeypatch, None, times=0)
+    read = fail_reads(monkeypatch, None, times=0)
     load_run(tmp_path / "run")
     assert read == [2]
     assert "Resuming at step 2" in idag(*train, "--steps=4").err
@@ -132,7 +132,18 @@ def test_training_goes_on_during_a_save(tmp_path, monkeypatch):
     assert_trees_equal(Checkpoints(tmp_path).restore(3, like), like)
 
 
-def test_a_url_is_no_checkpoint_folder():
+def test_checkpoints_in_the_released_layout_resume_and_are_deleted_in_turn(tmp_path):
+    fit(stream(), steps=6, checkpoint_dir=tmp_path)
+    for path in list(tmp_path.glob("*/default/*")):
+        path.replace(path.parents[1] / path.name)
+    for path in list(tmp_path.glob("*/default")):
+        path.rmdir()
+    resumed = fit(stream(), steps=9, checkpoint_dir=tmp_path)
+    assert names(tmp_path) == ["6", "9"]
+    assert_trees_equal(resumed.state, fit(stream(), steps=9).state)
+
+
+def test_an_unknown_url_is_refused():
     with pytest.raises(CheckpointError, match="made-up:// starts a URL"):
         fit(stream(), steps=1, checkpoint_dir="made-up://bucket/run")
 
@@ -169,6 +180,7 @@ def test_ctrl_c_saves_first(tmp_path):
     assert_trees_equal(resumed.state, fit(stream(), steps=25).state)
 
 
+@pytest.mark.slow
 def test_a_trial_that_diverges_spoils_no_other():
     algorithm = idag_jax.idag(
         MLP((4,)), task=Classification(CLASSES), config=idag_jax.IdagConfig(warmup_steps=0)
