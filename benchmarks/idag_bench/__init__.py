@@ -20,6 +20,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports the estimators at first use, since scikit-learn is slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from idag_bench.applied import estimators

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_origin
 
@@ -13,14 +14,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from idag_bench.applied.explaining.run import Explanation
+    from idag_bench.output.table import Table
     from idag_bench.runs.trained_model import TrainedModel
-    from idag_bench.studies.reports.notebook import RunResult
+    from idag_bench.settings.config import RunConfig
 
 Assignments = Mapping[str, Any] | Sequence[str]
 
 
 def _hosts() -> Any:
-    """Gives the module that hosts talk through, if this process has joined others."""
+    """Returns `idag_jax.training.hosts` if this process has joined others, and otherwise None."""
     if not (jax := sys.modules.get("jax")) or not jax.distributed.is_initialized():
         return None
     from idag_jax.training import hosts
@@ -29,7 +31,7 @@ def _hosts() -> Any:
 
 
 def run_folder(path: str | os.PathLike[str], writing: bool = False) -> Any:
-    """Gives a context with a run's folder, which for a `gs://` URL is a local copy."""
+    """Returns a context that yields a run's folder or, for a `gs://` URL, a local copy of it."""
     is_url = str(path).lower().startswith("gs:")
     if writing and (hosts := _hosts()):
         hosts.check_same(lambda: {"whether --out is a bucket": is_url})
@@ -41,17 +43,56 @@ def run_folder(path: str | os.PathLike[str], writing: bool = False) -> Any:
 
 
 def _resolved(
-    options: dict[str, Any], out: Path, config: Any, assignments: Assignments, usual: Any = ()
+    options: dict[str, Any], out: Path, config: Any, assignments: Assignments, defaults: Any = ()
 ) -> Any:
-    """Gives a run's config and its data. The `usual` settings yield to all others."""
+    """Returns a run's config and its data. Any other setting overrides the `defaults`."""
     from idag_bench.runs.resuming import read_as_stored, stored_settings
     from idag_bench.settings.keywords import settings_from
     from idag_bench.settings.parsing import flatten, read_toml
     from idag_bench.settings.resolve import resolve
 
     from_file = flatten(read_toml(Path(config), dict)) if config else {}
-    settings = settings_from(options, assignments, dict(usual) | from_file)
+    settings = settings_from(options, assignments, dict(defaults) | from_file)
     return resolve(settings, functools.partial(read_as_stored, out), stored_settings(out))
+
+
+class RunResult(dict[str, Any]):
+    """The contents of `result.json`, with the run's `path` and `model`. It displays as a table."""
+
+    def __init__(self, result: dict[str, Any], out: Any, folder: Path, config: "RunConfig") -> None:
+        from idag_bench.runs.folder import RunFolder
+        from idag_jax.training.buckets import url_of
+
+        super().__init__(result)
+        self.path = url_of(out) or Path(out)
+        self._plugins = [plugin.value for plugin in config.components.plugins.values()]
+        self._is_fit = RunFolder(folder).findings.exists()
+
+    @functools.cached_property
+    def model(self) -> "TrainedModel":
+        return load_run(self.path, self._plugins)
+
+    def _table(self) -> "Table":
+        from idag_bench.studies.reports.tables import result_table, table_of
+
+        if not self._is_fit:
+            return result_table(self, None)
+        with run_folder(self.path) as folder:
+            return table_of(folder)
+
+    def __repr__(self) -> str:
+        from idag_bench.studies.reports.writing import rendered
+
+        return rendered(self._table(), "text").rstrip()
+
+    def _repr_html_(self) -> str:
+        from idag_bench.output.markup import grid
+        from idag_bench.output.table import warning_notes
+
+        table = self._table()
+        cells = grid(table.header, table.rows, table.text_columns)
+        warnings = "".join(f"<p>{escape(note)}</p>" for note in warning_notes([self]))
+        return f"<p><b>{escape(table.title)}</b></p>{cells}{warnings}"
 
 
 def train(
@@ -63,7 +104,7 @@ def train(
     optimizer: Any = None,
     log: Callable[[dict[str, Any]], None] | None = None,
     **options: Any,
-) -> "RunResult":
+) -> RunResult:
     """Trains one model into a run folder, as `idag train` does. The same call again resumes it.
 
     Args:
@@ -101,11 +142,9 @@ def train(
         read = functools.partial(_resolved, options, folder, config, set)
         resolved, dataset = hosts.together(read) if (hosts := _hosts()) else read()
         from idag_bench.runs.train import train as train_run
-        from idag_bench.studies.reports.notebook import RunResult
 
-        return RunResult(
-            train_run(resolved, dataset, folder, log=log).result, out, folder, resolved
-        )
+        result, _ = train_run(resolved, dataset, folder, log=log)
+        return RunResult(result, out, folder, resolved)
 
 
 def fit(
@@ -115,7 +154,7 @@ def fit(
     config: str | os.PathLike[str] | None = None,
     set: Assignments = (),
     **options: Any,
-) -> "RunResult":
+) -> RunResult:
     """Fits the model for the next site and estimates how it will do there, as `idag fit` does.
 
     Args:
@@ -135,11 +174,10 @@ def fit(
     """
     from idag_bench.settings.registry import DEFAULT
 
-    usual = {"algorithm": DEFAULT, "validation_share": 0.0}
+    defaults = {"algorithm": DEFAULT, "validation_share": 0.0}
     with run_folder(out, writing=True) as folder:
-        resolved, dataset = _resolved(options | {"data": data}, folder, config, set, usual)
+        resolved, dataset = _resolved(options | {"data": data}, folder, config, set, defaults)
         from idag_bench.applied.fitting.run import fit as fit_run
-        from idag_bench.studies.reports.notebook import RunResult
 
         return RunResult(fit_run(resolved, dataset, folder), out, folder, resolved)
 
@@ -208,30 +246,25 @@ def sweep(
     """
     from idag_bench.settings.keywords import as_list, references, settings_from
     from idag_bench.settings.parsing import flatten, read_toml
-    from idag_bench.studies.sweeps.study import Study, parse_study, read_shard
     from idag_data.errors import choose
 
-    own = {"draws": draws, "seeds": seeds, "selection": selection, "diwa": as_list(diwa) or None}
-    given = {
-        k: v
-        for k, v in (own | {"test_domains": as_list(test_domain) or None}).items()
-        if v is not None
-    }
+    table = {"draws": draws, "seeds": seeds, "selection": selection, "diwa": as_list(diwa) or None}
     others = ("search", "shard", "batching", "keep_weights", "devices_per_trial", "log")
     options |= {"data": data, "optimizer": optimizer}
-    overrides = settings_from(options, set, {}, (*own, *others))
-    how = read_shard(shard), choose(batching, ("auto", "on", "off"), "batching")
+    overrides = settings_from(options, set, {}, (*table, *others))
+    table["test_domains"] = as_list(test_domain) or None
+    batching = choose(batching, ("auto", "on", "off"), "batching")
+    from idag_bench.studies.sweeps.runner import run_sweep
+    from idag_bench.studies.sweeps.study import Study, parse_study, read_shard
+
     study = read_toml(Path(config), parse_study) if config else Study()
     study = dataclasses.replace(
         study,
-        sweep=study.sweep | given,
+        sweep=study.sweep | {key: value for key, value in table.items() if value is not None},
         search=study.search if search is None else flatten(search),
         overrides=overrides,
-    )
-    study = study.with_algorithms(references(algorithm))
-    from idag_bench.studies.sweeps.runner import run_sweep
-
-    run_sweep(study, Path(out), *how, keep_weights, devices_per_trial, log)
+    ).with_algorithms(references(algorithm))
+    run_sweep(study, Path(out), read_shard(shard), batching, keep_weights, devices_per_trial, log)
     return report(out)
 
 
@@ -245,7 +278,7 @@ def report(
     out: str | os.PathLike[str] | None = None,
     **unknown: Any,
 ) -> "pd.DataFrame":
-    """Gives the results of a run or a sweep as a data frame, as `idag report` does.
+    """Returns the results of a run or a sweep as a data frame, as `idag report` does.
 
     It trains nothing, and needs no plug-in.
 
@@ -271,10 +304,9 @@ def report(
         >>> list(idag_bench.report("reported").index)
         ['a', 'b', 'c', 'average', 'worst']
     """
-    from idag_bench.runs.sources import stored_data_folders
-    from idag_bench.studies.reports.notebook import data_frame
     from idag_bench.studies.reports.saving import save_report
-    from idag_bench.studies.reports.writing import data_of, table_of
+    from idag_bench.studies.reports.tables import table_of
+    from idag_bench.studies.reports.writing import data_frame
     from idag_data.errors import choose
 
     for key in unknown:
@@ -282,12 +314,12 @@ def report(
     with run_folder(folder) as local:
         table = table_of(local, selection, score, every_run)
         if out:
-            save_report(table, Path(out), format, stored_data_folders(data_of(local)))
+            save_report(table, local, Path(out), format)
     return data_frame(table)
 
 
 def explain(
-    run: "str | os.PathLike[str] | RunResult",
+    run: str | os.PathLike[str] | RunResult,
     data: Any,
     *,
     out: str | os.PathLike[str] | None = None,
@@ -323,7 +355,6 @@ def explain(
     from idag_bench.applied.explaining.run import explain as explain_run
     from idag_bench.settings.keywords import as_list, references
     from idag_bench.settings.parsing import checked, kinds_of
-    from idag_bench.studies.reports.notebook import RunResult
     from idag_data.errors import choose
     from idag_data.options import Options
 

@@ -7,7 +7,7 @@ import pytest
 
 import idag_bench
 from idag_bench.runs.folder import RunFolder
-from idag_bench.studies.sweeps.diwa import summed
+from idag_bench.studies.sweeps.diwa import sum_draws
 from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_data import InputError
 from idag_jax import State
@@ -32,7 +32,7 @@ def mean_of(trees):
     return jax.tree.map(lambda *each: np.mean(each, axis=0, dtype=np.float64), *trees)
 
 
-def test_a_runs_model_is_the_mean_of_its_steps_and_its_backbone_waits(idag, tmp_path):
+def test_average_from_gives_the_steps_mean_and_head_first_delays_the_backbone(idag, tmp_path):
     command = ("train", *SMALL, "--head-first=2", "--average-from=2", "--steps=3", "--out=run")
     outcome = idag(*command, "--checkpoint-every=1", "--set=selection=last")
     assert "over steps 2 to 3" in outcome.out
@@ -86,7 +86,7 @@ def test_greedy_diwa_keeps_a_draw_only_if_the_mean_is_no_worse():
     def load(draw):
         return State(np.float32(values[draw]), {}, None, {}, 0, None, {"count": np.int32(draw + 7)})
 
-    total = summed(range(5), load, lambda total: -abs(total.mean(load(0)).params))
+    total = sum_draws(range(5), load, lambda total: -abs(total.mean(load(0)).params))
     mean = total.mean(load(0))
     assert (total.draws, mean.params, mean.extra) == ((0, 2, 4), -0.5, {"count": 7})
 

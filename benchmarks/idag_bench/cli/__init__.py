@@ -21,25 +21,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(
-        training.demo,
-        fit.fit,
-        training.train,
-        finished_runs.predict,
-        finished_runs.evaluate,
-        explain.explain,
-        export.export,
-        training.sweep,
-        finished_runs.report,
-    ),
-    *(training.views, discovery.discover, training.reproduce, doctor.doctor),
+    *(training.demo, fit.fit, training.train, finished_runs.predict, finished_runs.evaluate),
+    *(explain.explain, export.export, training.sweep, finished_runs.report, training.views),
+    *(discovery.discover, training.reproduce, doctor.doctor),
 ):
     app.command()(command)
 app.add_typer(bench, name="bench")
 
 
-def _mistakes() -> tuple[type[Exception], ...]:
-    """The errors that a user can mend, imported only once there is one."""
+def _user_errors() -> tuple[type[Exception], ...]:
+    """Returns the types of error that print as one sentence. It imports no JAX to do so."""
     from idag_data import InputError
 
     if "idag_jax" not in sys.modules:
@@ -52,12 +43,13 @@ def _mistakes() -> tuple[type[Exception], ...]:
 
 
 def _stop(number: int, _: Any) -> None:
-    """Training saves before it lets a signal get this far."""
-    say(f"Stopped by {signal.Signals(number).name}. The same command again goes on from here.")
+    """Exits on a signal. Training defers the signal until it has saved a checkpoint."""
+    say(f"Stopped by {signal.Signals(number).name}. Run the same command again to resume.")
     sys.exit(128 + number)
 
 
 def main() -> None:
+    """Runs the command. A user's mistake exits with a sentence, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow code page must not lose a result.
         sys.stdout.reconfigure(errors="backslashreplace")
     stops = [s for s in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(s) != signal.SIG_IGN]
@@ -71,7 +63,7 @@ def main() -> None:
         with printable_output():
             app(prog_name="idag")
     except Exception as error:
-        if not isinstance(error, _mistakes()):
+        if not isinstance(error, _user_errors()):
             raise
         say(f"Error: {error}")
         sys.exit(1)

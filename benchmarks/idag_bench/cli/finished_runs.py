@@ -13,6 +13,7 @@ from idag_bench.output.console import say
 
 
 def opened(run: Path, plugins: list[str] | None) -> Any:
+    """Returns a run's model, and prints any warnings from opening it."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         model = api.load_run(run, plugins or [])
@@ -22,7 +23,7 @@ def opened(run: Path, plugins: list[str] | None) -> Any:
 
 
 def reading_options(context: typer.Context) -> dict[str, Any]:
-    """The options that the user gave on how to read the data."""
+    """Returns the options that the user gave on how to read the data."""
     from idag_bench.settings.parsing import checked, kinds_of
     from idag_data.options import Options
 
@@ -67,10 +68,7 @@ def evaluate(
         list[str] | None, Option(help="Score only this domain; repeatable.")
     ] = None,
     split: Annotated[
-        str | None,
-        Option(
-            help="train, val, test or all, for data with a split. Default: test, if it has any."
-        ),
+        str | None, Option(help="train, val, test or all. Default: test, if any row is marked so.")
     ] = None,
     class_shares: flags.ClassShares = None,
     plugin: flags.Plugin = None,
@@ -103,13 +101,13 @@ def evaluate(
         model, trained = opened(folder, plugin), RunFolder(folder).description()["train_domains"]
     options = reading_options(context)
     shares = predict.read_shares(model, class_shares or [])
-    found = predict.evaluate(model, data or "", test_domain or [], options, shares, split)
-    roles = {name: "trained on" if name in trained else "" for name in found["scores"]}
-    whole = found["split"] == "all"
-    show_scores(found["scores"], roles if whole else dict.fromkeys(roles, found["split"]))
-    show_worst_group(found["groups"])
+    scored = predict.evaluate(model, data or "", test_domain or [], options, shares, split)
+    roles = {name: "trained on" if name in trained else "" for name in scored["scores"]}
+    whole = scored["split"] == "all"
+    show_scores(scored["scores"], roles if whole else dict.fromkeys(roles, scored["split"]))
+    show_worst_group(scored["groups"])
     if json:
-        scores = {"format_version": 1, "step": int(model.state.step), **found}
+        scores = {"format_version": 1, "step": int(model.state.step), **scored}
         write_json(named_by_user(json), scores)
 
 
@@ -127,13 +125,13 @@ def report(
     ] = False,
 ) -> None:
     """Print a table: mean ± standard error by held-out domain, the average and the worst."""
-    if out:
-        api.report(
-            folder, selection=selection, score=score, every_run=every_run, format=format, out=out
-        )
-    else:
-        from idag_bench.studies.reports.writing import rendered, table_of
+    from idag_bench.studies.reports.saving import save_report
+    from idag_bench.studies.reports.tables import table_of
+    from idag_bench.studies.reports.writing import rendered
 
-        with api.run_folder(folder) as local:
-            table = table_of(local, selection, score, every_run)
+    with api.run_folder(folder) as local:
+        table = table_of(local, selection, score, every_run)
+        if out:
+            save_report(table, local, out, format)
+        else:
             print(rendered(table, format or "text"), end="")

@@ -1,5 +1,7 @@
 """The options that several commands share. Each is named after the setting that it gives."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -72,9 +74,6 @@ Plugin = Annotated[
 Weights = Annotated[
     str | None, Option(help="A safetensors file, a Hugging Face repository, or none.")
 ]
-Frozen = Annotated[
-    bool, Option("--frozen", help="Train on the backbone's cached features: fast on a laptop.")
-]
 Views = Annotated[
     list[str] | None,
     _text(
@@ -84,7 +83,6 @@ Views = Annotated[
         "NAME_OR_DIR",
     ),
 ]
-Swad = Annotated[bool, Option("--swad", help="Average the weights over the loss's valley.")]
 Steps = Annotated[int | None, Option(help="The step to stop at.")]
 Seed = Annotated[int | None, Option(help="Seeds the data, the split and the model.")]
 CheckpointEvery = Annotated[int | None, Option(help="Steps between checkpoints.")]
@@ -95,6 +93,7 @@ SelectBy = Annotated[
         "rmse, mae or r2."
     ),
 ]
+Swad = Annotated[bool, Option("--swad", help="Average the weights over the loss's valley.")]
 Tensorboard = Annotated[bool, Option("--tensorboard", help="Also log to RUN/tensorboard.")]
 Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 Set = Annotated[
@@ -122,8 +121,58 @@ Coordinator = Annotated[str | None, _text("Where process 0 listens for the other
 Process = Annotated[str | None, _text("This is process I of N, counting from 0.", "I/N")]
 
 
+def _run_options(
+    *,
+    train_domain: TrainDomain = None,
+    backbone: Backbone = None,
+    weights: Weights = None,
+    frozen: Annotated[
+        bool, Option("--frozen", help="Train on the backbone's cached features: fast on a laptop.")
+    ] = False,
+    views: Views = None,
+    swad: Swad = False,
+    average_from: Annotated[
+        int | None, _text("Validate and keep the weights' mean from this step on; try 100.", "STEP")
+    ] = None,
+    head_first: Annotated[
+        int | None, _text("At first, train only what follows the backbone.", "STEPS")
+    ] = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    checkpoint_every: CheckpointEvery = None,
+    select_by: SelectBy = None,
+    tensorboard: Tensorboard = False,
+    data_dir: DataDir = None,
+    skip_unreadable: SkipUnreadable = False,
+    label: Label = None,
+    domain: Domain = None,
+    ignore: Ignore = None,
+    keep: Keep = None,
+    categorical: Categorical = None,
+    missing: Missing = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    sheet: Sheet = None,
+    task: Task = None,
+    positive: Positive = None,
+    class_weights: ClassWeights = None,
+    config: Config = None,
+    set_: Set = None,
+) -> None:
+    """Its parameters are the options that `idag train` and `idag sweep` share."""
+
+
+def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options of a training run to a command, in place of its `**keywords`."""
+    *parameters, _ = inspect.signature(command).parameters.values()
+    parameters = [*inspect.signature(_run_options).parameters.values(), *parameters]
+    ordered = sorted(parameters, key=lambda parameter: parameter.kind)
+    command.__signature__ = inspect.Signature(ordered)  # type: ignore[attr-defined]
+    return command
+
+
 def given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
-    """The settings among a command's arguments that the user gave, leaving out the `others`."""
+    """Returns the arguments that the user gave, apart from those named in `others`."""
     return {
         name: value
         for name, value in arguments.items()

@@ -1,7 +1,7 @@
 """`idag demo`, `idag train`, `idag sweep`, `idag views` and `idag reproduce`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -12,13 +12,6 @@ from idag_bench.output.console import say
 from idag_bench.settings.registry import ALGORITHMS
 
 _ALGORITHMS = f"{', '.join(ALGORITHMS)}, or your own as FILE.py:NAME"
-_AverageFrom = Annotated[
-    int | None,
-    Option(metavar="STEP", help="Validate and keep the weights' mean from this step on; try 100."),
-]
-_HeadFirst = Annotated[
-    int | None, Option(metavar="STEPS", help="At first, train only what follows the backbone.")
-]
 
 
 def demo(
@@ -31,6 +24,7 @@ def demo(
     run_demo(out, steps)
 
 
+@flags.with_run_options
 def train(
     context: typer.Context,
     out: Annotated[Path, Option(help="The run folder. The same command again resumes it.")],
@@ -39,53 +33,27 @@ def train(
         str | None, Option(help=f"{_ALGORITHMS}. For a table or --frozen, the first by default.")
     ] = None,
     test_domain: flags.TestDomain = None,
-    train_domain: flags.TrainDomain = None,
-    backbone: flags.Backbone = None,
-    weights: flags.Weights = None,
-    frozen: flags.Frozen = False,
-    views: flags.Views = None,
-    swad: flags.Swad = False,
-    average_from: _AverageFrom = None,
-    head_first: _HeadFirst = None,
-    steps: flags.Steps = None,
-    seed: flags.Seed = None,
-    checkpoint_every: flags.CheckpointEvery = None,
-    select_by: flags.SelectBy = None,
-    tensorboard: flags.Tensorboard = False,
-    data_dir: flags.DataDir = None,
-    skip_unreadable: flags.SkipUnreadable = False,
-    label: flags.Label = None,
-    domain: flags.Domain = None,
-    ignore: flags.Ignore = None,
-    keep: flags.Keep = None,
-    categorical: flags.Categorical = None,
-    missing: flags.Missing = None,
-    decimal: flags.Decimal = None,
-    date_order: flags.DateOrder = None,
-    sheet: flags.Sheet = None,
-    task: flags.Task = None,
-    positive: flags.Positive = None,
-    class_weights: flags.ClassWeights = None,
-    config: flags.Config = None,
-    set_: flags.Set = None,
+    *,
     distributed: flags.Distributed = False,
     coordinator: flags.Coordinator = None,
     process: flags.Process = None,
+    **options: Any,
 ) -> None:
     """Train one model. --set overrides the flags, and they override --config."""
     from idag_bench.cli.distributed import join
 
     join(distributed, coordinator, process)
-    own = ("set_", "distributed", "coordinator", "process")
-    result = api.train(set=set_ or [], **flags.given(context.params, *own))
+    given = flags.given(context.params, "set_", "distributed", "coordinator", "process")
+    result = api.train(set=options["set_"] or [], **given)
     from idag_bench.output.summaries import show_result
 
     show_result(result)
 
 
+@flags.with_run_options
 def sweep(
     context: typer.Context,
-    out: Annotated[Path, Option(help="The sweep's folder. Run again, it does what is missing.")],
+    out: Annotated[Path, Option(help="The sweep's folder. The same command again resumes it.")],
     data: flags.Data = None,
     algorithm: Annotated[list[str] | None, Option(help=f"{_ALGORITHMS}; repeatable.")] = None,
     draws: flags.Draws = None,
@@ -102,38 +70,10 @@ def sweep(
     keep_weights: flags.KeepWeights = None,
     devices_per_trial: flags.DevicesPerTrial = 1,
     test_domain: flags.TestDomains = None,
-    train_domain: flags.TrainDomain = None,
-    backbone: flags.Backbone = None,
-    weights: flags.Weights = None,
-    frozen: flags.Frozen = False,
-    views: flags.Views = None,
-    swad: flags.Swad = False,
-    average_from: _AverageFrom = None,
-    head_first: _HeadFirst = None,
-    steps: flags.Steps = None,
-    seed: flags.Seed = None,
-    checkpoint_every: flags.CheckpointEvery = None,
-    select_by: flags.SelectBy = None,
-    tensorboard: flags.Tensorboard = False,
-    data_dir: flags.DataDir = None,
-    skip_unreadable: flags.SkipUnreadable = False,
-    label: flags.Label = None,
-    domain: flags.Domain = None,
-    ignore: flags.Ignore = None,
-    keep: flags.Keep = None,
-    categorical: flags.Categorical = None,
-    missing: flags.Missing = None,
-    decimal: flags.Decimal = None,
-    date_order: flags.DateOrder = None,
-    sheet: flags.Sheet = None,
-    task: flags.Task = None,
-    positive: flags.Positive = None,
-    class_weights: flags.ClassWeights = None,
-    config: flags.Config = None,
-    set_: flags.Set = None,
+    **options: Any,
 ) -> None:
     """Search each method's settings over seeds and held-out domains, and print the table."""
-    api.sweep(set=set_ or [], **flags.given(context.params, "set_"))
+    api.sweep(set=options["set_"] or [], **flags.given(context.params, "set_"))
     finished_runs.report(out)
 
 
@@ -189,10 +129,10 @@ def reproduce(
         Argument(
             help="synthetic, triangle, colored-mnist, palette-mnist, pacs, vlcs, office-home, "
             "domain-net, single-domain, learned-views, idag-ablation, planted, tables, "
-            "colored-mnist-oracle, leaderboard, or your copy of one's TOML."
+            "shortcuts, colored-mnist-oracle, leaderboard, or a copy of a preset's TOML file."
         ),
     ],
-    out: Annotated[Path, Option(help="Its folder. Run again, it does what is missing.")],
+    out: Annotated[Path, Option(help="Its folder. The same command again resumes it.")],
     scale: Annotated[
         str, Option(help="cpu fits 2 cores; paper is the published protocol.")
     ] = "cpu",
@@ -213,10 +153,8 @@ def reproduce(
     from idag_bench.studies.reproduce import preset
     from idag_bench.studies.sweeps.study import read_shard
 
-    settings = flags.given(
-        {"data": data, "data_dir": data_dir, "backbone": backbone, "steps": steps}
-    )
+    settings = {"data": data, "data_dir": data_dir, "backbone": backbone, "steps": steps}
     sweep = flags.given({"draws": draws, "seeds": seeds, "test_domains": test_domain})
-    how = read_shard(shard), keep_weights, devices_per_trial
-    given = preset.Changes(settings, sweep, set_ or [], method or [], *how)
-    preset.reproduce(name, scale, given, out)
+    running = read_shard(shard), keep_weights, devices_per_trial
+    changes = preset.Changes(flags.given(settings), sweep, set_ or [], method or [], *running)
+    preset.reproduce(name, scale, changes, out)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from idag_bench.studies.reproduce.planted import mask_auc
 from idag_bench.synthetic import planted_graph
@@ -19,6 +20,7 @@ def test_mask_auc_scores_the_mask_and_not_the_size_of_the_nodes():
     assert found == [1, 0.5, 0]
 
 
+@pytest.mark.slow
 def test_the_graph_wins_on_the_unseen_domain_and_it_resumes(idag, tmp_path):
     settings = sets(seeds=1, first_seed=100, steps=600, width=0)
     outcome = idag("reproduce", "planted", "--out", tmp_path, *settings)

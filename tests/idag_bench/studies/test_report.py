@@ -19,7 +19,7 @@ from idag_bench.studies.reports import paired
 from idag_bench.studies.reports.tables import sweep_table
 from idag_bench.studies.reports.writing import rendered
 from idag_bench.studies.sweeps.folder import SweepFolder
-from idag_bench.studies.sweeps.study import Trial
+from idag_bench.studies.sweeps.trials import SweepTrial
 from idag_data.pipeline.runtime import tensorflow
 from tests.support import ROOT, write_hospitals
 
@@ -49,14 +49,14 @@ def sweep_of(path, methods, score="accuracy", data="d"):
     for method, domains in methods.items():
         for domain, seeds in domains.items():
             for seed, value in enumerate(seeds):
-                trial = Trial(method, domain, seed, 0, None, {}, 1)
+                trial = SweepTrial(method, domain, seed, 0, None, {}, 1)
                 seen = method.partition(" from ")[2] or "seen"
                 result = {"scores": {domain: {score: value}, seen: {score: 1}}}
                 result |= {"train_domains": [seen], "last": {"step": 1}, "views_saw": None}
                 result |= {"algorithm": re.match(r"\w*", method)[0], "select_by": score}
                 runs.append((trial, value is not None and result | {"selection": "validation"}))
     facts = {"data": data, "data_fingerprint": "", "selection": "validation", "keep_weights": None}
-    folder.begin([(trial, None) for trial, _ in runs], facts)
+    folder.add([(trial, None) for trial, _ in runs], facts)
     for trial, result in runs:
         folder.run(trial).path.mkdir(parents=True)
         if result:
@@ -130,7 +130,7 @@ def test_bold_follows_the_scores_direction_and_the_printed_ties(tmp_path, score,
     assert bold(sweep_of(tmp_path, methods, score)) == expected
 
 
-def test_bold_needs_a_rival_on_the_same_domains(tmp_path):
+def test_bold_needs_another_row_on_the_same_domains(tmp_path):
     assert bold(table_of(tmp_path / "alone", {"a": [0.9]})) == []
     methods = {
         "x": {"a": [0.6], "b": [0.2]},
@@ -262,7 +262,7 @@ def test_the_latex_compiles(tmp_path, packages):
 
 
 @pytest.mark.slow
-def test_a_runs_page_is_whole_and_its_events_are_its_records(idag, tmp_path):
+def test_a_runs_page_is_self_contained_and_tensorboard_has_its_records(idag, tmp_path):
     frame = pd.read_csv(write_hospitals(tmp_path / "patients.csv"))
     frame["num"] = (frame["num"] > 0).map({True: NASTY, False: "well"})
     frame["dataset"] = frame["dataset"].replace({"Cleveland": NASTY})

@@ -8,7 +8,8 @@ import pytest
 from idag_bench.settings.parsing import read_toml
 from idag_bench.studies.reproduce import triangle
 from idag_bench.studies.reproduce.preset import PRESETS, at_scale
-from idag_bench.studies.sweeps.study import Reader, parse_study, trials
+from idag_bench.studies.sweeps.study import parse_study
+from idag_bench.studies.sweeps.trials import DataReader, plan_jobs
 from tests.support import TINY_GAN, sets, write_pictures
 
 pytestmark = pytest.mark.usefixtures("tiny_backbones")
@@ -18,9 +19,9 @@ SWEEPS = [name for name in PRESETS if name not in NO_SWEEPS]
 DIGITS = ("colored-mnist", "colored-mnist-oracle", "palette-mnist", "learned-views")
 
 
-@pytest.fixture
-def stand_ins(tmp_path, mnist_dir):
-    pictures = write_pictures(tmp_path / "pictures")
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory, mnist_dir):
+    pictures = write_pictures(tmp_path_factory.mktemp("pictures"))
     return lambda name: {"data_dir": str(mnist_dir)} if name in DIGITS else {"data": str(pictures)}
 
 
@@ -31,7 +32,7 @@ def test_every_method_of_a_preset_has_valid_settings(name, scale, stand_ins):
     tables = {k: v for k, v in tables.items() if k not in ("experiment", "published")}
     study = parse_study(tables | stand_ins(name))
     study.sweep.update(draws=2, seeds=1)
-    assert {trial.method for trial, _, _ in trials(study, Reader())} >= set(study.methods)
+    assert {job.trial.method for job in plan_jobs(study, DataReader())} >= set(study.methods)
 
 
 @pytest.mark.parametrize(

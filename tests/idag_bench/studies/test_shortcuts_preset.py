@@ -9,7 +9,7 @@ from PIL import Image
 from idag_bench.settings.parsing import read_toml
 from idag_bench.studies.reproduce import shortcut_data
 from idag_bench.studies.reproduce.preset import PRESETS
-from idag_bench.studies.reproduce.shortcuts import problems_of
+from idag_bench.studies.reproduce.shortcuts import pop_cases
 from tests.support import write_hospitals
 
 CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
@@ -17,7 +17,8 @@ CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
 
 def test_every_problem_names_methods_that_the_preset_has():
     tables = read_toml(PRESETS["shortcuts"], dict)
-    assert {name for each in problems_of(tables) for name in each.methods} == set(tables["methods"])
+    cases = pop_cases(tables).values()
+    assert {name for case in cases for name in case.methods} == set(tables["methods"])
 
 
 def test_the_colour_is_the_digits_in_training_and_not_in_the_unseen_domain(mnist_dir, tmp_path):

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -12,11 +13,11 @@ from hypothesis import strategies as st
 
 from idag_bench.settings.components import components_of
 from idag_bench.studies.sweeps import runner
-from idag_bench.studies.sweeps.devices import device_groups, side_by_side
 from idag_bench.studies.sweeps.folder import SweepFolder
-from idag_bench.studies.sweeps.search import draw, usual_space
-from idag_bench.studies.sweeps.selection import choose_runs
-from idag_bench.studies.sweeps.study import Trial, slug
+from idag_bench.studies.sweeps.parallel import device_groups, run_on_groups
+from idag_bench.studies.sweeps.search import default_space, draw
+from idag_bench.studies.sweeps.selection import select_runs
+from idag_bench.studies.sweeps.trials import SweepTrial, slug
 from idag_jax.training import signals
 from tests.support import write_hospitals
 
@@ -28,7 +29,7 @@ SMALL = (*DATA, "--backbone=linear", "--steps=20", "--test-domain=Hungary")
 def sweep(idag, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_hospitals(tmp_path / "patients.csv")
-    return lambda *arguments: idag("sweep", *SMALL, "--seeds=1", "--out=sweep", *arguments)
+    return functools.partial(idag, "sweep", *SMALL, "--seeds=1", "--batching=off", "--out=sweep")
 
 
 def results():
@@ -54,7 +55,7 @@ def test_shards_share_the_work_and_only_what_is_missing_is_done(sweep, tmp_path)
     def run(*arguments):
         return sweep("--algorithm=erm", "--seeds=2", "--draws=2", *arguments)
 
-    assert "Missing: erm, Hungary, seed 1 draw 0, 1" in run("--shard=0/2").out
+    assert "Missing: erm, Hungary, seed 1 draw 0, 1" in run("--shard=0/2", "--batching=auto").out
     assert "2 runs to train" in (outcome := run("--shard=1/2")).err
     assert "±" in outcome.out
     assert "Missing" not in outcome.out
@@ -76,10 +77,10 @@ def with_weights():
     return [trial for trial in folder.trials() if folder.run(trial).checkpoints.steps()]
 
 
-def test_only_the_selected_keep_their_weights_and_the_rest_come_back_on_request(sweep, idag):
-    arguments = ("--algorithm=erm", "--draws=3", "--batching=off")
+def test_only_the_selected_keep_their_weights_and_the_rest_are_retrained_on_request(sweep, idag):
+    arguments = ("--algorithm=erm", "--draws=3")
     table, before = sweep(*arguments).out, results()
-    assert with_weights() == [choose_runs("validation", before)["erm", "Hungary", 0].trial]
+    assert with_weights() == [select_runs("validation", before)["erm", "Hungary", 0].trial]
     dropped = next(trial for trial, _ in before if trial not in with_weights())
     predict = ("predict", f"sweep/{dropped.folder}", "patients.csv")
     assert "--keep-weights all" in idag(*predict).err
@@ -91,7 +92,7 @@ def test_only_the_selected_keep_their_weights_and_the_rest_come_back_on_request(
     assert sweep(*arguments).code == 0 and len(with_weights()) == 3
 
 
-def test_a_sweep_that_never_chose_keeps_every_weight(sweep, tmp_path):
+def test_a_sweep_stored_without_keep_weights_keeps_every_weight(sweep, tmp_path):
     sweep("--algorithm=erm", "--draws=1")
     described = json.loads((path := tmp_path / "sweep/sweep.json").read_text())
     del described["keep_weights"]
@@ -136,7 +137,7 @@ def test_ctrl_c_or_an_error_on_one_device_stops_the_others(cause, request):
 
     ended = []
     with pytest.raises(cause):
-        side_by_side(device_groups(1), work)
+        run_on_groups(device_groups(1), work)
     assert not ended
 
 
@@ -185,7 +186,7 @@ def test_a_mistake_shows_before_anything_is_written(sweep, tmp_path, arguments, 
 def test_draws_are_seeded_and_within_table_e2(seed, number):
     def space(algorithm):
         settings = {"algorithm": algorithm, "backbone": "resnet50"}
-        return usual_space(components_of(settings).configured(settings), "fine-tuned")
+        return default_space(components_of(settings).configured(settings), "fine-tuned")
 
     drawn = draw(space("idag"), seed, number)
     assert len(drawn) == 9
@@ -198,7 +199,7 @@ def test_draws_are_seeded_and_within_table_e2(seed, number):
 
 
 @given(st.text(), st.text())
-def test_any_name_has_a_safe_folder_of_its_own(name, other):
+def test_slugs_are_safe_and_distinct(name, other):
     assert not set(slug(name)) & set("/\\. ")
     assert slug(name)
     assert (slug(name) == slug(other)) == (name == other)
@@ -215,12 +216,20 @@ def test_each_rule_chooses_by_its_own_score():
         result |= {"selection": "validation", "select_by": "accuracy", "train_domains": ["a"]}
         helper = {"test_domain": "a", "scores": {"a": {"accuracy": left_out}}}
         return [
-            (Trial("m", "t", 0, number, left, {}, 1), r)
+            (SweepTrial("m", "t", 0, number, left, {}, 1), r)
             for left, r in ((None, result), ("a", helper))
         ]
 
     runs = [each for n in range(4) for each in run(n, *(0.9 if n == i else 0.5 for i in range(4)))]
     rules = ("validation", "last", "oracle", "leave-one-domain-out")
-    chosen = [choose_runs(rule, runs)["m", "t", 0] for rule in rules]
+    chosen = [select_runs(rule, runs)["m", "t", 0] for rule in rules]
     assert [choice.trial.draw for choice in chosen] == [0, 1, 2, 3]
     assert [choice.scores["tag"] for choice in chosen] == ["selected", "last", "rest", "selected"]
+
+
+@pytest.mark.parametrize(("draws", "selected"), [(1, 1), (2, 0)])
+def test_a_draw_without_validation_is_selected_only_if_it_has_no_rival(draws, selected):
+    result = {"scores": {"t": {"accuracy": 0.5}}, "train_domains": ["a"], "solved": True}
+    result |= {"selection": "last", "select_by": "accuracy"}
+    runs = [(SweepTrial("m", "t", 0, number, None, {}, 1), result) for number in range(draws)]
+    assert len(select_runs("validation", runs)) == selected

@@ -13,7 +13,8 @@ from idag_bench.settings.keywords import settings_from
 from idag_bench.settings.resolve import resolve
 from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_bench.studies.sweeps.networks import with_one_network
-from idag_bench.studies.sweeps.study import Reader, Study
+from idag_bench.studies.sweeps.study import Study
+from idag_bench.studies.sweeps.trials import DataReader
 from idag_data import InputError
 from tests.support import write_pictures
 
@@ -21,7 +22,7 @@ FROZEN = {"data": "pictures", "frozen": True, "backbone": "resnet18", "image_siz
 
 
 @pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
+def in_folder_with_pictures(tmp_path, monkeypatch):
     monkeypatch.chdir(write_pictures(tmp_path / "pictures").parent)
 
 
@@ -57,7 +58,7 @@ def widths(settings, algorithms, stored=None):
             json.dumps({"format_version": 1, "trials": []} | stored)
         )
     study = Study(overrides=settings).with_algorithms(algorithms)
-    study, facts = with_one_network(study, Reader(), SweepFolder("sweep"))
+    study, facts = with_one_network(study, DataReader(), SweepFolder("sweep"))
     for name in facts["bottlenecks"]:
         config = resolve(study.methods[name].settings)[0]
         width = config.sections[config.components.algorithm.section].bottleneck

@@ -1,4 +1,4 @@
-"""A run or a sweep as one HTML page."""
+"""Renders the report of a run or a sweep as one HTML page."""
 
 from html import escape
 from typing import Any
@@ -29,8 +29,8 @@ def _confusion(result: dict[str, Any], classes: list[str]) -> str:
     shades = (counts / np.maximum(counts.sum(1, keepdims=True), 1))[np.ix_(kept, kept)]
     rows = [[classes[row], *(f"{n:,}" for n in counts[row, kept])] for row in kept]
     header = ["true ↓ predicted →", *(classes[column] for column in kept)]
-    rest = "the test rows" if result.get("test_scores") else "the validation parts"
-    title = f"Confusion on {result['test_domain'] or rest}"
+    scored = "the test rows" if result.get("test_scores") else "the validation parts"
+    title = f"Confusion on {result['test_domain'] or scored}"
     title += f", for the {len(kept)} most confused classes" if len(kept) < len(classes) else ""
     return f"<h3>{escape(title)}</h3>" + grid(header, rows, 1, np.pad(shades, [(0, 0), (1, 0)]))
 
@@ -47,7 +47,8 @@ def _graph(folder: RunFolder, records: figures.Records) -> str:
     return picture(draw_graph(graph, model.config.label, records), "The learned graph")
 
 
-def _run(title: str, folder: RunFolder, is_open: bool) -> str:
+def _run_section(title: str, folder: RunFolder, is_open: bool) -> str:
+    """Renders a run's curves, confusion matrix and graph, in a section that folds away."""
     result, records = folder.result() or {}, folder.records()
     parts = [f"<p>The model is from {escape(model_name(result))}.</p>"]
     parts.append(picture(figures.curves(records, result), "Training and validation curves"))
@@ -67,7 +68,8 @@ def _with_notes(table: Table) -> list[str]:
 
 
 def html(table: Table) -> str:
-    runs = [_run(*each, is_open=not at) for at, each in enumerate(table.runs.items())]
+    """Returns the page of a table, with its tests against ERM and its selected runs."""
+    runs = [_run_section(*run, is_open=i == 0) for i, run in enumerate(table.runs.items())]
     parts = [
         *_with_notes(table),
         *(["<h2>Against ERM</h2>", *_with_notes(table.against_erm)] if table.against_erm else []),

@@ -1,4 +1,4 @@
-"""A report as a file: its format from its name, and whether an existing file is an earlier one."""
+"""Saves a report in the format that the file's name implies, and over no file but a report."""
 
 import re
 from pathlib import Path
@@ -7,19 +7,16 @@ from idag_bench.output.destinations import check_file
 from idag_bench.output.files import save_text
 from idag_bench.output.markup import is_page_of
 from idag_bench.output.table import Table
+from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.sources import stored_data_folders
 from idag_bench.studies.reports.writing import FORMATS, rendered
+from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_data.errors import InputError, choose
 
-_SUFFIXES = {
-    ".md": "markdown",
-    ".markdown": "markdown",
-    ".tex": "latex",
-    ".csv": "csv",
-    ".html": "html",
-    ".htm": "html",
-}
+_FORMAT_OF_SUFFIX = {".tex": "latex", ".csv": "csv", ".html": "html", ".htm": "html"}
+_FORMAT_OF_SUFFIX |= {".md": "markdown", ".markdown": "markdown"}
 _PLAIN_SUFFIXES = ("", ".txt", ".text", ".log", ".out")
-_LARGEST_TEXT = 2**26
+_MAX_REPORT_BYTES = 2**26
 
 _LATEX_OPENING = r"\begin{table} % Needs \usepackage{booktabs}"
 _HEADER = re.compile(
@@ -40,10 +37,10 @@ def _is_header(line: str) -> bool:
 
 
 def _is_report(path: Path, new: str) -> bool:
-    """Recognises a report of any release by its layout, unless a user has added text around it."""
+    """Says whether a file has the layout of any release's report, with no text added to it."""
     if is_page_of(path, ""):
         return True
-    if path.stat().st_size > _LARGEST_TEXT:
+    if path.stat().st_size > _MAX_REPORT_BYTES:
         return False
     text = path.read_text(encoding="utf-8", errors="replace")
     if text.startswith(_LATEX_OPENING):
@@ -56,25 +53,30 @@ def _is_report(path: Path, new: str) -> bool:
     def is_row(line: str) -> bool:
         return line.startswith(("|", "─")) or "   " in line
 
-    is_whole = all(is_row(line) or line in known or _NOTE.match(line) for line in rest)
+    is_unedited = all(is_row(line) or line in known or _NOTE.match(line) for line in rest)
     is_titled = re.search(r" on |to expect at a new site|Every run: ", first)
-    return bool(rest and is_titled and _is_header(rest[0]) and is_whole)
+    return bool(rest and is_titled and _is_header(rest[0]) and is_unedited)
 
 
-def format_for(out: Path, given: str | None) -> str:
-    """Gives the format that the file's suffix stands for, which one that is `given` must fit."""
-    suffix, given = out.suffix.lower(), given and choose(given, FORMATS, "format")
-    if (meant := _SUFFIXES.get(suffix)) and given not in (None, meant):
-        raise InputError(f"{out} is a name for {meant}, not for --format {given}.")
-    if not (meant or given or suffix in _PLAIN_SUFFIXES):
+def _format_for(out: Path, requested: str | None) -> str:
+    """Returns the format that a file's suffix implies, and checks a `requested` one against it."""
+    suffix, requested = out.suffix.lower(), requested and choose(requested, FORMATS, "format")
+    if (implied := _FORMAT_OF_SUFFIX.get(suffix)) and requested not in (None, implied):
+        raise InputError(f"The suffix of {out} means {implied}, not --format {requested}.")
+    if not (implied or requested or suffix in _PLAIN_SUFFIXES):
         raise InputError(
             f"No report has the suffix {suffix}. Use .txt, .md, .tex, .csv or .html, or give "
             "--format."
         )
-    return meant or given or "text"
+    return implied or requested or "text"
 
 
-def save_report(table: Table, out: Path, format: str | None, data: list[Path]) -> None:
-    text = rendered(table, format_for(out, format))
-    check_file(out, "report", lambda path: _is_report(path, text), data)
+def save_report(table: Table, folder: Path, out: Path, format: str | None) -> None:
+    """Writes the table of the run or sweep in `folder` to a file outside its data."""
+    if (sweep := SweepFolder(folder)).manifest.exists():
+        data = sweep.description()["data"]
+    else:
+        data = RunFolder(folder).description()["config"]["data"]
+    text = rendered(table, _format_for(out, format))
+    check_file(out, "report", lambda path: _is_report(path, text), stored_data_folders(data))
     save_text(out, text)

@@ -1,26 +1,25 @@
-"""From a folder to its table, and from a table to the text of a format."""
+"""Renders a table as the text of a format, or as a data frame."""
 
 import contextlib
 import io
-from dataclasses import replace
-from pathlib import Path
+
+import pandas as pd
 
 from idag_bench.output import formats
 from idag_bench.output.console import say
-from idag_bench.runs.folder import RunFolder
-from idag_bench.studies.reports import page, tables
-from idag_bench.studies.sweeps.folder import SweepFolder
-from idag_data.errors import InputError, choose
+from idag_bench.output.table import Number, Table
+from idag_bench.studies.reports import page
+from idag_data.errors import choose
 
 
-def _text(table: tables.Table) -> str:
+def _text(table: Table) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as text:
         formats.show(table)
     return text.getvalue()
 
 
-def _csv(table: tables.Table) -> str:
-    """CSV has no place for a note, so the warnings go to stderr."""
+def _csv(table: Table) -> str:
+    """Returns the CSV. It has no place for a note, so the warnings go to stderr."""
     for note in table.notes:
         if note.startswith("Warning: "):
             say(note)
@@ -36,33 +35,22 @@ FORMATS = {
 }
 
 
-def rendered(table: tables.Table, format: str) -> str:
+def rendered(table: Table, format: str) -> str:
     return FORMATS[choose(format, FORMATS, "format")](table)
 
 
-def data_of(path: Path) -> str:
-    """Gives the data of a run or a sweep, as it was named."""
-    if (sweep := SweepFolder(path)).manifest.exists():
-        return str(sweep.description()["data"])
-    return str(RunFolder(path).description()["config"]["data"])
+def data_frame(table: Table) -> pd.DataFrame:
+    """Returns a table's numbers, with its title, notes, errors and tests in `attrs`."""
 
+    def frame(attribute: str) -> pd.DataFrame:
+        rows = [[getattr(cell, attribute, cell) for cell in row[1:]] for row in table.rows]
+        index = pd.Index([row[0] for row in table.rows], name=table.header[0])
+        return pd.DataFrame(rows, index, [name.removesuffix(" in %") for name in table.header[1:]])
 
-def table_of(
-    path: Path, selection: str | None = None, score: str | None = None, every_run: bool = False
-) -> tables.Table:
-    if (sweep := SweepFolder(path)).manifest.exists():
-        if every_run:
-            return tables.every_run(sweep, score)
-        return tables.sweep_table(sweep, selection, score)
-    if not (path / "config.json").exists():
-        raise InputError(f"{path} is neither a run nor a sweep.")
-    if selection or every_run:
-        raise InputError(f"--selection and --every-run are for a sweep, and {path} is one run.")
-    if (run := RunFolder(path)).findings.exists():
-        from idag_bench.applied.fitting import findings, page
-
-        found = findings.read_findings(run)
-        choose(score or found["score"], [found["score"]], "score")
-        table = findings.summary_table(found)
-        return replace(table, page=lambda: page.html(found))
-    return tables.run_table(run, score)
+    values = frame("value")
+    values.attrs = {"title": table.title.replace(" in %", ""), "notes": table.notes}
+    if all(isinstance(cell, Number) for row in table.rows for cell in row[1:]):
+        values.attrs["standard_errors"] = frame("error").to_dict()
+    if table.against_erm:
+        values.attrs["against_erm"] = data_frame(table.against_erm).to_dict("index")
+    return values

@@ -21,6 +21,7 @@ _CASES = {
 
 
 def run_demo(out: Path, steps: int | None) -> None:
+    """Trains the four runs, prints their accuracies and draws `demo.png`."""
     picture, runs = out / "demo.png", [*out.glob("erm"), *out.glob("*-digits/erm")]
     check_folder(out, "demo", "the demo")
     check_file(picture, "demo", lambda _: any(map(kinds_in, runs)))
@@ -31,7 +32,7 @@ def run_demo(out: Path, steps: int | None) -> None:
         for title, name in (("ERM", "erm"), (method, algorithm)):
             settings = {"data": data, "test_domain": unseen, "algorithm": name}
             config, dataset = resolve(settings | length)
-            devices = usable_devices()  # As many as its batches can be split over.
+            devices = usable_devices()  # Only as many are used as divide the batch.
             with only_on(devices[: math.gcd(config.batch_size, len(devices))]):
                 result, fitted = train(config, dataset, out / data / name, workspace)
             seen, accuracies[title] = result["validation_accuracy"], result["test_accuracy"]
@@ -45,6 +46,6 @@ def run_demo(out: Path, steps: int | None) -> None:
     show_table(["shift", "method", "seen domains", "unseen domain"], rows)
     print(
         "\niDAG finds that the label causes the colour, and predicts from the shape, which is right"
-        "\n75% of the time. RICE is told which coloured and plain digits are twins.\n"
+        "\n75% of the time. RICE is given each digit both coloured and plain.\n"
         f"The data, the scores and iDAG's graph are drawn in {picture}"
     )

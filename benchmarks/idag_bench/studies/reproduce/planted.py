@@ -1,9 +1,7 @@
-"""The planted graph: does a method's mask find the label's causes, and does that pay off?"""
+"""`idag reproduce planted`: whether a mask finds the label's causes, and improves accuracy."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,8 @@ from scipy.stats import mannwhitneyu
 
 from idag_bench.output.progress import counting
 from idag_bench.output.table import Table, spread
-from idag_bench.studies.reproduce.saved_figures import SavedFigures
+from idag_bench.settings.parsing import Settings, build_config, settings_of
+from idag_bench.studies.reproduce.experiment import Changes, SavedResults, percent
 from idag_bench.synthetic import Floats, Planted, planted_graph, sample
 from idag_jax import Algorithm, AlgorithmSpec, Classification, IdagConfig, State, dag, fit
 from idag_jax.algorithms.baselines import erm
@@ -24,19 +23,18 @@ from idag_jax.core.config import check_fields
 _VIEWS = ("direct", "mixed")
 _BATCH_SIZE = 32
 _PROBED_ROWS = 200
-_WITHOUT_GRAPH = "idag-inputs, no graph"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlantedConfig:
-    """Holds the experiment's settings. `rows` counts those of each of the four domains."""
+    """The experiment's settings. `rows` counts those of each of the four domains."""
 
     rows: int = 2000
     seeds: int = 3
     first_seed: int = 0
     classes: int = 3
     width: int = 64
-    """Of the hidden layer. With 0 the model is linear."""
+    """The hidden layer's width. With 0 the model is linear."""
     steps: int = 1500
     graph_learning_rate: float = 0.01
 
@@ -54,20 +52,18 @@ def _methods(config: PlantedConfig) -> dict[str, tuple[AlgorithmSpec, Algorithm]
     """Builds each method on the same network, with the command's defaults for a table."""
     build = {"backbone": config.network, "task": Classification(config.classes)}
     printed = IdagConfig(warmup_steps=0, orient=False)
-    own = dataclasses.replace(
-        printed, graph_learning_rate=config.graph_learning_rate, exact_dag=True
-    )
+    exact = replace(printed, graph_learning_rate=config.graph_learning_rate, exact_dag=True)
     settings: dict[str, tuple[AlgorithmSpec, Any]] = {
         "erm": (erm.SPEC, None),
-        # Its children are explained away, and not masked, so the mask says nothing of them.
-        "idag": (dataclasses.replace(learned_graph.SPEC, graph=None), IdagConfig(warmup_steps=0)),
+        # It projects the label's children out and does not mask them, so its mask is not scored.
+        "idag": (replace(learned_graph.SPEC, graph=None), IdagConfig(warmup_steps=0)),
         "idag, as printed": (learned_graph.SPEC, printed),
-        "idag, as printed, own rate, exact DAG": (learned_graph.SPEC, own),
+        "idag, as printed, own rate, exact DAG": (learned_graph.SPEC, exact),
         "idag-inputs": (inputs.SPEC, None),
     }
-    built = {name: (spec, spec(**build, config=each)) for name, (spec, each) in settings.items()}
-    unsolved = dataclasses.replace(built["idag-inputs"][1], refitting=None)
-    return built | {_WITHOUT_GRAPH: (erm.SPEC, unsolved)}
+    built = {name: (spec, spec(**build, config=c)) for name, (spec, c) in settings.items()}
+    unsolved = replace(built["idag-inputs"][1], refitting=None)
+    return built | {"idag-inputs, no graph": (erm.SPEC, unsolved)}
 
 
 def _nodes(spec: AlgorithmSpec, state: State, network: MLP) -> Callable[[Floats], Any]:
@@ -79,24 +75,26 @@ def _nodes(spec: AlgorithmSpec, state: State, network: MLP) -> Callable[[Floats]
 
 
 def mask_auc(nodes: Callable[[Floats], Any], mask: Any, planted: Planted, nudges: Floats) -> float:
-    """Adds each row of `nudges` to the latents, and finds the share of it that passes the mask.
+    """Returns the AUC with which a mask separates the label's causes from the other latents.
 
-    Returns the chance that a cause's share is above an effect's or noise's. A tie counts a half.
+    Each row of `nudges` perturbs one latent. That latent's score is the share of the change in the
+    nodes that passes the mask.
     """
     latents = planted.latents[:_PROBED_ROWS, :-1].reshape(-1, len(nudges))
-    moved = np.array([np.square(nodes(latents + each) - nodes(latents)).mean(0) for each in nudges])
+    moved = np.array([np.square(nodes(latents + row) - nodes(latents)).mean(0) for row in nudges])
     shares = (moved @ np.square(mask) / np.maximum(moved.sum(1), 1e-30)).astype(np.float32)
     causes = np.isin(planted.roles, ["parent", "indirect cause"])
     return float(mannwhitneyu(shares[causes], shares[~causes])[0] / causes.sum() / np.sum(~causes))
 
 
-def _trial(
+def _train_once(
     config: PlantedConfig, spec: AlgorithmSpec, algorithm: Algorithm, view: str, seed: int
 ) -> dict[str, float]:
+    """Trains on three domains, and returns the accuracy on the fourth and the graph's scores."""
     rng = np.random.default_rng(seed)
     planted = planted_graph(config.rows, rng, classes=config.classes)
-    alone = np.eye(len(planted.roles))
-    mixing = planted.mixing if view == "mixed" else alone
+    identity = np.eye(len(planted.roles))
+    mixing = planted.mixing if view == "mixed" else identity
     trained, y = planted.latents[:, :-1] @ mixing, planted.y.astype(np.int32)
     mean, scale = trained.mean((0, 1)), trained.std((0, 1))
 
@@ -113,43 +111,41 @@ def _trial(
         devices=jax.local_devices()[:1],
     ).state
     predicted = np.argmax(jax.jit(algorithm.predict)(state, x[:, -1]), axis=-1)
-    figures = {
+    scores = {
         "accuracy": float(np.mean(predicted == y[:, -1])),
         "ceiling": float(np.mean(planted.best[:, -1] == y[:, -1])),
     }
     if spec.graph:
         nodes, (A, mask, *_) = _nodes(spec, state, config.network), spec.graph(state)
-        figures["h"] = float(dag.acyclicity(A))
-        for name, nudges in (("auc", sample(planted.edges, alone)), ("auc_alone", alone)):
-            figures[name] = mask_auc(lambda z: nodes(encoded(z)), np.asarray(mask), planted, nudges)
-    return figures
+        scores["h"] = float(dag.acyclicity(A))
+        for name, nudges in (("auc", sample(planted.edges, identity)), ("auc_alone", identity)):
+            scores[name] = mask_auc(lambda z: nodes(encoded(z)), np.asarray(mask), planted, nudges)
+    return scores
 
 
-def _cells(found: list[dict[str, float]]) -> list[str]:
-    def column(key: str, text: Callable[[float], str]) -> str:
-        return spread([each[key] for each in found], text) if key in found[0] else ""
+def _cells(runs: list[dict[str, float]]) -> list[str]:
+    column = {key: [run[key] for run in runs] for key in runs[0]}
+    accuracies = percent(column["accuracy"]), percent(column["ceiling"])
+    if "h" not in column:
+        return ["", "", "", *accuracies]
+    aucs = (spread(column[key], "{:.2f}".format) for key in ("auc", "auc_alone"))
+    return [*aucs, f"{max(column['h']):.2g}", *accuracies]
 
-    h = f"{max(each['h'] for each in found):.2g}" if "h" in found[0] else ""
-    aucs = (column(key, "{:.2f}".format) for key in ("auc", "auc_alone"))
-    return [*aucs, h, *(column(key, lambda v: f"{100 * v:.1f}") for key in ("accuracy", "ceiling"))]
 
-
-def run(config: PlantedConfig, saved: SavedFigures, out: Path) -> Table:
-    methods, rows = _methods(config), list[list[str]]()
+def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
+    config = build_config(changes.applied_to(tables), PlantedConfig)
+    saved, methods, rows = SavedResults(out, settings_of(config)), _methods(config), []
     seeds = range(config.first_seed, config.first_seed + config.seeds)
     with counting("planted", len(_VIEWS) * len(methods)) as advance:
         for view in _VIEWS:
             for name, method in methods.items():
-                trial = functools.partial(_trial, config, *method, view)
-                found = [
-                    saved.once(f"{view}, {name}, {seed}", functools.partial(trial, seed))
-                    for seed in seeds
-                ]
-                rows.append([view, name, *_cells(found)])
+                runs = saved.by_seed(f"{view}, {name}", seeds, _train_once, config, *method, view)
+                rows.append([view, name, *_cells(runs)])
                 advance(len(rows), "")
     header = ["view", "method", "mask AUC", "AUC, alone", "largest h", "unseen, %", "ceiling, %"]
     notes = [
-        "Mask AUC ranks the latents by the share of a nudge that passes the mask, as the causes "
-        "further down follow it. AUC, alone, holds those still. The ceiling uses the true causes."
+        "Mask AUC says how well the mask ranks the label's causes above the other latents, by the "
+        "share of a change in each that passes it. The latent's effects change with it, but not "
+        'for "AUC, alone". The ceiling is the accuracy from the true causes.'
     ]
-    return Table(f"The planted graph, over {config.seeds} seeds", header, rows, notes, 2)
+    return [Table(f"The planted graph, over {config.seeds} seeds", header, rows, notes, 2)]

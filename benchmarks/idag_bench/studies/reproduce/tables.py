@@ -1,8 +1,6 @@
-"""`idag reproduce tables`: `idag fit`'s outer folds on each table, plain and with a shortcut."""
+"""`idag reproduce tables`: `idag fit`'s left-out scores, with and without a planted shortcut."""
 
-import dataclasses
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,17 @@ from idag_bench.output.table import Score, Table
 from idag_bench.runs.data import InputSettings, RunData
 from idag_bench.settings.keywords import settings_from
 from idag_bench.settings.model import ModelSettings
-from idag_bench.settings.parsing import Settings
+from idag_bench.settings.parsing import Settings, build_config, settings_of
 from idag_bench.settings.resolve import resolve
-from idag_bench.studies.reproduce.saved_figures import SavedFigures
-from idag_data import InputError
-from idag_data.errors import listed
+from idag_bench.studies.reproduce.experiment import Changes, SavedResults, pop_files
+from idag_data.errors import InputError, listed
 
 _PLANTED = "planted"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TablesConfig:
-    """Holds the experiment's settings, apart from the list of tables."""
+    """The experiment's settings, apart from the list of tables."""
 
     data_dir: str = ""
     seed: int = 0
@@ -37,28 +34,21 @@ class TablesConfig:
     strongest: float = 3.0
 
 
-def _problem(path: Path, options: Settings, seed: int) -> Problem:
-    config, dataset = resolve(settings_from(options | {"data": path, "seed": seed}, {}, {}))
-    data = RunData(InputSettings.of(config), dataset).encoded(None)
-    return Problem.of(data, ModelSettings.of(config), seed)
-
-
 def _with_shortcut(problem: Problem, config: TablesConfig) -> tuple[Problem, Any]:
-    """Adds a column that follows the label. Also gives x as it is at a new site, reversed."""
+    """Adds a column that follows the label. Also returns x with that column's sign reversed."""
     (x, y, domain), rng = problem.rows, np.random.default_rng(config.seed)
     strengths = rng.permutation(np.linspace(config.weakest, config.strongest, len(problem.sites)))
     signal, noise = strengths[domain] * (y - y.mean()) / y.std(), rng.normal(size=len(y))
-    usual, reversed_ = (np.column_stack([x, s * signal + noise]).astype("f") for s in (1, -1))
-    batch = {"x": usual, "y": y, "domain": domain, "mask": np.ones(len(y), bool)}
+    aligned, flipped = (np.column_stack([x, s * signal + noise]).astype("f") for s in (1, -1))
+    batch = {"x": aligned, "y": y, "domain": domain, "mask": np.ones(len(y), bool)}
     batch = {key: values[:, None] for key, values in batch.items()}
-    return dataclasses.replace(
-        problem, batch=batch, origins=[*problem.origins, _PLANTED]
-    ), reversed_
+    return replace(problem, batch=batch, origins=[*problem.origins, _PLANTED]), flipped
 
 
-def _figures(problem: Problem, shown: Any = None) -> dict[str, Any]:
+def _cross_validate(problem: Problem, test_x: Any = None) -> dict[str, Any]:
+    """Returns the scores by left-out site, and the columns that each fold took for shortcuts."""
     with counting("left-out folds", problem.fold.max() + 1, lines=0) as advance:
-        left_out = leave_out(problem, advance, shown)
+        left_out = leave_out(problem, advance, test_x)
     features = [*problem.fitted.encoding.features, _PLANTED][: len(problem.origins)]
     report = problem.model.spec.report
     assert report
@@ -66,64 +56,72 @@ def _figures(problem: Problem, shown: Any = None) -> dict[str, Any]:
     return {"score": problem.score, "sites": by_site(problem, left_out), "shortcuts": named}
 
 
-def _both(path: Path, options: Settings, config: TablesConfig) -> dict[str, Any]:
-    problem = _problem(path, options, config.seed)
-    return {"plain": _figures(problem), _PLANTED: _figures(*_with_shortcut(problem, config))}
+def _plain_and_planted(path: Path, options: Settings, config: TablesConfig) -> dict[str, Any]:
+    run, dataset = resolve(settings_from(options | {"data": path, "seed": config.seed}, {}, {}))
+    data = RunData(InputSettings.of(run), dataset).encoded(None)
+    problem = Problem.of(data, ModelSettings.of(run), config.seed)
+    plain = _cross_validate(problem)
+    return {"plain": plain, _PLANTED: _cross_validate(*_with_shortcut(problem, config))}
 
 
-def _errors(figures: dict[str, Any]) -> dict[str, float]:
-    means = {name: own.mean() for name, own in counted_scores(figures["sites"]).items()}
-    return means if figures["score"] == "rmse" else {name: 1 - v for name, v in means.items()}
+def _errors(result: dict[str, Any]) -> dict[str, float]:
+    """Returns each model's mean error over the left-out sites."""
+    means = {name: scores.mean() for name, scores in counted_scores(result["sites"]).items()}
+    return means if result["score"] == "rmse" else {name: 1 - v for name, v in means.items()}
 
 
-def _plain_table(found: dict[str, Any]) -> Table:
-    rows, ratios, covered = [], [], []
-    for name, each in found.items():
-        score, errors = Score(each["score"], []), _errors(each)
-        means = (score.text(own.mean()) for own in counted_scores(each["sites"]).values())
+def _plain_table(results: dict[str, Any]) -> Table:
+    rows, ratios, covered, notes = [], [], [], []
+    for name, result in results.items():
+        score, errors = Score(result["score"], []), _errors(result)
+        means = (score.text(scores.mean()) for scores in counted_scores(result["sites"]).values())
         ratios.append(next(iter(errors.values())) / min(errors[LINEAR], errors[TREES]))
-        covered.append(mean_coverage(each["sites"]))
+        covered.append(mean_coverage(result["sites"]))
         rows.append([name, score.title, *means, f"{ratios[-1]:.3f}", f"{covered[-1]:.1%}"])
-    notes = [
-        "The ratio is of errors (1 − AUC, 1 − accuracy or RMSE), against the better of "
-        f"scikit-learn's two. Its geometric mean is {gmean(ratios):.3f}, and its largest "
-        f"{max(ratios):.3f}. The 90% sets cover {np.mean(covered):.1%} of rows on average."
-    ]
-    for name, each in found.items():
-        if shortcuts := sorted({column for fold in each["shortcuts"] for column in fold}):
+        if shortcuts := sorted({column for fold in result["shortcuts"] for column in fold}):
             notes.append(f"In {name}, some fold left out {listed(shortcuts)} as a shortcut.")
+    summary = (
+        "The ratio divides the error (1 − AUC, 1 − accuracy or RMSE) by that of the better "
+        f"scikit-learn model. Its geometric mean is {gmean(ratios):.3f}, and its largest "
+        f"{max(ratios):.3f}. The 90% sets cover {np.mean(covered):.1%} of rows on average."
+    )
     header = ["table", "score", *errors, "ratio", "covered"]
-    return Table("Means over left-out sites", header, rows, notes, 2)
+    return Table("Means over left-out sites", header, rows, [summary, *notes], 2)
 
 
-def _planted_table(found: dict[str, Any]) -> Table:
+def _planted_table(results: dict[str, Any]) -> Table:
     rows = []
-    for name, each in found.items():
-        before, after = _errors(each["plain"]), _errors(each[_PLANTED])
-        folds, models = each[_PLANTED]["shortcuts"], [model for model in before if model != MEAN]
-        leads = {model: before[MEAN] - before[model] for model in models}
+    for name, result in results.items():
+        before, after = _errors(result["plain"]), _errors(result[_PLANTED])
+        leads = {model: before[MEAN] - before[model] for model in before if model != MEAN}
         kept = (
             f"{(after[MEAN] - after[model]) / lead:.0%}" if lead > 0 else "no lead"
             for model, lead in leads.items()
         )
-        rows.append([name, *kept, f"{sum(_PLANTED in own for own in folds)} of {len(folds)}"])
-    title = "With a planted column that reverses at the left-out sites: the lead over the mean kept"
-    return Table(title, ["table", *models, "folds that name it"], rows)
+        folds = result[_PLANTED]["shortcuts"]
+        rows.append([name, *kept, f"{sum(_PLANTED in fold for fold in folds)} of {len(folds)}"])
+    title = "With a planted column that reverses at the left-out sites"
+    note = "A cell is the share that a model keeps of its lead over predicting the mean."
+    return Table(title, ["table", *leads, "folds that name it"], rows, [note])
 
 
-def run(config: TablesConfig, files: dict[str, Settings], saved: SavedFigures) -> list[Table]:
-    """`files` holds each table's options, by the name of its file in `data_dir`."""
+def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
+    files = pop_files(tables)
+    by_stem = {Path(name).stem: name for name in files}
+    stems = replace(changes, methods=[Path(name).stem for name in changes.methods])
+    names = [by_stem[stem] for stem in stems.chosen(by_stem, "table")]
+    config = build_config(changes.applied_to(tables), TablesConfig)
+    saved = SavedResults(out, settings_of(replace(config, data_dir="")))  # The files may move.
     if not config.data_dir:
-        raise InputError(f"Give --data-dir, a folder with {', '.join(files)}.")
-    paths = {name: Path(config.data_dir).expanduser() / name for name in files}
+        raise InputError(f"Give --data-dir, a folder with {', '.join(names)}.")
+    paths, results = {name: Path(config.data_dir).expanduser() / name for name in names}, {}
     if absent := [name for name, path in paths.items() if not path.is_file()]:
         raise InputError(
             f"{config.data_dir} lacks {', '.join(absent)}. docs/tables.md says where each is "
             "from, and --method FILE runs one alone."
         )
-    found = {}
-    with counting("tables", len(files)) as advance:
+    with counting("tables", len(paths)) as advance:
         for name, path in paths.items():
-            found[path.stem] = saved.once(name, functools.partial(_both, path, files[name], config))
-            advance(len(found), name)
-    return [_plain_table({n: each["plain"] for n, each in found.items()}), _planted_table(found)]
+            results[path.stem] = saved.once(name, _plain_and_planted, path, files[name], config)
+            advance(len(results), name)
+    return [_plain_table({n: r["plain"] for n, r in results.items()}), _planted_table(results)]

@@ -17,19 +17,20 @@ Space = dict[str, Any]
 _RANGE = re.compile(r"\s*(uniform|log10)\s*\(([^,]+),([^,]+)\)\s*", re.IGNORECASE)
 
 
-def usual_space(config: RunConfig, kind_of_data: str) -> Space:
-    """DomainBed's space for the optimiser and the backbone, and each component's own."""
+def default_space(config: RunConfig, kind_of_data: str) -> Space:
+    """Returns DomainBed's space for the optimiser and the backbone, with each component's own."""
     rate = "log10(-5, -3.5)" if kind_of_data == "fine-tuned" else "log10(-4, -2)"
     space: Space = {"learning_rate": rate, "weight_decay": "log10(-6, -2)"}
     is_linear = config.backbone == "linear" or (config.frozen and not config.model.widths)
     if config.backbone in BACKBONES and not is_linear:
         space["model.dropout"] = [0.0, 0.1, 0.5]
-    for each in config.components.all:
-        space |= each.keyed(each.search, kind_of_data)
+    for component in config.components.all:
+        space |= component.keyed(component.search, kind_of_data)
     return {key: options for key, options in space.items() if key in config.components.kinds}
 
 
-def _bounds(key: str, text: Any) -> tuple[bool, float, float]:
+def _parse_range(key: str, text: Any) -> tuple[bool, float, float]:
+    """Returns whether a range is logarithmic, and its two ends."""
     try:
         kind, low, high = _RANGE.fullmatch(text).groups()  # type: ignore[union-attr]
         if -300 < float(low) <= float(high) < (300 if kind.lower() == "log10" else np.inf):
@@ -41,18 +42,21 @@ def _bounds(key: str, text: Any) -> tuple[bool, float, float]:
     )
 
 
-def _value(key: str, options: Any, seed: int, number: int) -> Any:
-    name = zlib.crc32(key.encode())
+def _draw_value(key: str, options: Any, seed: int, number: int) -> Any:
+    stream = zlib.crc32(key.encode())
     if isinstance(options, list | tuple) and options:
-        # Every option comes once in each round, so the groups that share a program are even.
-        round_, place = divmod(number - 1, len(options))
-        return options[np.random.default_rng([name, seed, round_]).permutation(len(options))[place]]
-    logarithmic, low, high = _bounds(key, options)
-    value = np.random.default_rng([name, seed, number]).uniform(low, high)
+        # Options are drawn without replacement, so each gets an equal share of the trials.
+        turn, place = divmod(number - 1, len(options))
+        return options[np.random.default_rng([stream, seed, turn]).permutation(len(options))[place]]
+    logarithmic, low, high = _parse_range(key, options)
+    value = np.random.default_rng([stream, seed, number]).uniform(low, high)
     return float(f"{10**value if logarithmic else value:.4g}")
 
 
 def draw(space: Space, seed: int, number: int) -> Settings:
-    """Draw 0 is the defaults. Each key has its own stream, so all methods try the same rates."""
-    drawn = {key: _value(key, space[key], seed, max(number, 1)) for key in space}
+    """Returns the settings of draw `number`. Draw 0 checks the space and keeps the defaults.
+
+    Each key has its own random stream, so that all methods try the same learning rates.
+    """
+    drawn = {key: _draw_value(key, space[key], seed, max(number, 1)) for key in space}
     return drawn if number else {}

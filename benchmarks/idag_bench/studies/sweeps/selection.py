@@ -1,15 +1,13 @@
-"""Model selection, as a function of the runs' results: which draw a seed contributes."""
+"""Model selection: which draw stands for each method, held-out domain and seed."""
 
 import math
-from collections import defaultdict
+from collections import Counter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from idag_bench.runs.scoring import merit
-from idag_bench.studies.sweeps.study import Average, Rule, Trial
-
-Result = dict[str, Any]
+from idag_bench.studies.sweeps.folder import Result, Results
+from idag_bench.studies.sweeps.study import Rule
+from idag_bench.studies.sweeps.trials import DiwaAverage, SweepTrial, group_by
 
 RULES: dict[str, str] = {
     "validation": "training-domain validation",
@@ -19,54 +17,50 @@ RULES: dict[str, str] = {
 }
 
 
-class Choice(NamedTuple):
-    """The run that was chosen, and the test domain's scores that go in the table."""
+class SelectedRun(NamedTuple):
+    """A selected trial, and the test domain's scores that go in the table."""
 
-    trial: Trial
+    trial: SweepTrial
     scores: dict[str, Any]
 
 
 def validation_scores(scores: dict[str, Any], result: Result) -> dict[str, Any]:
-    """By the domains that select. One of a single example has none."""
+    """Returns the scores of the domains that selection uses. A domain of one example has none."""
     names: Any = result.get("validation_domains", result["train_domains"])
     return {name: scores[name] for name in names if name in scores}
 
 
-def _candidate(
-    rule: Rule, trial: Trial, result: Result, helpers: list[Result | None]
-) -> tuple[float, Choice]:
-    at_the_end = rule in ("last", "oracle") and result["selection"] != "swad"
-    model, by = result["last"] if at_the_end else result, result["select_by"]
-    if len(model["scores"]) == 1 and result.get("solved") and not helpers:
-        return 0.0, Choice(trial, model["scores"][trial.test_domain])  # It is the only draw.
+def _merit(rule: Rule, result: Result, model: Result, left_out_runs: Results) -> float:
+    """Returns what the rule maximises, or NaN if a run that it needs is missing."""
     if rule == "oracle":
-        parts = model["test_parts"]
-        return merit({"": parts.get("held_out", {})}, by), Choice(trial, parts["rest"])
-    choice = Choice(trial, model["scores"][trial.test_domain])
-    if isinstance(trial, Average):
-        return 0.0, choice  # It is the only draw.
-    if rule != "leave-one-domain-out":
-        return merit(validation_scores(model["scores"], result), by), choice
-    left_out = {
-        each["test_domain"]: each["scores"][each["test_domain"]] for each in helpers if each
-    }
-    whole = len(left_out) == len(result["train_domains"])
-    return merit(left_out, by) if whole else math.nan, choice
+        scores = {"": model["test_parts"].get("held_out", {})}
+    elif rule == "leave-one-domain-out":
+        scores = {r["test_domain"]: r["scores"][r["test_domain"]] for _, r in left_out_runs if r}
+        if len(scores) != len(result["train_domains"]):
+            return math.nan
+    else:
+        scores = validation_scores(model["scores"], result)
+    return merit(scores, result["select_by"])
 
 
-def choose_runs(
-    rule: Rule, runs: list[tuple[Trial, Result | None]]
-) -> dict[tuple[str, str, int], Choice]:
-    """By method, test domain and seed, among the finished draws. A tie goes to the earlier one."""
-    helpers = defaultdict(list)
-    for trial, result in runs:
-        if trial.left_out is not None:
-            helpers[trial.method, trial.test_domain, trial.seed, trial.draw].append(result)
-    best: dict[tuple[str, str, int], tuple[float, Choice]] = {}
+def select_runs(rule: Rule, runs: Results) -> dict[tuple[str, str, int], SelectedRun]:
+    """Returns the best finished draw of each cell. A tie goes to the earlier draw."""
+    inner = (run for run in runs if run[0].left_out is not None)
+    left_out = group_by(inner, lambda run: (run[0].cell, run[0].draw))
+    sizes = Counter(trial.cell for trial, _ in runs)
+    best: dict[tuple[str, str, int], float] = {}
+    selected = {}
     for trial, result in sorted(runs, key=lambda run: run[0].draw):
-        if result and trial.left_out is None:
-            cell = trial.cell
-            value, choice = _candidate(rule, trial, result, helpers[*cell, trial.draw])
-            if value > best.get(cell, (-np.inf,))[0]:
-                best[cell] = value, choice
-    return {cell: choice for cell, (_, choice) in best.items()}
+        if not result or trial.left_out is not None:
+            continue
+        at_last_step = rule in ("last", "oracle") and result["selection"] != "swad"
+        model = result["last"] if at_last_step else result
+        value = _merit(rule, result, model, left_out.get((trial.cell, trial.draw), []))
+        is_unvalidated = len(model["scores"]) == 1
+        if isinstance(trial, DiwaAverage) or (is_unvalidated and sizes[trial.cell] == 1):
+            value = 0.0  # It has no rival.
+        if value > best.get(trial.cell, -math.inf):
+            scores = model["scores"][trial.test_domain]
+            scores = model["test_parts"]["rest"] if rule == "oracle" else scores
+            best[trial.cell], selected[trial.cell] = value, SelectedRun(trial, scores)
+    return selected
