@@ -372,5 +372,5 @@ def two_devices_under_pmap(battery: Battery) -> None:
         lambda step: jax.tree.map(lambda a: a.reshape(2, -1, *a.shape[1:]), battery.batch(step)),
     )
     for device in range(2):
-        own = jax.tree.map(operator.itemgetter(device), jax.device_get(copies))
-        _require_same_run(own, battery.reference)
+        copy = jax.tree.map(operator.itemgetter(device), jax.device_get(copies))
+        _require_same_run(copy, battery.reference)

@@ -1,5 +1,6 @@
 """The docstrings' examples run, and every public name has one and describes its arguments."""
 
+import dataclasses
 import doctest
 import importlib
 import inspect
@@ -74,9 +75,16 @@ def test_example_runs(name, tmp_path, monkeypatch):
     assert not failed, "".join(report)
 
 
+def is_record(public):
+    """A config or a result only holds values, so an example of it would do nothing."""
+    is_data = dataclasses.is_dataclass(public) or hasattr(public, "_fields")
+    return is_data and not any("__call__" in vars(base) for base in public.__mro__)
+
+
 def test_every_public_name_has_an_example_that_is_run():
     shown = {name for name, each in PUBLIC.items() if "Example:" in (each.__doc__ or "")}
-    assert sorted(PUBLIC.keys() - (shown & DOCTESTS.keys())) == []
+    needed = {name for name, each in PUBLIC.items() if not is_record(each)}
+    assert sorted((needed | shown) - (shown & DOCTESTS.keys())) == []
 
 
 def test_every_public_name_describes_its_arguments():

@@ -45,6 +45,7 @@ def where_rows(condition: Array, chosen: Array, other: Array | int) -> Array:
 
 
 def check_batch(batch: Batch, task: Task, num_domains: int | None) -> None:
+    """Refuses a training batch whose keys, shapes or labels do not fit the task."""
     if "x" not in batch or "y" not in batch:
         raise ValueError(f"A training batch needs 'x' and 'y', but has {sorted(batch)}.")
     x, y = batch["x"], batch["y"]
@@ -64,21 +65,21 @@ def check_batch(batch: Batch, task: Task, num_domains: int | None) -> None:
 
 
 def check_labels(task: Task, batch: Batch) -> Batch:
-    """Refuses a label that is no class, in a batch on the host. On a device its loss is NaN."""
+    """Refuses a label that is not a class, in a batch on the host. On a device its loss is NaN."""
     y = batch.get("y")
     if isinstance(task, Classification) and isinstance(y, np.ndarray) and y.dtype.kind in "iu":
         last = task.num_classes - 1
-        strangers = y[((y < 0) | (y > last)) & np.asarray(batch.get("mask", True), bool)]
-        if strangers.size:
+        invalid = y[((y < 0) | (y > last)) & np.asarray(batch.get("mask", True), bool)]
+        if invalid.size:
             raise ValueError(
-                f"There is a label {strangers[0]}, but the classes are 0 to {last}. Number them "
+                f"There is a label {invalid[0]}, but the classes are 0 to {last}. Number them "
                 "from 0, and leave out or mask the rows that have no label."
             )
     return batch
 
 
 def _stand_ins(mask: Bool[Array, "batch domain"]) -> Array:
-    """Gives each flat row's source: itself or, for padding, the real rows in turn."""
+    """Returns the row that each flat row copies: itself or, for padding, the real rows in turn."""
     real = mask.ravel()
     turn = (jnp.cumsum(~real) - 1) % jnp.maximum(real.sum(), 1)
     return jnp.where(real, jnp.arange(real.size), jnp.argsort(~real, stable=True)[turn])

@@ -15,13 +15,16 @@ from jaxtyping import Array
 
 
 def _in_place(local: Array, axis_name: str) -> Array:
-    """This device's rows at their global position, among zeros."""
+    """Places this device's rows at their global position, among zeros."""
     empty = jnp.zeros_like(local, shape=(lax.axis_size(axis_name) * len(local), *local.shape[1:]))
     return lax.dynamic_update_slice_in_dim(empty, local, lax.axis_index(axis_name) * len(local), 0)
 
 
 def gather(tree: Any, axis_name: str | None) -> Any:
-    """All devices' rows. Unlike `all_gather`'s, a sum is known to `shard_map` to be replicated."""
+    """Gathers all devices' rows.
+
+    It uses a sum and not `all_gather`, because `shard_map` knows that a sum is replicated.
+    """
     if axis_name is None:
         return tree
     return jax.tree.map(
@@ -30,7 +33,7 @@ def gather(tree: Any, axis_name: str | None) -> Any:
 
 
 def own_rows(tree: Any, axis_name: str) -> Any:
-    """This device's share of each leaf's rows."""
+    """Returns this device's share of each leaf's rows."""
 
     def share(rows: Array) -> Array:
         size = len(rows) // lax.axis_size(axis_name)
@@ -51,7 +54,7 @@ class AxisAware:
 
 
 def global_layers(axis_name: str) -> Any:
-    """A context in which any module's batch statistics and dropout masks span the devices."""
+    """Returns a context in which any module's batch statistics and dropout span the devices."""
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module

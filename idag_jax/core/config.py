@@ -60,8 +60,10 @@ class ErmConfig(Config):
             compared on one network. 0 is none.
 
     Example:
-        >>> idag_jax.ErmConfig(bottleneck=128).bottleneck
-        128
+        >>> task, config = idag_jax.Classification(2), idag_jax.ErmConfig(bottleneck=16)
+        >>> algorithm = idag_jax.erm(idag_jax.backbones.MLP((8,)), task=task, config=config)
+        >>> algorithm.features(algorithm.init(jax.random.key(0), batch), batch["x"][:, 0]).shape
+        (8, 16)
     """
 
     bottleneck: int = 0

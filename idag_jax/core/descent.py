@@ -1,4 +1,4 @@
-"""The parts of a step: the loss, its gradients, and the optimiser's move."""
+"""The parts of a step: the loss, its gradients, and the optimiser's update."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,7 @@ class Objective(Protocol):
 
 
 class Report(NamedTuple):
-    """Holds what computing the loss leaves behind. `Outcome` describes all but the first."""
+    """Holds the loss's other results: the next `model_state`, and an `Outcome`'s fields."""
 
     model_state: Any
     extra: Any
@@ -64,7 +64,7 @@ def pooled(by_domain: Any, batch: Batch) -> Any:
 
 @dataclass(frozen=True)
 class Descent:
-    """What `Method.take_step` builds on. Each part gives the same on any number of devices."""
+    """Computes and applies gradients for `Method.take_step`, alike on any number of devices."""
 
     method: Objective
     transform: optax.GradientTransformationExtraArgs
@@ -119,18 +119,18 @@ class Descent:
         self, loss: Callable[[State], tuple[Scalar, Report]], state: State
     ) -> tuple[Any, Report]:
         """Differentiates `loss` by `state.params`. Nested in itself, it is still exact."""
-        slope = jax.grad(lambda params: loss(state.replace(params=params)), has_aux=True)
-        gradients, report = slope(state.params)
+        differentiate = jax.grad(lambda params: loss(state.replace(params=params)), has_aux=True)
+        gradients, report = differentiate(state.params)
         return self._averaged(gradients), report
 
     def by_domain(self, state: State, batch: Batch) -> tuple[Any, Report]:
         """Returns each domain's gradient along a new first axis, and their pooled report."""
 
-        def own(rows: Batch) -> tuple[Any, Report]:
+        def of_domain(rows: Batch) -> tuple[Any, Report]:
             alone = jax.tree.map(lambda array: array[:, None], rows)
             return self.gradient(lambda at: self.loss(at, alone), state)
 
-        gradients, reports = jax.vmap(own, 1)(batch)
+        gradients, reports = jax.vmap(of_domain, 1)(batch)
         return gradients, pooled(reports, batch)
 
     def apply(self, state: State, batch: Batch, gradients: Any, report: Report) -> State:

@@ -29,12 +29,12 @@ def _explicit_mesh(leaves: list[Any]) -> AbstractMesh | None:
 
 
 def replicated(*_: Any) -> Any:
-    """The results are whole on every device."""
+    """Gives the partitioning of results that are whole on every device."""
     return PartitionSpec()
 
 
 def like_state(state: Any, *_: Any) -> Any:
-    """The result is a state, split as the given one is."""
+    """Gives the partitioning of a state that is split as the given one is."""
     return jax.tree.map(_spec, state)
 
 
@@ -43,7 +43,7 @@ def like_state_with_metrics(state: Any, *_: Any) -> Any:
 
 
 def like_rows(state: Any, x: Any) -> Any:
-    """The result has a row for each of x's, on the same device."""
+    """Gives the partitioning of a result whose rows are on the same devices as those of x."""
     return PartitionSpec(*tuple(_spec(jax.tree.leaves(x)[0]))[:1])
 
 

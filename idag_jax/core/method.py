@@ -190,8 +190,8 @@ def _assemble(
         return method.predict(state, x)
 
     def features(state: State, x: Inputs) -> Array:
-        found = evaluated(network, state, method.cleaned(state, as_arrays(x)))
-        return method.selected_features(state, found)
+        network_features = evaluated(network, state, method.cleaned(state, as_arrays(x)))
+        return method.selected_features(state, network_features)
 
     hints = LoopHints(num_domains, method.warmup_steps, steps_per_dispatch)
     return Algorithm(

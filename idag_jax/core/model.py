@@ -25,7 +25,7 @@ _WIDEST_WITHOUT_BOTTLENECK = 512
 
 
 def check_width(features: Array) -> None:
-    """For methods whose cost grows with the cube of the number of features."""
+    """Refuses too many features for a method whose cost grows with their cube."""
     if features.shape[-1] > MAX_FEATURES:
         raise ValueError(
             f"This method takes at most {MAX_FEATURES:,} features, not {features.shape[-1]:,}: "
@@ -34,7 +34,7 @@ def check_width(features: Array) -> None:
 
 
 def mode_flags(backbone: Any, train: bool) -> dict[str, bool]:
-    """The flag by which this module wants to be told that it is training, if any."""
+    """Returns the keyword, if any, by which this module's call is told whether it is training."""
     flags = {"train": train, "training": train, "is_training": train, "deterministic": not train}
     accepted = inspect.signature(backbone.__call__).parameters
     return {name: value for name, value in flags.items() if name in accepted}

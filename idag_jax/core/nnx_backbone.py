@@ -37,7 +37,7 @@ def as_linen(backbone: Any, mode: Mode) -> nn.Module:
 
     @functools.cache
     def outline(shape: Shape) -> tuple[Any, Any]:
-        """The graph, and the state's shapes. No weight is drawn."""
+        """Returns the model's graph and its state's shapes, and draws no weight."""
         return jax.eval_shape(lambda: nnx.split(build(shape, jax.random.key(0))))
 
     return _NnxBackbone(build, outline, mode)
@@ -64,7 +64,7 @@ def _check_class(backbone: Any) -> None:
 
 
 def _with_arrays_as_data(model: nnx.Module) -> nnx.Module:
-    """Under `jit`, NNX would take an attribute that is a bare array for a static one."""
+    """Marks bare arrays as data. Under `jit`, NNX would take them for static attributes."""
     for _, layer in list(nnx.iter_modules(model)):
         for name, value in list(vars(layer).items()):
             if isinstance(value, jax.core.Tracer):
@@ -84,7 +84,7 @@ def _arrays(variable: Any) -> Any:
 
 @functools.cache
 def _global_dropout(kind: Any, axis_name: str) -> type:
-    """NNX cannot intercept a call as Linen does, so a subclass takes the layer's place."""
+    """Makes a dropout subclass whose mask spans the devices. NNX cannot intercept a call."""
 
     def call(self: Any, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         return collectives.on_global_rows(
@@ -161,5 +161,5 @@ class _NnxBackbone(nn.Module, collectives.AxisAware):
 
 
 def _strong(value: Any) -> Array:
-    """A copy with a fixed type. A Python number's would change in a step, which retraces."""
+    """Copies a value with a fixed type. A Python number's would change in a step, and retrace."""
     return jnp.array(value, jnp.result_type(value))

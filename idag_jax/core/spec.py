@@ -31,17 +31,17 @@ class Component:
             raise TypeError(f"The config of {self.name} must be a frozen dataclass.")
         for kind in KINDS_OF_DATA:
             named = _for_kind(self.defaults, kind) | _for_kind(self.search, kind)
-            if strangers := sorted(named.keys() - self.fields):
-                raise ValueError(f"{self.name} does not read a setting {strangers[0]!r}.")
+            if unknown := sorted(named.keys() - self.fields):
+                raise ValueError(f"{self.name} does not read a setting {unknown[0]!r}.")
 
     @property
     def fields(self) -> list[str]:
         """The names of the settings that it reads."""
-        names = (each.name for each in dataclasses.fields(self.config))
+        names = (declared.name for declared in dataclasses.fields(self.config))
         return [name for name in names if name not in self.unread]
 
     def keyed(self, table: Mapping[str, Any], kind: str) -> dict[str, Any]:
-        """The entries of `defaults` or `search` for a kind of data, by their settings' keys."""
+        """Returns the entries of `defaults` or `search` for a kind of data, as `SECTION.FIELD`."""
         return {f"{self.section}.{name}": v for name, v in _for_kind(table, kind).items()}
 
 
@@ -107,8 +107,8 @@ class AlgorithmSpec(ModelSpec):
 
     def __call__(self, backbone: Any, *, task: Any, config: Any = None, **shared: Any) -> Algorithm:
         if self.view_loss:
-            own = self.view_loss.factory(task=task)
-            shared["extra_losses"] = (own, *shared.get("extra_losses", ()))
+            view_loss = self.view_loss.factory(task=task)
+            shared["extra_losses"] = (view_loss, *shared.get("extra_losses", ()))
         return self.factory(backbone, task=task, config=config or self.config(), **shared)
 
 

@@ -1,4 +1,4 @@
-"""Averages of the weights: the moving one, and the way from any of them to a model."""
+"""Running means of the weights, and the model that is made from such a mean."""
 
 import dataclasses
 import itertools
@@ -106,7 +106,7 @@ def _lazily(batches: Pass) -> Iterator[Batch]:
 
 @dataclass(frozen=True)
 class Averager:
-    """Makes models of averaged weights, and fits to the data again what depends on the weights."""
+    """Makes a model of averaged weights, and refits what depends on them, such as batch norm."""
 
     algorithm: Algorithm
     layout: Layout

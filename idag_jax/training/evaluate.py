@@ -22,7 +22,10 @@ from idag_jax.training.sharding import Layout
 
 
 def _computed(function: Callable[[Any], Any], inputs: Iterable[Any], threads: int) -> list[Any]:
-    """Maps, and waits for earlier calls: that bounds the memory, yet overlaps reading with them."""
+    """Maps `function` over the inputs, with only a few calls in flight.
+
+    That bounds the memory, and lets reading overlap with computing.
+    """
     outputs: list[Any] = []
     if threads == 1:
         for x in inputs:
@@ -33,11 +36,11 @@ def _computed(function: Callable[[Any], Any], inputs: Iterable[Any], threads: in
         for x in inputs:
             outputs.append(pool.submit(lambda x: jax.block_until_ready(function(x)), x))
             wait(outputs[-1 - threads : -threads])
-    return [each.result() for each in outputs]
+    return [future.result() for future in outputs]
 
 
 def _padded(x: Inputs, size: int) -> Inputs:
-    """Repeats the last row. A row of zeros could be invalid, as an empty attention mask is."""
+    """Pads to `size` rows with the last one. Zeros could be invalid, as an empty mask is."""
     return jax.tree.map(
         lambda leaf: np.pad(leaf, [(0, size - len(leaf))] + [(0, 0)] * (leaf.ndim - 1), "edge"), x
     )
@@ -80,6 +83,7 @@ def predict_all(
 
 
 def _takes(algorithm: Predictor, state: State, x: Inputs) -> bool:
+    """Tests whether the model can predict on inputs of this shape."""
     try:
         jax.eval_shape(algorithm.predict, state, x)
     except (TypeError, ValueError, FlaxError):

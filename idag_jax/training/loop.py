@@ -52,21 +52,22 @@ class Plan:
 
 
 def _saved_step(folders: list[Checkpoints | None]) -> int | None:
+    """Returns the step that all the models resume from, or None if they are new."""
     warn = functools.partial(warnings.warn, stacklevel=5)
     (common,) = {folder.step_to_resume(warn) if folder else None for folder in folders}
     return common
 
 
 def _first_averages(algorithm: Algorithm, plan: Plan, state: State) -> Any:
-    """A state that already has the running means that the plan asks for goes on with them."""
-    had = means_of(state)
+    """Returns the running means that the plan asks for: the state's if they fit, or new ones."""
+    existing = means_of(state)
     if plan.swad:
-        return had if isinstance(had, Averages) else init_averages(state.params)
+        return existing if isinstance(existing, Averages) else init_averages(state.params)
     if not plan.average_from:
         return None
     first = max(plan.average_from, algorithm.hints.warmup_steps + 1)
-    goes_on = isinstance(had, MovingAverage) and int(had.first_step) == first
-    return had if goes_on else init_moving_average(state.params, first)
+    goes_on = isinstance(existing, MovingAverage) and int(existing.first_step) == first
+    return existing if goes_on else init_moving_average(state.params, first)
 
 
 def _first_state(algorithm: Algorithm, trial: Trial, plan: Plan, batch: Batch | None) -> State:
@@ -74,8 +75,8 @@ def _first_state(algorithm: Algorithm, trial: Trial, plan: Plan, batch: Batch | 
     if state is None:
         state = algorithm.init(jax.random.key(plan.seed), unpacked(batch or {}))
     if trial.hyper:
-        given = {name: np.asarray(v, state.hyper[name].dtype) for name, v in trial.hyper.items()}
-        state = state.replace(hyper=state.hyper | given)
+        numbers = {name: np.asarray(v, state.hyper[name].dtype) for name, v in trial.hyper.items()}
+        state = state.replace(hyper=state.hyper | numbers)
     if plan.swad and not trial.validate:
         raise ValueError("SWAD needs `validate`, to give minus the validation loss.")
     return with_means(state, _first_averages(algorithm, plan, state))
@@ -94,11 +95,12 @@ def _common_to_hosts(plan: Plan, trial: Trial, state: State) -> dict[str, object
 
 
 def _validated_as_is(algorithm: Algorithm, state: State) -> bool:
-    return algorithm.for_validation(own := hosts.local(state)) is own
+    """Tests whether `for_validation` leaves this state unchanged."""
+    return algorithm.for_validation(local := hosts.local(state)) is local
 
 
 class _Loop:
-    """Steps run on the device, unwatched, until one is due to be logged, validated or saved."""
+    """Runs steps on the device, and waits for them only to log, validate or save."""
 
     def __init__(
         self, algorithm: Algorithm, plan: Plan, monitors: list[Monitor], full_pass: Pass | None
@@ -108,7 +110,7 @@ class _Loop:
         self.failures: dict[int, NonFiniteError] = {}
         self.unread: list[tuple[int, list[Taken]]] = []
 
-    def each(self, action: Callable[[int, Monitor], Any]) -> dict[int, Any]:
+    def for_each_model(self, action: Callable[[int, Monitor], Any]) -> dict[int, Any]:
         """Applies `action` to each model that is still finite, and records those that diverge."""
         results = {}
         for index, monitor in enumerate(self.monitors):
@@ -119,24 +121,25 @@ class _Loop:
                 self.failures[index] = error
         return results
 
-    def changed(self, states: State, change: Callable[[State, Monitor], State]) -> State:
+    def map_states(self, states: State, change: Callable[[State, Monitor], State]) -> State:
         """Applies `change` to each model's state.
 
         A diverged model is replaced by a copy of another, as its values could slow the rest.
         """
         states = self.layout.gathered(states)
-        new = self.each(lambda index, monitor: change(pick(states, index), monitor))
+        new = self.for_each_model(lambda index, monitor: change(pick(states, index), monitor))
         if new:
             spare = next(iter(new.values()))
             states = stack([new.get(index, spare) for index in range(len(self.monitors))])
         return self.layout.spread(states)
 
     def refit(self, state: State, monitor: Monitor) -> State:
+        """Makes the passes that are due. If that changes what is validated, it selects anew."""
         assert self.full_pass
         algorithm = self.algorithm
         new = refitted(algorithm, state, self.full_pass, monitor.layout)
         if _validated_as_is(algorithm, state) and not _validated_as_is(algorithm, new):
-            monitor.forget_selection()  # Earlier scores are of another thing.
+            monitor.forget_selection()
             averages = _first_averages(algorithm, self.plan, hosts.local(with_means(new, None)))
             new = copied(with_means(new, monitor.layout.replicate(averages)))
         return new
@@ -146,7 +149,7 @@ class _Loop:
         while len(self.unread) > leave:
             self.record(*self.unread.pop(0))
             if self.unread:  # The latest record waits for any validation of its step.
-                self.each(lambda _, monitor: monitor.log())
+                self.for_each_model(lambda _, monitor: monitor.log())
 
     def record(self, step: int, window: list[Taken]) -> None:
         window = jax.device_get(window)
@@ -155,16 +158,17 @@ class _Loop:
             for name in window[0].metrics
         }
 
-        def own(index: int) -> Any:
+        def of_model(index: int) -> Any:
             stacked = len(self.monitors) > 1
             return {name: rows[:, index] for name, rows in metrics.items()} if stacked else metrics
 
-        self.each(lambda index, monitor: monitor.record(step, own(index)))
+        self.for_each_model(lambda index, monitor: monitor.record(step, of_model(index)))
 
-    def attend(self, states: State, step: int, last: bool, saving: bool) -> State:
+    def validate_and_save(self, states: State, step: int, last: bool, saving: bool) -> State:
+        """Checks each model's parameters, and refits, validates, logs and saves it as due."""
         on_schedule = step % self.plan.validate_every == 0
 
-        def attend(state: State, monitor: Monitor) -> State:
+        def of_model(state: State, monitor: Monitor) -> State:
             try:
                 monitor.check(state)
                 if self.full_pass and not self.algorithm.refit_every:
@@ -178,7 +182,7 @@ class _Loop:
                 monitor.save(state)
             return state
 
-        return self.changed(states, attend)
+        return self.map_states(states, of_model)
 
     def chunks(self, stream: Iterator[Batch], step: int, most: int) -> Iterator[tuple[Any, bool]]:
         """Yields runs of batches of one shape, and whether each run is the last.
@@ -219,7 +223,7 @@ class _Loop:
             for batches, last in self.chunks(stepper.sent_ahead(stream), step, stepper.most_steps):
                 on_schedule = step % every == 0 if every else step == 0
                 if self.full_pass and on_schedule and is_due(self.algorithm, states):
-                    states = self.changed(states, self.refit)
+                    states = self.map_states(states, self.refit)
                 states, taken = stepper(states, batches)
                 window.append(taken)
                 step += taken.steps
@@ -228,16 +232,16 @@ class _Loop:
                 jax.block_until_ready(window[:-_MOST_DISPATCHES_IN_FLIGHT][-1:])
 
                 logging = step % plan.log_every == 0
-                asked = jax.process_count() == 1 or logging  # Processes must stop at one step.
-                stopping = saves and asked and self.is_stopping(received)
+                may_stop = jax.process_count() == 1 or logging  # Processes must stop at one step.
+                stopping = saves and may_stop and self.is_stopping(received)
                 saving = saves and (last or stopping or step % plan.checkpoint_every == 0)
-                attending = last or saving or (validates and step % plan.validate_every == 0)
-                if logging or attending:
+                pausing = last or saving or (validates and step % plan.validate_every == 0)
+                if logging or pausing:
                     self.unread.append((step, window))
                     window = []
-                    self.read_metrics(leave=0 if attending else 1)
-                if attending:
-                    states = self.attend(states, step, last, saving)
+                    self.read_metrics(leave=0 if pausing else 1)
+                if pausing:
+                    states = self.validate_and_save(states, step, last, saving)
                 if stopping or len(self.failures) == len(self.monitors):
                     break
             else:
@@ -265,8 +269,8 @@ def fit_together(
         batches, stand_in = with_stand_in_pass(batches)
     layout, folders = Layout(plan.devices, plan.shard_state), [t.checkpoints() for t in trials]
     saved = _saved_step(folders)
-    given = 0 if trials[0].state is None else int(trials[0].state.step)
-    step = given if saved is None else saved
+    first_step = 0 if trials[0].state is None else int(trials[0].state.step)
+    step = first_step if saved is None else saved
     if plan.steps is not None and plan.steps < step:
         raise CheckpointError(
             f"Training has already reached step {step}, which is past {plan.steps}."
@@ -279,7 +283,7 @@ def fit_together(
     )
     whole = stand_in if plan.full_pass is None else plan.full_pass
     full_pass = feed.passes(whole) if algorithm.refitting else None
-    first, stream = feed.training(batches, step, step - given)
+    first, stream = feed.training(batches, step, step - first_step)
     if first is None and trials[0].state is None:
         raise ValueError(f"There is no batch for step {step + 1}.")
     averager = None
@@ -303,5 +307,7 @@ def fit_together(
         stream = map(functools.partial(check_labels, algorithm.task), stream)
         states = loop.run(states, stream, step, Stepper(algorithm, layout, states, first))
     states = layout.gathered(states)
-    results = loop.failures | loop.each(lambda index, monitor: monitor.result(pick(states, index)))
+    results = loop.failures | loop.for_each_model(
+        lambda index, monitor: monitor.result(pick(states, index))
+    )
     return [results[index] for index in range(len(trials))]

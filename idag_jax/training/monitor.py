@@ -1,4 +1,4 @@
-"""The host's side of the loop, for one model: its records, its selection and its checkpoints."""
+"""Logs, validates, selects and saves one model, on the host."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -67,9 +67,9 @@ def refit(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
     """
     if not is_due(algorithm, state):
         return state
-    own = jax.device_get(hosts.local(state))
+    local = jax.device_get(hosts.local(state))
     with jax.set_mesh(None):  # The passes run on one device, whatever mesh the steps use.
-        new = jax.device_get(refitted(algorithm, own, full_pass, Layout(jax.local_devices()[:1])))
+        new = jax.device_get(refitted(algorithm, local, full_pass, Layout(jax.local_devices()[:1])))
 
     def placed(leaf: Any, old: Any) -> Any:
         is_spread = isinstance(old, jax.Array) and old.committed
@@ -84,10 +84,12 @@ def refit(algorithm: Algorithm, state: State, full_pass: Pass) -> State:
 
 def refitted(algorithm: Algorithm, state: State, full_pass: Pass, layout: Layout) -> State:
     """Makes the passes that are due, and calls `refit` on each one's sum."""
-    own = layout.local()
+    local = layout.local()
     while (refitting := algorithm.refitting) and is_due(algorithm, state):
-        state = own.replicate(state)
-        state = layout.replicate(refitting.refit(state, _summed(refitting, state, full_pass, own)))
+        state = local.replicate(state)
+        state = layout.replicate(
+            refitting.refit(state, _summed(refitting, state, full_pass, local))
+        )
         if not refitting.is_due:
             break
     return state

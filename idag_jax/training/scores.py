@@ -21,7 +21,7 @@ _RESAMPLES = 200
 
 
 def _recalls(right: NDArray[np.bool_], y: NDArray[Any]) -> tuple[Floats, Floats]:
-    """Hits and examples, for each class that is present."""
+    """Counts the correct predictions and the examples of each class that is present."""
     counts = np.bincount(y).astype(float)
     return np.bincount(y, right)[counts > 0].astype(float), counts[counts > 0]
 
@@ -33,8 +33,8 @@ def _auc(log_probabilities: Floats, y: NDArray[Any]) -> tuple[float, float]:
         return np.nan, np.nan
     areas, influence = [], np.zeros(len(y))
     for label in present:
-        own, score = y == label, log_probabilities[:, label]
-        for side, beats in ((own, True), (~own, False)):
+        is_positive, score = y == label, log_probabilities[:, label]
+        for side, beats in ((is_positive, True), (~is_positive, False)):
             others = np.sort(score[~side])
             ranks = others.searchsorted(score[side]) + others.searchsorted(score[side], "right")
             share = ranks / (2 * len(others))
@@ -71,17 +71,17 @@ def _averages(task: Task, table: Floats) -> dict[str, float]:
 def scores(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, float]:
     """Computes the task's scores in float64. Class weights play no part, even in the loss."""
     outputs, y = np.asarray(outputs, np.float64), np.ravel(y)
-    found = _averages(task, _per_example(task, outputs, y))
+    by_name = _averages(task, _per_example(task, outputs, y))
     if isinstance(task, Classification):
         hits, counts = _recalls(outputs.argmax(1) == y, y)
-        found |= {
+        by_name |= {
             "accuracy": hits.sum() / len(y),
             "majority_rate": counts.max() / len(y),
             "balanced_accuracy": float(np.mean(hits / counts)),
             WORST_GROUP: np.min(hits / counts),
             "auc": _auc(_log_probabilities(outputs), y)[0],
         }
-    return {"examples": len(y), **{name: float(value) for name, value in found.items()}}
+    return {"examples": len(y), **{name: float(value) for name, value in by_name.items()}}
 
 
 def _wilson(share: float, count: float, z: float = _Z) -> Interval:
@@ -91,7 +91,7 @@ def _wilson(share: float, count: float, z: float = _Z) -> Interval:
 
 
 def _lowest_share(hits: Floats, counts: Floats) -> Interval:
-    """Bounds the least of several shares. Any of them may be it, however good it looks."""
+    """Computes an interval for the lowest of several proportions. Any may be the true lowest."""
     groups = list(zip(hits / counts, counts, strict=True))
     z = -ndtri(0.025 / len(counts))  # Bonferroni's, as the least of many is low by chance.
     return min(_wilson(*each)[0] for each in groups), min(_wilson(*each, z)[1] for each in groups)
@@ -100,25 +100,24 @@ def _lowest_share(hits: Floats, counts: Floats) -> Interval:
 def intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Interval]:
     """Computes each score's 95% interval.
 
-    Shares get Wilson's interval, at the sample size that their variance amounts to.
-
-    So a perfect score on few examples is not shown as certain. The other scores get ±1.96 bootstrap
+    Proportions get Wilson's interval, at the sample size that their variance amounts to, so a
+    perfect score on few examples is not shown as certain. The other scores get ±1.96 bootstrap
     standard errors.
     """
     outputs, y = np.asarray(outputs, np.float64), np.ravel(y)
     table, rng = _per_example(task, outputs, y), np.random.default_rng(0)
     resampled = [_averages(task, rng.choice(table, len(table))) for _ in range(_RESAMPLES)]
-    found = {}
+    by_name = {}
     for name, value in _averages(task, table).items():
-        half = _Z * np.std([each[name] for each in resampled]) if len(y) > 1 else np.nan
+        half = _Z * np.std([resample[name] for resample in resampled]) if len(y) > 1 else np.nan
         low, high = (-np.inf, 1) if name == "r2" else (0, np.inf)
-        found[name] = tuple(np.clip([value - half, value + half], low, high))
+        by_name[name] = tuple(np.clip([value - half, value + half], low, high))
     if isinstance(task, Classification):
         hits, counts = _recalls(outputs.argmax(1) == y, y)
         smoothed = (hits + 1) / (counts + 2)
         variance = np.sum(smoothed * (1 - smoothed) / counts) / len(counts) ** 2
         auc, auc_variance = _auc(_log_probabilities(outputs), y)
-        found |= {
+        by_name |= {
             "accuracy": _wilson(hits.sum() / len(y), len(y)),
             "balanced_accuracy": _wilson(
                 float(np.mean(hits / counts)), smoothed.mean() * (1 - smoothed.mean()) / variance
@@ -128,15 +127,16 @@ def intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, I
                 auc, auc * (1 - auc) / auc_variance if auc_variance else len(y) - counts.max()
             ),
         }
-    return {name: (float(low), float(high)) for name, (low, high) in found.items()}
+    return {name: (float(low), float(high)) for name, (low, high) in by_name.items()}
 
 
 def by_class(outputs: NDArray[Any], y: NDArray[Any]) -> list[tuple[int, int, float]]:
-    """Gives each class that is present, the number of its examples, and the accuracy on them."""
+    """Returns each class that is present, its number of examples, and the accuracy on them."""
     hits, counts = _recalls(outputs.argmax(1) == y, y)
     columns = np.unique(y), counts.astype(int), hits / counts
     return list(zip(*(each.tolist() for each in columns), strict=True))
 
 
 def with_intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Any]:
+    """Returns the scores, with their 95% intervals under the key "intervals"."""
     return {**scores(task, outputs, y), "intervals": intervals(task, outputs, y)}

@@ -1,4 +1,4 @@
-"""The compiled side of the loop: several steps to a dispatch, and several trials to a program."""
+"""Compiles the loop's steps: several to a dispatch, and several trials to a program."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -31,18 +31,18 @@ class _Programs(NamedTuple):
 
 
 def _programs(algorithm: Algorithm, stacked: bool, layout: Layout, places: Any) -> _Programs:
-    own_step, own_outer = algorithm.step, algorithm.outer
+    algorithm_step, algorithm_outer = algorithm.step, algorithm.outer
     most_steps = algorithm.hints.steps_per_dispatch
 
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
         if layout.shard_state:  # Or XLA might split the layers, in place of the batch.
             whole = jax.lax.with_sharding_constraint(state.params, layout.replicated)
             state = state.replace(params=whole)
-        after, metrics = own_step(with_means(state, None), unpacked(batch))
+        after, metrics = algorithm_step(with_means(state, None), unpacked(batch))
         return with_means(after, accumulate(means_of(state), after)), metrics
 
     def outer(state: State) -> State:
-        return with_means(own_outer(with_means(state, None)), means_of(state))
+        return with_means(algorithm_outer(with_means(state, None)), means_of(state))
 
     traced_once = jax.jit(jax.vmap(step, (0, None)) if stacked else step)
 
@@ -121,7 +121,9 @@ class Stepper:
             state, metrics = self._programs.one(state, self._layout.shard(batches[0]))
         else:
             padded = [*batches, *[batches[0]] * (self.most_steps - len(batches))]
-            block = self._layout.shard(jax.tree.map(lambda *each: np.stack(each), *padded), axis=1)
+            block = self._layout.shard(
+                jax.tree.map(lambda *leaves: np.stack(leaves), *padded), axis=1
+            )
             state, metrics = self._programs.several(state, block, len(batches))
         return state, Taken(metrics, len(batches))
 

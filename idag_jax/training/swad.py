@@ -29,10 +29,6 @@ class SwadConfig:
             many in a row. The mean of those losses is the reference.
         end_patience: Averaging ends before this many losses in a row that are too high.
         tolerance: A loss is too high above `(1 + tolerance) · reference`.
-
-    Example:
-        >>> idag_jax.SwadConfig(tolerance=0.2).tolerance
-        0.2
     """
 
     start_patience: int = 3

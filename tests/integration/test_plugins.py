@@ -85,7 +85,7 @@ def test_a_run_records_its_plugins_and_executes_none_unasked(idag, monkeypatch):
 
     outcome = idag("evaluate", "run", DATA[0], *BOTH)
     assert (outcome.code, "has changed since training" in outcome.err) == (1, True)
-    assert "small_logits was another" in idag(*train, "--views=method.py:jitter").err
+    assert "small_logits has changed" in idag(*train, "--views=method.py:jitter").err
 
 
 def test_an_installed_package_registers_names(idag, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Whether a model fits its data, found by tracing alone, before anything is computed or written."""
+"""Checks that a model fits its data, by tracing alone, before anything is computed or written."""
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ _MOST_BATCH_BYTES = 2**33
 
 
 def check_batches(config: RunConfig, data: RunData) -> None:
+    """Refuses batches that do not fit the devices, the memory or the method."""
     size, domains = config.batch_size, len(data.split.train)
     # A solved model draws no batches: it reads whole passes, which are padded to fit the devices.
     devices = 1 if config.components.solver else len(usable_devices())
@@ -45,7 +46,10 @@ def check_batches(config: RunConfig, data: RunData) -> None:
 
 
 def check_model(config: RunConfig, data: RunData) -> None:
-    """A plug-in's whole step is traced, so that its mistakes show as one sentence."""
+    """Traces the model on the data's shapes.
+
+    For a plug-in it traces the whole step, so that a mistake shows as one sentence.
+    """
     model, key, classes = ModelSettings.of(config), jax.random.key(0), data.dataset.classes
     rows, encoding = (config.batch_size, len(data.split.train)), data.encoding
     task = Classification(len(classes)) if len(classes) > 1 else Regression()

@@ -16,14 +16,14 @@ _MOST_IN_A_SUMMARY = 4
 
 
 def leading_columns(loadings: NDArray[np.floating], columns: Sequence[str]) -> dict[str, float]:
-    """Names the columns whose loading is at least half the largest, the largest first."""
+    """Returns the columns whose loading is over half the largest, the largest first."""
     sizes = np.abs(loadings)
     order = np.argsort(-sizes, kind="stable")[:_MOST_COLUMNS]
     return {columns[at]: float(loadings[at]) for at in order if sizes[at] > sizes.max() / 2}
 
 
 def child_name(number: int, columns: Sequence[str]) -> str:
-    """Gives "child 1", or for a table "child 1 (fever, cough)"."""
+    """Returns "child 1", or for a table "child 1 (fever, cough)"."""
     shown = [*columns[:_MOST_IN_A_NAME], *["…"] * (len(columns) > _MOST_IN_A_NAME)]
     return f"child {number} ({', '.join(shown)})" if shown else f"child {number}"
 
@@ -36,12 +36,13 @@ def _names_and_columns(
     children, in_inputs = spec.children(state)
     loadings = np.asarray(children.loadings)
     are_columns = in_inputs and len(columns) == len(loadings)
-    named = [
-        leading_columns(own, columns) if are_columns else {} for own in loadings.T[: children.count]
+    leading = [
+        leading_columns(child, columns) if are_columns else {}
+        for child in loadings.T[: children.count]
     ]
     return [
-        {"name": child_name(number, list(own)), "columns": own or None}
-        for number, own in enumerate(named, 1)
+        {"name": child_name(number, list(child)), "columns": child or None}
+        for number, child in enumerate(leading, 1)
     ]
 
 
@@ -76,7 +77,7 @@ def _summary(children: list[dict[str, Any]], left_out: bool) -> str:
 def summarize_children(
     config: RunConfig, state: State, columns: Sequence[str], domains: Sequence[str]
 ) -> dict[str, Any] | None:
-    """Gives the `children` of `result.json`, or None if the algorithm does not look for any."""
+    """Returns the `children` of `result.json`, or None if the method looks for none."""
     spec = config.components.algorithm
     if not spec.children:
         return None

@@ -36,43 +36,48 @@ _MOST_PADDED_DOMAINS = 200
 
 
 def _in_one_column(domains: list[Examples], devices: int) -> Iterator[dict[str, Any]]:
-    """Is `full_pass` with batches that many small domains share, each row with its `domain`."""
+    """Makes a full pass in which many small domains share batches, each row with its `domain`."""
     x, y = np.concatenate([each.x for each in domains]), np.concatenate([e.y for e in domains])
     numbers = np.repeat(np.arange(len(domains)), list(map(len, domains)))
     passes = (idag_data.full_pass({"": Examples(x, each)}, devices) for each in (y, numbers))
-    return (batch | {"domain": own["y"]} for batch, own in zip(*passes, strict=True))
+    return (
+        batch | {"domain": domain_batch["y"]} for batch, domain_batch in zip(*passes, strict=True)
+    )
 
 
 @dataclass(frozen=True)
 class InputSettings:
-    """All that decides the batches. Runs with equal ones share their data."""
+    """The settings that decide the batches. Runs with equal ones share their data."""
 
     data: DataSettings
     extractor: BackboneSettings | None
     uses_views: bool
     plugin_views: tuple[tuple[str, Transformation], ...]
     whole_table: bool
-    """Whether a table is solved at once. Its outliers then do not set its scales."""
+    """Whether a solver takes the table. Its scales are then fitted without its outliers."""
 
     @classmethod
     def of(cls, config: RunConfig) -> "InputSettings":
-        parts, own = config.components, []
+        parts, plugin_views = config.components, []
         for name, view in parts.views.items():
             keywords = vars(config.sections[view.section]) if view.fields else {}
             changed = {k: v for k, v in keywords.items() if v != getattr(view.config, k)}
-            own.append((name, view.factory(**changed)))
+            plugin_views.append((name, view.factory(**changed)))
         extractor = ModelSettings.of(config).extractor
         return cls(
             config.only(DataSettings),
             extractor,
             bool(parts.view_loss or config.views),
-            tuple(own),
+            tuple(plugin_views),
             bool(parts.solver) and not config.frozen,
         )
 
 
 class RunData:
-    """Making one finds a user's mistakes, before anything slow is done or anything is written."""
+    """A run's split, views and encoding.
+
+    Building one finds a user's mistakes, before anything slow is done or anything is written.
+    """
 
     def __init__(self, settings: InputSettings, dataset: Dataset) -> None:
         self.settings, data = settings, settings.data
@@ -107,12 +112,16 @@ class RunData:
 
     @functools.cached_property
     def warnings(self) -> list[str]:
-        """What `result.json` keeps as `warnings`. Testing the views may add to it."""
-        found, split = data_warnings(self.dataset, self.split), self.split
-        alone = [n for n, own in split.train.items() if len(own) == 1 and n not in split.validation]
+        """The `warnings` of `result.json`. Testing the views may add to them."""
+        warnings, split = data_warnings(self.dataset, self.split), self.split
+        alone = [
+            n for n, rows in split.train.items() if len(rows) == 1 and n not in split.validation
+        ]
         if alone and self.settings.data.validation_share:
-            found.append(f"A domain of one example trains, and is not validated: {listed(alone)}.")
-        return list(dict.fromkeys(found))
+            warnings.append(
+                f"A domain of one example trains, and is not validated: {listed(alone)}."
+            )
+        return list(dict.fromkeys(warnings))
 
     def check_views(self, algorithm: str) -> None:
         stored = any(examples.views for examples in self.split.train.values())
@@ -124,14 +133,14 @@ class RunData:
 
     @functools.cached_property
     def prompts(self) -> Prompts | None:
-        """The class names in each style, if the frozen backbone has a text tower."""
+        """The embedded class names in each style, if the frozen backbone has a text encoder."""
         extractor, classes = self.settings.extractor, self.dataset.classes
         if not (extractor and extractor.name in WITH_TEXT and classes):
             return None
         return embed_prompts(find_weights(extractor.source), classes, self.settings.data.styles)
 
     def encoded(self, frozen: Frozen | None) -> "EncodedData":
-        """With a `frozen` backbone, the first call computes its features and tests the views."""
+        """Returns the encoded split. With `frozen`, it computes features and tests the views."""
         if not self._encoded:
             data, classes = self.settings.data, self.dataset.classes
             fitted, split = preprocess(
@@ -153,6 +162,7 @@ class RunData:
         return self._encoded
 
     def _test_views(self, train: dict[str, Examples]) -> None:
+        """Drops, with a warning, each view from which the label can no longer be read."""
         shares = self.facts["view_survival"] = survival(train, bool(self.dataset.classes))
         train.update({name: without(each, failed(shares)) for name, each in train.items()})
         for name in failed(shares):
@@ -182,16 +192,17 @@ class EncodedData:
         )
 
     def full_pass(self, views: bool = False) -> Any:
-        own = {name: each.take(hosts.own_rows(len(each))) for name, each in self._train.items()}
+        """Yields this process's share of the training examples, each once."""
+        local = {name: each.take(hosts.own_rows(len(each))) for name, each in self._train.items()}
         devices = len(Layout().local_devices)
         if not self._settings.whole_table:
-            return idag_data.full_pass(own, devices, views)
-        if len(own) > _MOST_PADDED_DOMAINS:
-            return _in_one_column(list(own.values()), devices)
+            return idag_data.full_pass(local, devices, views)
+        if len(local) > _MOST_PADDED_DOMAINS:
+            return _in_one_column(list(local.values()), devices)
         return (  # One domain after another: side by side, each would be padded to the largest.
             batch | {"domain": np.full(batch["mask"].shape, number)}
-            for number, name in enumerate(own)
-            for batch in idag_data.full_pass({name: own[name]}, devices)
+            for number, name in enumerate(local)
+            for batch in idag_data.full_pass({name: local[name]}, devices)
         )
 
     @functools.cached_property

@@ -39,8 +39,8 @@ _MAY_CHANGE = {
     *("shard_state", "remat", "micro_batches"),  # So that a run can move to a smaller card.
 }
 _FINGERPRINTS = {
-    "data_fingerprint": "on other data: examples or labels have",
-    "views_fingerprint": "with other views: their names or their pictures have",
+    "data_fingerprint": "on other data: its examples or labels have changed",
+    "views_fingerprint": "with other views: their names or their pictures have changed",
 }
 
 
@@ -65,6 +65,7 @@ class RunFolder:
         self._events: Events | None = None
 
     def description(self) -> dict[str, Any]:
+        """Returns the contents of `config.json`."""
         if not self._config.exists() and Checkpoints(self.path).steps():
             raise InputError(
                 f"{self.path} holds the checkpoints of `idag_jax.fit`, which do not say what model "
@@ -74,14 +75,14 @@ class RunFolder:
         return read_description(self._config)
 
     def settings(self) -> RunSettings:
-        """The stored keys without a dot, which need no plug-in."""
+        """Returns the stored settings whose keys have no dot. Reading them needs no plug-in."""
         stored = self.description()["config"]
         return build_config(
             {k: stored[k] for k in stored.keys() & kinds_of(RunSettings)}, RunSettings
         )
 
     def config(self, named: Sequence[Any] = ()) -> RunConfig:
-        """The stored config, with its algorithm and backbone from among the `named` plug-ins."""
+        """Returns the stored config. Any plug-ins are found among the `named` files and objects."""
         described = self.description()
 
         def load(reference: str, kind: str) -> Plugin:
@@ -101,14 +102,14 @@ class RunFolder:
         return components_of(stored, load, views=False).configured(stored)
 
     def changes(self, config: RunConfig, *free: str) -> str:
-        """What differs from the stored settings and plug-ins, if it can alter this run."""
+        """Describes the changes to the stored settings and plug-ins that would alter the run."""
         described = self.description()
         saved = config.components.configured(flatten(described["config"])).tables()
         wanted = config.tables()
         for role, plugin in config.components.plugins.items():  # It may move, but not change.
             if before := described.get("plugins", {}).get(role):
                 if before["name"] == plugin.name and before["digest"] != plugin.digest:
-                    return f"the file of the {role.partition(' ')[0]} {plugin.name} was another"
+                    return f"the file of the {role.partition(' ')[0]} {plugin.name} has changed"
                 saved[role], wanted[role] = before["name"], plugin.name
         used, now = described.get("versions", {}), versions()
         is_upgraded = any(used.get(name) != now[name] for name in ("python", "optax", "jax"))
@@ -119,7 +120,7 @@ class RunFolder:
 
     def check_destination(self, config: RunConfig, data: Sequence[Path]) -> None:
         """Refuses a folder in which the run would replace or delete a file that is not its own."""
-        names = [each.name for each in (self._profile, self.findings)]
+        names = [file.name for file in (self._profile, self.findings)]
         names += ["tensorboard"] * config.tensorboard
         names += ["graph.csv", "graph.png"] * bool(config.components.algorithm.graph)
         check_folder(self.path, "train", RUN, names, data)
@@ -128,13 +129,13 @@ class RunFolder:
             check_file(self.path / "graph.csv", "train", lambda path: starts_with(path, header))
 
     def is_finished(self) -> bool:
-        """False for a run that was stopped, even if it had once finished with fewer steps."""
+        """Tests whether the run has a result for its present number of steps."""
         described, result = self.description(), self.result()
         steps = described["config"]["steps"]
         return bool(result and ("diwa" in described or result["last"]["step"] == steps))
 
     def plugin_check(self) -> dict[str, Any] | None:
-        """What the finished model gave for a few fixed rows, if it has a plug-in."""
+        """Returns the finished model's stored outputs on a few fixed rows, if it has a plug-in."""
         return (self.result() or {}).get("plugin_check") if self.is_finished() else None
 
     def check_finished(self) -> None:
@@ -147,12 +148,18 @@ class RunFolder:
             )
 
     def check_resumable(self, config: RunConfig, facts: dict[str, Any]) -> int:
-        """The step that training goes on from. Refuses a folder that holds anything else's work.
+        """Returns the step to go on from, and refuses a folder that holds another run.
 
         The data may have moved, but not changed.
         """
-        ours = (self._config, self._metrics, self._result, self.weights, self.checkpoints.folder)
-        if not any(path.exists() for path in ours):
+        run_files = (
+            self._config,
+            self._metrics,
+            self._result,
+            self.weights,
+            self.checkpoints.folder,
+        )
+        if not any(path.exists() for path in run_files):
             return 0
         described = self.description()
         if "diwa" in described:
@@ -167,10 +174,10 @@ class RunFolder:
                 f"{self.path} holds a run with other settings: {changes}. "
                 "Repeat those to resume it, or choose another --out."
             )
-        for key, what in _FINGERPRINTS.items():
+        for key, difference in _FINGERPRINTS.items():
             if facts[key] != described.get(key):
                 raise InputError(
-                    f"{self.path} holds a run {what} changed since. Choose another --out."
+                    f"{self.path} holds a run that was trained {difference}. Choose another --out."
                 )
         step = usable_step(self.checkpoints)
         if step > config.steps:
@@ -178,10 +185,10 @@ class RunFolder:
         return step
 
     def begin(self, config: RunConfig, facts: dict[str, Any], step: int) -> None:
-        """Writes the description, and forgets what came after the checkpoint at `step`."""
+        """Writes `config.json`, and drops the records that came after the checkpoint at `step`."""
         if not hosts.is_first():
             return
-        plugins = {role: each.record() for role, each in config.components.plugins.items()}
+        plugins = {role: plugin.record() for role, plugin in config.components.plugins.items()}
         description = {
             "config": config.tables(),
             "plugins": plugins,
@@ -198,9 +205,9 @@ class RunFolder:
         self._events = Events(self.path / "tensorboard", kept) if config.tensorboard else None
 
     def keep_weights(self, weights: Path, twin: "RunFolder | None") -> None:
-        """A frozen backbone is in no checkpoint, so the run keeps a copy of its file.
+        """Copies a frozen backbone's weights into the run, since no checkpoint holds them.
 
-        A `twin`'s copy is shared by a hard link, where the file system has them.
+        If another run, the `twin`, has a copy, it is shared by a hard link where possible.
         """
         if not hosts.is_first():
             return
@@ -224,13 +231,13 @@ class RunFolder:
             shutil.rmtree(doomed)
 
     def models(self) -> Checkpoints:
-        """The checkpoints that hold the model to use. With averaging, they are not training's."""
+        """Returns the checkpoints of the model to use: the averaged one's, if the run averages."""
         stored = self.description()["config"]
         is_average = stored.get("swad") or stored.get("average_from")
         return self.checkpoints.averages if is_average else self.checkpoints
 
     def model(self, like: State) -> State:
-        """Reads the leaves that `like` has from the selected model."""
+        """Restores the selected model's state, with the leaves that `like` has."""
         checkpoints = self.models()
         last, problems = checkpoints.last_usable()
         if last is None and self.result() and (self.path / "trial.json").exists():
@@ -259,7 +266,7 @@ class RunFolder:
             )
 
     def profile(self) -> Profile | None:
-        """How a table's columns were spread in the training domains, if the run recorded it."""
+        """Returns the spread of a table's columns in each training domain, if the run stored it."""
         if not self._profile.exists():
             return None
         stored = read_versioned(self._profile, FORMAT_VERSION, "cuts", "a run")
@@ -278,7 +285,7 @@ class RunFolder:
         write_text(self._metrics, "")
 
     def records(self) -> list[dict[str, Any]]:
-        """The whole lines of metrics.jsonl: a killed run may have left half of one."""
+        """Returns the records of `metrics.jsonl`, without a last line that a kill cut short."""
         text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
@@ -287,11 +294,12 @@ class RunFolder:
             write_json(self._result, {"format_version": FORMAT_VERSION, **result})
 
     def result(self) -> dict[str, Any] | None:
-        """None until training has ended."""
+        """Returns the contents of `result.json`, or None until training has ended."""
         if not self._result.exists():
             return None
         return read_versioned(self._result, FORMAT_VERSION, "scores", "a run")
 
 
 def usable_step(checkpoints: Checkpoints) -> int:
+    """Returns the step of the last intact checkpoint, or 0, and warns of damaged ones."""
     return checkpoints.step_to_resume(lambda problem: say(f"Warning: {problem}")) or 0

@@ -32,14 +32,14 @@ _extracting = threading.Lock()  # Threads of a sweep would otherwise each comput
 
 
 def backbone_function(settings: BackboneSettings, weights: Path, shape: Sequence[int]) -> Any:
-    """From pixels to features, as a pytree that holds the weights."""
-    backbone = settings.build(weights, strict=False)  # A stored run opens, whatever it was given.
+    """Returns the function from pixels to features, as a pytree that holds the weights."""
+    backbone = settings.build(weights, strict=False)  # Weights that a run was made with must load.
     variables = jax.jit(backbone.init)(jax.random.key(0), jnp.zeros((1, *shape)))
     return jax.tree_util.Partial(backbone.apply, variables)
 
 
 def call(function: Any, x: Any) -> Any:
-    """Lets `jit` take a pytree function's arrays as arguments, not bake them in as constants."""
+    """Applies a pytree function, so that `jit` takes its arrays as arguments, not as constants."""
     return function(x)
 
 
@@ -50,7 +50,10 @@ def predict_rows(predict: Callable[[Any, Any], Any], state: Any, x: Rows) -> NDA
 
 
 def extracted(function: Any, batches: Iterable[NDArray[Any]], size: int) -> NDArray[np.floating]:
-    """On a CPU, a second batch uses the cores that the layers between products leave idle."""
+    """Computes the features of batches of pictures, each padded to `size` rows.
+
+    On a CPU two batches run at once, since the layers between products leave cores idle.
+    """
     threads = 2 if Layout().local_devices[0].platform == "cpu" else 1
     return predict_all(call, function, batches, None, size, pixels=True, threads=threads)
 
@@ -59,9 +62,9 @@ class Pictures(NamedTuple):
     """Pictures that are read only if their features are not yet known."""
 
     keys: Sequence[str]
-    """Digests of their content, so that a changed one is never served stale."""
+    """Digests of their content, so that a changed picture gets new features."""
     read: Callable[[NDArray[np.integer]], NDArray[Any]]
-    """Gives them as float32 or as bytes."""
+    """Reads the given rows, as float32 or as bytes."""
 
 
 def pictures(x: Rows) -> Pictures:
@@ -89,7 +92,10 @@ def precision_suffix(device: Any) -> str:
 def cached_features(
     backbone: BackboneSettings, weights: Path, shape: Sequence[int], parts: Sequence[Pictures]
 ) -> list[NDArray[np.float32]]:
-    """Each part's features. Several processes share out the work, and each keeps all of it."""
+    """Returns each part's features, and computes only those that are not in the cache.
+
+    Several processes share out the work, and each keeps all of the result.
+    """
     recipe = (backbone.image_size, backbone.config.dtype, READER_VERSION, _FEATURES_VERSION)
     name = "-".join(map(str, ("features", backbone.name, file_digest(weights)[:24], *recipe)))
     name += precision_suffix(jax.local_devices()[0])
@@ -98,14 +104,16 @@ def cached_features(
         at_once = _BATCHES_SAVED_AT_ONCE * sum(hosts.from_all(size))
         places = {key: (part, row) for part in parts for row, key in enumerate(part.keys)}
         known = {key: store.get(key) for key in places}
-        lacking = set().union(*hosts.from_all({key for key in known if known[key] is None}))
-        absent = [key for key in places if key in lacking]
-        function = backbone_function(backbone, weights, shape) if absent else None
-        with counting(f"{backbone.name} features", len(absent)) as advance:
-            for start in range(0, len(absent), at_once):
-                keys = absent[start : start + at_once]
-                own = [places[key] for key in keys[hosts.own_rows(len(keys))]]
-                features = extracted(function, _batches(own, size), size)
+        missing_somewhere = set().union(
+            *hosts.from_all({key for key in known if known[key] is None})
+        )
+        missing = [key for key in places if key in missing_somewhere]
+        function = backbone_function(backbone, weights, shape) if missing else None
+        with counting(f"{backbone.name} features", len(missing)) as advance:
+            for start in range(0, len(missing), at_once):
+                keys = missing[start : start + at_once]
+                local_places = [places[key] for key in keys[hosts.own_rows(len(keys))]]
+                features = extracted(function, _batches(local_places, size), size)
                 known |= (new := {k: row.tobytes() for k, row in zip(keys, features, strict=True)})
                 store.put(new.items())
                 advance(start + len(keys), "")
@@ -117,7 +125,7 @@ def cached_features(
 
 
 def _batches(places: list[tuple[Pictures, int]], size: int) -> Iterator[NDArray[Any]]:
-    """`predict_all` pads them to one size, so that rounding never depends on luck."""
+    """Reads pictures in batches. `predict_all` pads them to one size, so rounding is repeatable."""
     for start in range(0, len(places), size):
         runs = itertools.groupby(places[start : start + size], key=lambda place: place[0].read)
         parts = [read(np.array([row for _, row in run])) for read, run in runs]

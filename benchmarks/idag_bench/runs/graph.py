@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # Matplotlib is slow to import, and few runs draw.
 
     from idag_bench.output.diagram import Diagram
 
-EDGE_THRESHOLD = 0.01  # Ten of Adam's steps at 1e-3: anything weaker is the optimiser's jitter.
+EDGE_THRESHOLD = 0.01  # Ten Adam steps at a rate of 1e-3. Weaker edges are noise.
 _MOST_NAMED = 10
 
 
@@ -28,13 +28,16 @@ class Graph(NamedTuple):
     pruned: NDArray[np.floating]
     mask: NDArray[np.floating]
     names: list[str]
-    """The features': a table's columns, if the nodes are the inputs. Children may follow them."""
+    """The nodes' names: a table's columns if they are the inputs, and then any children's."""
     children: list[str]
     """The names of the label's children that the run left out."""
 
 
 def graph_of(spec: ModelSpec, state: State, columns: list[str]) -> Graph:
-    """A third item from `spec.graph`, if there is one, says whether the nodes are the inputs."""
+    """Reads the learned graph from a state, prunes it, and names its nodes.
+
+    A third item from `spec.graph`, if there is one, says whether the nodes are the inputs.
+    """
     assert spec.graph
     A, mask, *stated = map(np.asarray, spec.graph(state))
     are_inputs = stated[0] if stated else not jax.tree.leaves(state.params["network"])
@@ -50,6 +53,7 @@ def graph_of(spec: ModelSpec, state: State, columns: list[str]) -> Graph:
 
 
 def diagram_of(graph: Graph, label: str) -> "Diagram":
+    """Lays the graph out around the label, with any children that were left out."""
     from idag_bench.output.diagram import around_label
 
     diagram = around_label(graph.pruned, graph.mask, graph.names, label)
@@ -67,7 +71,7 @@ def draw_graph(graph: Graph, label: str | None, records: list[dict[str, Any]]) -
 
 
 def summarize_graph(graph: Graph) -> dict[str, Any]:
-    """h and the mask as the model uses them, and what pruning to an exact DAG would leave."""
+    """Returns the `graph` of `result.json`: h, the mask, and the edges that pruning leaves."""
     A, pruned, mask, names, _ = graph
     kept, strong = np.count_nonzero(pruned), np.count_nonzero(np.abs(A) > EDGE_THRESHOLD)
     strongest = np.argsort(-np.abs(pruned[-1]), kind="stable")[:_MOST_NAMED]

@@ -1,4 +1,4 @@
-"""Notices that a plug-in computes something else than it did, where no file's digest shows it.
+"""Detects that a plug-in's predictions have changed, where no file's digest can show it.
 
 That is so for an object from a notebook, and for a file that imports its network from another.
 """
@@ -25,7 +25,7 @@ def names_of(config: RunConfig) -> list[str]:
 
 
 def probe(algorithm: Predictor, state: State, shape: Sequence[int]) -> list[list[float]]:
-    """Gives the model's first outputs on a few fixed rows of this shape, from 0 to 1."""
+    """Returns the model's first outputs on a few fixed inputs of this shape, from 0 to 1."""
     x = np.sin(np.arange(_ROWS * np.prod(shape)) ** 2.0).reshape(_ROWS, *shape) / 2 + 0.5
     state = jax.device_get(state.replace(opt_state=None, hyper={}))
     outputs = jax.jit(algorithm.predict)(state, x.astype(np.float32))

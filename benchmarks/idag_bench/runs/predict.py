@@ -19,8 +19,7 @@ from idag_bench.runs.trained_model import TrainedModel, cover_of, outputs_of, su
 from idag_bench.settings.config import data_options
 from idag_bench.settings.parsing import Settings, class_numbers
 from idag_data import Dataset, Examples, InputError
-from idag_data.dataset import Part as SplitPart
-from idag_data.dataset import Rows, in_parts
+from idag_data.dataset import Part, Rows, in_parts
 from idag_data.errors import choose, listed
 from idag_data.images.files import check_images, images_under
 from idag_data.options import EarlierOptions
@@ -36,18 +35,19 @@ from idag_data.tables.source import ONLY_DOMAIN, known_columns_of_parts, read_ce
 from idag_jax.training import scores
 
 Shares = Mapping[str, float] | None
-Part = tuple[list[str], Rows]
-"""Some inputs, after their names."""
+NamedRows = tuple[list[str], Rows]
+"""The names of some inputs, and those inputs."""
 
 _MOST_BYTES_HELD = 2**22  # More output waits in a temporary file.
 _SPLITS = {
-    "train": (SplitPart.TRAIN,),
-    "val": (SplitPart.VALIDATION, SplitPart.ID_VALIDATION),
-    "test": (SplitPart.TEST,),
+    "train": (Part.TRAIN,),
+    "val": (Part.VALIDATION, Part.ID_VALIDATION),
+    "test": (Part.TEST,),
 }
 
 
 def read_shares(model: TrainedModel, assignments: Sequence[str]) -> Shares:
+    """Reads `--class-shares`, and checks them against the model's classes."""
     if not assignments:
         return None
     if not model.classes:
@@ -57,10 +57,10 @@ def read_shares(model: TrainedModel, assignments: Sequence[str]) -> Shares:
     return shares
 
 
-def _noted_outputs(
-    model: TrainedModel, parts: Iterable[Part], shares: Shares
+def _outputs_with_warnings(
+    model: TrainedModel, parts: Iterable[NamedRows], shares: Shares
 ) -> Iterator[tuple[list[str], Any]]:
-    """Yields each part's names and outputs, and then prints the warnings about them all."""
+    """Yields each part's names and outputs, and then prints any warnings about their values."""
     surprises = surprises_of(model)
     for names, rows in parts:
         if len(rows):
@@ -69,28 +69,32 @@ def _noted_outputs(
         say(f"Warning: {notice}")
 
 
-def _is_released(model: TrainedModel) -> bool:
-    """Tests for a model of pictures whose run began before run format 4."""
+def _reads_images_as_format_3(model: TrainedModel) -> bool:
+    """Tests for an image model from before run format 4, which stored no pixel ranges."""
     encoding = model.preparation.encoding
     return encoding.kind in ("images", "array") and encoding.ranges is None
 
 
-def _read_images(model: TrainedModel, paths: list[Path], problems: list[str]) -> Part:
+def _read_images(model: TrainedModel, paths: list[Path], problems: list[str]) -> NamedRows:
+    """Returns the readable images under these paths, and adds the others to `problems`."""
     files = []
     for path in paths:
-        files += (found := images_under(path) if path.is_dir() else [path])
-        if not found:
+        files += (under_path := images_under(path) if path.is_dir() else [path])
+        if not under_path:
             problems.append(f"{path} holds no images.")
-    images, unreadable = check_images(files, model.config.image_size, _is_released(model))
+    images, unreadable = check_images(
+        files, model.config.image_size, _reads_images_as_format_3(model)
+    )
     problems += unreadable.values()
     images = images[np.array([row for row in range(len(files)) if row not in unreadable], int)]
     return list(images.paths), images
 
 
 def _listed_images(
-    model: TrainedModel, path: Path, given: Settings, problems: list[str]
+    model: TrainedModel, path: Path, overrides: Settings, problems: list[str]
 ) -> list[Path]:
-    options, notices = _options(model, given), list[str]()
+    """Returns the images that a table lists, and adds its blank rows to `problems`."""
+    options, notices = _options(model, overrides), list[str]()
     cells = Cells(read_cells(path, options, model.known_columns, notices), path)
     for notice in notices:
         say(f"Note: {path}: {notice}")
@@ -100,7 +104,10 @@ def _listed_images(
     return list(filter(None, paths.values()))
 
 
-def _read_rows(model: TrainedModel, path: Path, options: Settings, whole: bool) -> Iterator[Part]:
+def _read_rows(
+    model: TrainedModel, path: Path, options: Settings, whole: bool
+) -> Iterator[NamedRows]:
+    """Yields the rows of an `.npz` or a table. A text table comes in parts, unless `whole`."""
     kinds, suffix = model.known_columns, path.suffix.lower()
     if suffix == ".npz":
         rows = as_rows(read_npz(path, "x")["x"], path, model.config.keep_integers)
@@ -123,29 +130,38 @@ def _read_rows(model: TrainedModel, path: Path, options: Settings, whole: bool) 
         yield [f"{source}:{line}" for line in table.frame.index.tolist()], table
 
 
-def _options(model: TrainedModel, given: Settings) -> Any:
-    """The run's way of reading, except for what belongs to one file or one machine.
+def _options(model: TrainedModel, overrides: Settings) -> Any:
+    """Returns the run's options for reading, less those that belong to one file or one machine.
 
     The decimal mark, date order and sheet of training come with `model.known_columns`.
     """
-    missing = (*model.config.missing, *given.get("missing", ()))
-    fresh: Settings = {"decimal": None, "date_order": None, "sheet": None, "skip_unreadable": False}
+    missing = (*model.config.missing, *overrides.get("missing", ()))
+    changed: Settings = {
+        "decimal": None,
+        "date_order": None,
+        "sheet": None,
+        "skip_unreadable": False,
+    }
     if not Path(model.config.data_dir or ".").is_dir():
-        fresh["data_dir"] = None
+        changed["data_dir"] = None
     if unknown_labels(model.classes, model.config):  # It has such a class, as NA or −1.
-        fresh["keep"] = (*model.config.keep, model.config.label or "y")
-    fresh |= given | {"missing": missing}
-    options = data_options(vars(model.config) | fresh)
-    return EarlierOptions(**vars(options), earlier_edition=3) if _is_released(model) else options
+        changed["keep"] = (*model.config.keep, model.config.label or "y")
+    changed |= overrides | {"missing": missing}
+    options = data_options(vars(model.config) | changed)
+    return (
+        EarlierOptions(**vars(options), earlier_edition=3)
+        if _reads_images_as_format_3(model)
+        else options
+    )
 
 
 def _for_each_input(
     model: TrainedModel,
     paths: list[Path],
     options: Settings,
-    write: Callable[[Iterable[Part]], None],
+    write: Callable[[Iterable[NamedRows]], None],
 ) -> list[str]:
-    """Gives `write` each file's parts, or a run of pictures. Returns what could not be read."""
+    """Calls `write` on each file, or on consecutive pictures. Returns what could not be read."""
 
     takes_images = model.preparation.encoding.kind in ("images", "array")
 
@@ -180,23 +196,29 @@ def _csv(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
 
 
 def _set(classes: Sequence[str], flags: Sequence[bool]) -> str:
-    """Joins names with a bar. One that holds a bar is quoted, as in CSV."""
+    """Formats a prediction set as names joined by bars. A name that holds a bar is quoted."""
     return as_text(_csv([itertools.compress(classes, flags)], "|")[:-1])
 
 
 def _columns(model: TrainedModel, outputs: Any, every_class: bool, cover: Any) -> list[Any]:
-    """Gives the cells that follow the inputs' names, column by column."""
+    """Returns the cells that follow the inputs' names, column by column."""
     if not model.classes:
         spread = model.preparation.target_spread
         numbers = np.hstack([outputs, cover(outputs)]) if cover else outputs
         label, *bounds = (
-            [f"{value:.{digits_needed(value, spread, 7)}g}" for value in own]
-            for own in numbers.T.tolist()
+            [f"{value:.{digits_needed(value, spread, 7)}g}" for value in column]
+            for column in numbers.T.tolist()
         )
         return [label, [""] * len(label), *bounds]
-    chances, names = softmax(outputs, axis=1), np.array([as_text(n) for n in model.classes], object)
-    shown = [chances.max(1), *(chances.T if every_class else ())]
-    cells = [names[chances.argmax(1)], *([f"{p:.6g}" for p in own.tolist()] for own in shown)]
+    probabilities, names = (
+        softmax(outputs, axis=1),
+        np.array([as_text(n) for n in model.classes], object),
+    )
+    shown = [probabilities.max(1), *(probabilities.T if every_class else ())]
+    cells = [
+        names[probabilities.argmax(1)],
+        *([f"{p:.6g}" for p in column.tolist()] for column in shown),
+    ]
     if cover:
         kinds, which = np.unique(cover(outputs), axis=0, return_inverse=True)
         cells.append(np.array([_set(model.classes, flags) for flags in kinds], object)[which])
@@ -219,12 +241,12 @@ def predict(
     extra += (["set"] if model.classes else ["lower", "upper"]) if cover else []
     sys.stdout.write(_csv([["input", "label", "probability", *extra]]))
 
-    def write(parts: Iterable[Part]) -> None:
+    def write(parts: Iterable[NamedRows]) -> None:
         """Holds the lines back until the last part, so that a file gets all or none."""
         with tempfile.SpooledTemporaryFile(
             _MOST_BYTES_HELD, "w+", encoding="utf-8", errors="surrogateescape", newline=""
         ) as held:
-            for names, outputs in _noted_outputs(model, parts, shares):
+            for names, outputs in _outputs_with_warnings(model, parts, shares):
                 cells = _columns(model, outputs, every_class, cover)
                 held.write(_csv(zip(map(as_text, names), *cells, strict=True)))
             held.seek(0)
@@ -235,27 +257,30 @@ def predict(
 
 
 def as_model_classes(model: TrainedModel, dataset: Dataset) -> Any:
-    """Numbers the data's classes as the model does. Another spelling serves if it means one."""
+    """Returns the model's number for each of the data's classes.
 
-    def meanings(name: str) -> list[int]:
+    A class may be spelled differently, as long as it matches only one of the model's.
+    """
+
+    def matches(name: str) -> list[int]:
         alike = known.get(name_key(name), [])
         return [index for index in alike if model.classes[index] == name] or alike
 
     known: dict[str, list[int]] = {}
     for index, name in enumerate(model.classes):
         known.setdefault(name_key(name), []).append(index)
-    if new := [name for name in dataset.classes if len(meanings(name)) != 1]:
+    if unknown := [name for name in dataset.classes if len(matches(name)) != 1]:
         raise InputError(
-            f"The data has classes that the model does not know: {listed(new)}. "
+            f"The data has classes that the model does not know: {listed(unknown)}. "
             f"It knows {listed(model.classes)}."
         )
-    return np.array([meanings(name)[0] for name in dataset.classes])
+    return np.array([matches(name)[0] for name in dataset.classes])
 
 
 def _of_split(domains: dict[str, Examples], split: str | None) -> tuple[dict[str, Examples], str]:
-    """Keeps the part that is asked for, and names it. By default that is any test examples."""
+    """Returns the examples of one split, and its name. By default that is any test examples."""
     if split is None:
-        if not (tested := in_parts(domains, SplitPart.TEST)):
+        if not (tested := in_parts(domains, Part.TEST)):
             return domains, "all"
         say("Note: Only the split's test examples are scored. For others, pass --split.")
         return tested, "test"
@@ -284,17 +309,22 @@ def evaluate(
     shares: Shares,
     split: str | None = None,
 ) -> dict[str, Any]:
-    """Gives the `scores` of each domain or of those named, their `groups`, and their `split`."""
+    """Returns the `scores` of each domain or of those named, their `groups`, and their `split`."""
     dataset = read_labelled(model, data, options)
     renumbered, task = as_model_classes(model, dataset), model.preparation.task
     names = [choose(name, dataset.domains, "domain") for name in domains] or dataset.domains
     chosen, split = _of_split({name: dataset.domains[name] for name in names}, split)
-    found, groups = {}, []
+    by_domain, groups = {}, []
     for name, examples in chosen.items():
         say(f"Scoring {name}")
         y = renumbered[examples.y] if model.classes else examples.y
-        ((_, outputs),) = _noted_outputs(model, [([], examples.x)], shares)
-        found[name] = scores.with_intervals(task, outputs, y)
+        ((_, outputs),) = _outputs_with_warnings(model, [([], examples.x)], shares)
+        by_domain[name] = scores.with_intervals(task, outputs, y)
         groups += groups_of(name, model.classes, outputs, y)
     worst = min((group["accuracy"] for group in groups), default=None)
-    return {"split": split, "scores": found, scores.WORST_GROUP: worst, "groups": groups or None}
+    return {
+        "split": split,
+        "scores": by_domain,
+        scores.WORST_GROUP: worst,
+        "groups": groups or None,
+    }

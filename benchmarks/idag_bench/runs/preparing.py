@@ -1,4 +1,4 @@
-"""All that comes before a run's first step: its split, its weights, its features and its model."""
+"""Prepares a run for its first step: its split, its weights, its features and its model."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ class Weights(NamedTuple):
 
 
 def starting_weights(backbone: BackboneSettings, frozen: bool) -> Weights:
-    """Finds or downloads a backbone's weights, and checks that a frozen one's are its own."""
+    """Finds or downloads a backbone's weights, and checks that they fit a frozen backbone."""
     if not backbone.weights:
         return Weights(None, {})
     say(f"Getting the weights {backbone.source}")

@@ -1,4 +1,4 @@
-"""From a split to what an algorithm trains on, and the record of how."""
+"""Encodes a split for training, and records what was fitted to do so."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from idag_bench.runs.frozen import Pictures, cached_features, pictures
+from idag_bench.runs.frozen import cached_features, pictures
 from idag_bench.runs.views.rendered import rendered
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings
@@ -38,7 +38,7 @@ class Preprocessing:
     """Divides a frozen backbone's features."""
     class_weights: tuple[float, ...] | None = None
     class_shares: tuple[float, ...] = ()
-    """As training saw them: with the domains balanced and the classes weighted."""
+    """The classes' shares in training, with the domains balanced and the classes weighted."""
     target_mean: float = 0.0
     target_spread: float = 1.0
 
@@ -56,6 +56,7 @@ class Preprocessing:
         )
 
     def for_training(self, examples: Examples) -> Examples:
+        """Returns the examples with a regression's targets standardised."""
         if self.classes:
             return examples
         y = (examples.y - self.target_mean) / self.target_spread
@@ -81,15 +82,15 @@ def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
     return split.map(apply)
 
 
+def _inputs(split: Split) -> list[Any]:
+    """Lists all the inputs and stored views, in the order that `_map_inputs` visits them."""
+    parts = (split.train, split.validation, split.test)
+    return [x for part in parts for each in part.values() for x in (each.x, *each.views.values())]
+
+
 def _encoded(split: Split, encoding: Encoding) -> Split:
     """Encodes a table's domains in one call, as there may be thousands."""
-    parts: list[Any] = []
-
-    def collect(x: Rows) -> Rows:
-        parts.append(x)
-        return x
-
-    _map_inputs(split, collect)
+    parts = _inputs(split)
     if not all(isinstance(x, TableRows) for x in parts):
         return _map_inputs(split, encoding)
     whole = np.asarray(encoding(TableRows(pd.concat(x.frame for x in parts))))
@@ -100,26 +101,23 @@ def _encoded(split: Split, encoding: Encoding) -> Split:
 def _frozen(
     frozen: Frozen, split: Split, shape: Sequence[int], functions: Functions, view_share: float
 ) -> tuple[Split, float]:
-    """The inputs, the stored views and the functions' views, as features of a typical size of 1."""
-    parts: list[Pictures] = []
+    """Replaces inputs and views with a frozen backbone's features, and returns their scale.
 
-    def collect(x: Rows) -> Rows:
-        parts.append(pictures(x))
-        return x
-
-    _map_inputs(split, collect)
-    made = rendered(functions, split, shape, view_share)
-    parts += [view.pictures for view in made]
+    The features are divided by that scale, their root mean square on the training part.
+    """
+    parts = list(map(pictures, _inputs(split)))
+    drawn_views = rendered(functions, split, shape, view_share)
+    parts += [view.pictures for view in drawn_views]
     features = iter(cached_features(*frozen, shape, parts))
     split = _map_inputs(split, lambda _: next(features))
-    for view in made:
-        own = split.train[view.domain]
-        filled = np.array(own.x)
+    for view in drawn_views:
+        examples = split.train[view.domain]
+        filled = np.array(examples.x)
         filled[view.present] = next(features).reshape(-1, filled.shape[1])
         split.train[view.domain] = dataclasses.replace(
-            own,
-            views={**own.views, view.name: filled},
-            view_masks={**own.view_masks, view.name: view.present},
+            examples,
+            views={**examples.views, view.name: filled},
+            view_masks={**examples.view_masks, view.name: view.present},
         )
     squares = [np.mean(np.asarray(examples.x) ** 2) for examples in split.train.values()]
     scale = float(np.sqrt(np.mean(squares))) or 1.0
@@ -127,14 +125,14 @@ def _frozen(
 
 
 def _class_weights(config: DataSettings, classes: tuple[str, ...], shares: NDArray[Any]) -> Any:
-    """Scaled so that the mean weight of a training example is 1."""
+    """Returns each class's weight, or None. The mean weight of a training example is 1."""
     if not config.class_weights:
         return None
     if [word.casefold() for word in config.class_weights] == ["balanced"]:
         weights = 1 / np.where(shares > 0, shares, 1)
     else:
-        given = class_numbers(config.class_weights, classes, "--class-weights, if not balanced,")
-        weights = np.array([given.get(name, 1.0) for name in classes])
+        by_class = class_numbers(config.class_weights, classes, "--class-weights, if not balanced,")
+        weights = np.array([by_class.get(name, 1.0) for name in classes])
     if not weights.all():
         raise InputError("A class's weight must be above 0.")
     return weights / (weights @ shares)
@@ -143,6 +141,7 @@ def _class_weights(config: DataSettings, classes: tuple[str, ...], shares: NDArr
 def _fit_labels(
     config: DataSettings, classes: tuple[str, ...], split: Split, robust: bool
 ) -> dict[str, Any]:
+    """Returns the fields of `Preprocessing` that describe the labels."""
     labels = [examples.y for examples in split.train.values()]
     pooled = np.concatenate(labels)
     if not varies(pooled):

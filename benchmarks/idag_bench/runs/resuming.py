@@ -1,4 +1,4 @@
-"""Lets the command that made a stored run resume it, though readers and defaults have changed."""
+"""Resumes a run of an earlier release with the defaults and reading rules that it began with."""
 
 import contextlib
 import dataclasses
@@ -16,11 +16,11 @@ from idag_data.sources.checks import fingerprint
 from idag_data.versioned import read_versioned
 
 FORMAT_VERSION = 4
-"""The run folder's."""
+"""The version of the run folder's format."""
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    """Reads a `config.json`, and spells out what an earlier version left unsaid."""
+    """Reads a `config.json` of any version, and fills in what earlier versions did not store."""
     described = read_versioned(path, FORMAT_VERSION, "config", "a run")
     described.setdefault("first_version", described["format_version"])
     if described["format_version"] < 4 and "idag" in described["config"]:
@@ -29,13 +29,13 @@ def read_description(path: Path) -> dict[str, Any]:
 
 
 def _description(out: Path, method: str = "*") -> dict[str, Any]:
-    """`out` may be a run, a sweep or nothing yet."""
+    """Returns the description of the run in `out`, or of one run of the sweep there, or `{}`."""
     path = next(out.glob(f"runs/{method}/*/*-draw-0/config.json"), out / "config.json")
     return read_description(path) if path.is_file() else {}
 
 
 def stored_settings(out: Path, method: str = "*") -> Settings:
-    """Gives the settings of a run that began under an earlier release's defaults."""
+    """Returns the settings of a run that began under an earlier release, or else `{}`."""
     described = _description(out, method)
     is_earlier = described.get("first_version", FORMAT_VERSION) < FORMAT_VERSION
     return flatten(described["config"]) if is_earlier else {}
@@ -49,20 +49,20 @@ def _readings(options: Options, stored: dict[str, Any]) -> Iterator[Options]:
     columns = tuple(c["name"] for c in stored["encoding"]["columns"] if c["kind"] == "category")
     first = min(max(stored["first_version"], 2), EDITION)
     for edition in dict.fromkeys((first, 3, 2) if columns else (first, 3)):
-        way = options
+        reading = options
         if edition < EDITION:
-            way = EarlierOptions(**vars(options), earlier_edition=edition)
-        yield way
+            reading = EarlierOptions(**vars(options), earlier_edition=edition)
+        yield reading
         if columns:  # Dates, among others, were once categories.
-            yield dataclasses.replace(way, categorical=columns)
+            yield dataclasses.replace(reading, categorical=columns)
 
 
 def read_as_stored(out: Path, data: str, options: Options) -> Dataset:
     """Reads the data by the rules that the run in `out` began with, if it is that run's data."""
     say("Reading the data")
     read = functools.cache(functools.partial(read_data, data))
-    for way in _readings(options, stored) if (stored := _description(out)) else ():
+    for reading in _readings(options, stored) if (stored := _description(out)) else ():
         with contextlib.suppress(InputError):
-            if fingerprint(read(way)) == stored["data_fingerprint"]:
-                return read(way)
+            if fingerprint(read(reading)) == stored["data_fingerprint"]:
+                return read(reading)
     return read(options)

@@ -26,19 +26,25 @@ from idag_jax.training.averaging import with_means
 Scores = dict[str, dict[str, Any]]
 
 _MANY_DOMAINS = 200
-_LEAST_FOR_INTERVALS = 30  # Among that many domains, a smaller one is not worth a bootstrap.
+_LEAST_FOR_INTERVALS = 30  # With that many domains, smaller ones get no intervals.
 
 
 def mean_score(by_domain: Scores, name: str) -> float:
-    """Over the domains in which the score is defined."""
-    values = np.array([each.get(name) for each in by_domain.values()], float)
+    """Averages a score over the domains in which it is defined."""
+    values = np.array([domain_scores.get(name) for domain_scores in by_domain.values()], float)
     return math.nan if np.isnan(values).all() else float(np.nanmean(values))
 
 
 def merit(by_domain: Scores, name: str) -> float:
-    """Higher is better. The worst group is that of all the domains; other scores are means."""
+    """Returns a score over all domains, with its sign set so that higher is better.
+
+    That is the minimum for the worst group's accuracy, and the mean for any other score.
+    """
     if name == scores.WORST_GROUP:
-        return min((each.get(name, math.nan) for each in by_domain.values()), default=math.nan)
+        return min(
+            (domain_scores.get(name, math.nan) for domain_scores in by_domain.values()),
+            default=math.nan,
+        )
     return mean_score(by_domain, name) * (-1 if name in scores.LOWER_IS_BETTER else 1)
 
 
@@ -54,7 +60,7 @@ def groups_of(
 
 @dataclass(frozen=True)
 class Scorer:
-    """Of several processes, each predicts its share of the rows."""
+    """Scores one run's states. Of several processes, each predicts its share of the rows."""
 
     config: RunConfig
     folder: RunFolder
@@ -80,11 +86,11 @@ class Scorer:
     def _pooled(self, outputs: dict[str, NDArray[Any]]) -> dict[str, float]:
         """Scores all the test examples together, whatever their domains."""
         task, labels = self.algorithm.task, [self.split.test[name].y for name in outputs]
-        found = scores.scores(task, np.concatenate(list(outputs.values())), np.concatenate(labels))
-        if scores.WORST_GROUP in found:
+        pooled = scores.scores(task, np.concatenate(list(outputs.values())), np.concatenate(labels))
+        if scores.WORST_GROUP in pooled:
             groups = itertools.chain(*map(scores.by_class, outputs.values(), labels))
-            found[scores.WORST_GROUP] = min(accuracy for _, _, accuracy in groups)
-        return found
+            pooled[scores.WORST_GROUP] = min(accuracy for _, _, accuracy in groups)
+        return pooled
 
     def _by_domain(
         self, outputs: dict[str, NDArray[Any]], domains: Mapping[str, Examples]
@@ -101,13 +107,13 @@ class Scorer:
     def validation_record(self, state: State) -> dict[str, Any]:
         """Scores the validation examples, as a line of `metrics.jsonl`."""
         config, step, held = self.config, int(state.step), self.split.validation
-        scored = own = hosts.local(state)
+        scored = local = hosts.local(state)
         if isinstance(self.algorithm, Algorithm):
-            scored = self.algorithm.for_validation(own)
+            scored = self.algorithm.for_validation(local)
         outputs = self._outputs(scored, held)
         by_domain = {n: scores.scores(self.algorithm.task, outputs[n], held[n].y) for n in held}
         record = {"step": step, "validation": by_domain}
-        if scored is not own:
+        if scored is not local:
             record["select_by"] = "loss"
         if config.track_test and self.split.test:
             record["test"] = self._pooled(self._outputs(state, self.split.test))
@@ -133,11 +139,13 @@ class Scorer:
         for name in next(iter(chosen.values())):
             over_domains = merit if name == scores.WORST_GROUP else mean_score
             logged[f"validation_{name}"] = over_domains(chosen, name)
-        logged["validation_examples"] = sum(own["examples"] for own in chosen.values())
+        logged["validation_examples"] = sum(
+            domain_scores["examples"] for domain_scores in chosen.values()
+        )
         return logged | {"validation": self._merit(record)}
 
     def _test_parts(self, outputs: NDArray[Any], name: str) -> Scores:
-        """Oracle selection chooses on one part of the test domain, and scores the rest."""
+        """Scores two parts of the test domain: one for oracle selection, and the rest to report."""
         examples = self.split.test[name]
         held = held_out(name, examples, self.config.validation_share, self.config.seed)
         if examples.parts is not None:
@@ -149,7 +157,7 @@ class Scorer:
         }
 
     def _confusion(self, outputs: dict[str, NDArray[Any]]) -> list[list[int]] | None:
-        """[true, predicted, count] on the test examples, or without any on the validation parts."""
+        """Counts [true, predicted, count] on the test examples, or without any on validation."""
         domains = self.split.test or self.split.validation
         if not (self.preprocessing.classes and domains):
             return None
@@ -157,10 +165,11 @@ class Scorer:
         return np.column_stack(np.unique(np.vstack(pairs), axis=0, return_counts=True)).tolist()
 
     def _describe(self, state: State, unseen: str | None) -> dict[str, Any]:
+        """Returns the entries of `result.json` for one state. `unseen` is the test domain."""
         state, split, classes = hosts.local(state), self.split, self.preprocessing.classes
         held, tested = self._outputs(state, split.validation), self._outputs(state, split.test)
         seen, test = self._by_domain(held, split.validation), self._by_domain(tested, split.test)
-        found = seen if unseen is None else seen | test
+        by_domain = seen if unseen is None else seen | test
         chosen = {name: seen[name] for name in selecting(split.validation)}
         pooled = self._pooled(tested) if tested else {}
         spec, columns = self.config.components.algorithm, self.preprocessing.encoding.features
@@ -176,8 +185,10 @@ class Scorer:
             "validation_accuracy": mean_score(chosen, "accuracy"),
             "worst_group_accuracy": pooled.get(scores.WORST_GROUP),
             "validation_worst_group_accuracy": merit(chosen, scores.WORST_GROUP),
-            "accuracy": {name: each.get("accuracy") for name, each in found.items()},
-            "scores": found,
+            "accuracy": {
+                name: domain_scores.get("accuracy") for name, domain_scores in by_domain.items()
+            },
+            "scores": by_domain,
             "test_scores": test or None,
             "test_groups": groups or None,
             "test_parts": None if unseen is None else self._test_parts(tested[unseen], unseen),
@@ -188,6 +199,7 @@ class Scorer:
         }
 
     def result(self, fitted: FitResult, facts: dict[str, Any]) -> dict[str, Any]:
+        """Returns the contents of `result.json`, for the selected state and the last."""
         config, averaged, unseen = self.config, fitted.averaged_steps, facts["test_domain"]
         last = self._describe(fitted.state, unseen)
         same = not averaged and int(fitted.selected.step) == last["step"]

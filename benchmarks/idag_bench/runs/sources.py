@@ -11,11 +11,15 @@ from idag_data.sources.loading import DIGIT_SETS, IMAGE_SETS
 
 
 def data_folders(data: Any, dataset: Dataset | None = None) -> list[Path]:
-    """Gives the folder that `data` names or, for a named set, the one that its images are in."""
+    """Returns the folder that `data` names or, for a named set, the one that its images are in."""
     if isinstance(data, Given) or not isinstance(data, str | Path) or data in ("", *DIGIT_SETS):
         return []
     if dataset and data in IMAGE_SETS:
-        files = [each.x for each in dataset.domains.values() if isinstance(each.x, ImageFiles)]
+        files = [
+            examples.x
+            for examples in dataset.domains.values()
+            if isinstance(examples.x, ImageFiles)
+        ]
         parents = [set(Path(x.paths[0]).absolute().parents) for x in files if len(x)]
         if len(parents) > 1 and (shared := set.intersection(*parents)):
             return [max(shared, key=lambda parent: len(parent.parts))]
@@ -23,6 +27,6 @@ def data_folders(data: Any, dataset: Dataset | None = None) -> list[Path]:
 
 
 def stored_data_folders(data: str) -> list[Path]:
-    """Like `data_folders`, for the name that a run has stored, perhaps from another directory."""
+    """Returns `data_folders` for a stored path, which may be relative to another directory."""
     folders = data_folders(data)
-    return [each for each in folders if each.name not in ("", "..") and not kinds_in(each)]
+    return [folder for folder in folders if folder.name not in ("", "..") and not kinds_in(folder)]

@@ -10,7 +10,10 @@ from idag_data.pipeline.runtime import tensorflow
 
 
 class Events:
-    """Starts the file anew from `records`, so a resumed run shows no step twice."""
+    """Writes records as scalar summaries.
+
+    It starts the file anew from `records`, so that a resumed run shows no step twice.
+    """
 
     def __init__(self, folder: Path, records: Iterable[dict[str, Any]]) -> None:
         folder.mkdir(exist_ok=True)

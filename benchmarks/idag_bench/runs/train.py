@@ -34,7 +34,7 @@ Advance = Callable[[int, str], None]
 
 
 class Run(NamedTuple):
-    """What to train, and where."""
+    """A run to train: its settings, its folder, and the user's function for its records."""
 
     config: RunConfig
     folder: RunFolder
@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """What `result.json` holds, and the states behind it."""
+    """A finished run: the contents of `result.json`, and the states behind them."""
 
     result: dict[str, Any]
     fitted: FitResult

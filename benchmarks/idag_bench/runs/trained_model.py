@@ -202,13 +202,13 @@ class TrainedModel:
         """
         if not self.classes:
             raise InputError("Class shares do not apply to regression.")
-        given = {choose(str(name), self.classes, "class"): s for name, s in class_shares.items()}
-        absent = [name for name in self.classes if name not in given]
-        if len(absent) == 1 and sum(given.values()) < 1:
-            given[absent.pop()] = 1 - sum(given.values())
+        shares = {choose(str(name), self.classes, "class"): s for name, s in class_shares.items()}
+        absent = [name for name in self.classes if name not in shares]
+        if len(absent) == 1 and sum(shares.values()) < 1:
+            shares[absent.pop()] = 1 - sum(shares.values())
         if absent:
             raise InputError(f"The class shares leave out {listed(absent)}.")
-        new = np.array([given[name] for name in self.classes], float)
+        new = np.array([shares[name] for name in self.classes], float)
         old = np.array(self.preparation.class_shares)
         if not (np.isfinite(new).all() and new.min() >= 0 and new @ old > 0):
             raise InputError("Class shares must not be negative, nor all 0.")
@@ -261,6 +261,7 @@ class TrainedModel:
 
 
 def surprises_of(model: TrainedModel) -> Surprises:
+    """Returns an encoder of the model's inputs that notes values unlike training's."""
     return Surprises(model.preparation.encoding, model._profile)
 
 
@@ -274,7 +275,7 @@ def outputs_of(
 
 
 def cover_of(model: TrainedModel, coverage: float) -> Callable[[Any], NDArray[Any]]:
-    """Gives the function from a model's `outputs` to its sets or intervals."""
+    """Returns the function from a model's `outputs` to its prediction sets or intervals."""
     conformal, fitted = left_out_errors(model.state), model.preparation
     if not 0 < coverage < 1:
         raise InputError(f"The coverage must be between 0 and 1, such as 0.9, not {coverage:g}.")
@@ -307,6 +308,7 @@ def _features(
 
 
 def open_run(path: Path, plugins: Sequence[Any] = ()) -> TrainedModel:
+    """Loads a run's selected model. `plugins` are the files or objects that it may need."""
     folder = RunFolder(path)
     description, config = folder.description(), folder.config(plugins)
     preparation = Preprocessing.from_json(description)
@@ -329,5 +331,5 @@ def open_run(path: Path, plugins: Sequence[Any] = ()) -> TrainedModel:
         jax.tree_util.Partial(functools.partial(function, algorithm, fitted), state, extractor)
         for function, fitted in ((_apply, preparation), (_apply, unitless), (_features, unitless))
     )
-    hidden = standardised, folder.profile(), features, algorithm, extractor
-    return TrainedModel(config, preparation, state, apply, *hidden)
+    private = standardised, folder.profile(), features, algorithm, extractor
+    return TrainedModel(config, preparation, state, apply, *private)

@@ -49,26 +49,29 @@ _FOR_TRAINING = (
     *kinds_of(OptimizerSettings),
     *("swad", "average_from", "model.widths", "model.dropout"),
 )
-"""What a solved head does not read."""
+"""The settings that a solver does not read."""
 _PLAIN = (bool, int, float, str)
 
 
 def _keywords(function: Any) -> type:
-    """A config with a field for each argument whose default is a number, a word or a tuple."""
+    """Makes a config class of a function's arguments whose default is a number, text or tuple."""
     fields = []
-    for name, each in inspect.signature(function).parameters.items():
-        kind: Any = float if each.annotation in (float, "float") else type(each.default)
-        if kind is tuple and each.default and type(each.default[0]) in _PLAIN:
-            kind = tuple[type(each.default[0]), ...]  # type: ignore[misc]
-        elif kind not in _PLAIN or not isinstance(each.default, _PLAIN):
+    for name, parameter in inspect.signature(function).parameters.items():
+        kind: Any = float if parameter.annotation in (float, "float") else type(parameter.default)
+        if kind is tuple and parameter.default and type(parameter.default[0]) in _PLAIN:
+            kind = tuple[type(parameter.default[0]), ...]  # type: ignore[misc]
+        elif kind not in _PLAIN or not isinstance(parameter.default, _PLAIN):
             continue
-        fields.append((name, kind, dataclasses.field(default=each.default)))
+        fields.append((name, kind, dataclasses.field(default=parameter.default)))
     return dataclasses.make_dataclass("Config", fields, frozen=True)
 
 
 @functools.cache  # The same component each time, so that runs share their compiled programs.
 def _component(plugin: Plugin, kind: str) -> Any:
-    """A backbone's or a view's factory takes its keywords, and gives the module or function."""
+    """Checks a plug-in's type, and returns its spec or its `Component`.
+
+    A backbone's or a view's factory takes its keywords, and returns the module or the function.
+    """
     from flax import nnx
 
     value, modules = plugin.value, (nn.Module, nnx.Module)
@@ -115,8 +118,8 @@ class Components:
     """The settings that a user's own optimiser does not read."""
 
     def __post_init__(self) -> None:
-        taken = [*kinds_of(RunSettings), *(each.section for each in self.all)]
-        if clashes := [each.name for each in self.all if taken.count(each.section) > 1]:
+        taken = [*kinds_of(RunSettings), *(part.section for part in self.all)]
+        if clashes := [part.name for part in self.all if taken.count(part.section) > 1]:
             raise InputError(f"A plug-in shares its name with the settings of {listed(clashes)}.")
 
     @property
@@ -126,17 +129,17 @@ class Components:
 
     @property
     def all(self) -> list[Component]:
-        views = [each for each in self.views.values() if each.fields]
+        views = [view for view in self.views.values() if view.fields]
         return [self.backbone, self.algorithm, *filter(None, [self.view_loss]), *views, _SWAD]
 
     @functools.cached_property
     def kinds(self) -> dict[str, Any]:
         """Every key that this run reads, with its type."""
         kinds = kinds_of(RunSettings) | {
-            f"{each.section}.{key}": kind
-            for each in self.all
-            for key, kind in kinds_of(each.config).items()
-            if key in each.fields
+            f"{part.section}.{key}": kind
+            for part in self.all
+            for key, kind in kinds_of(part.config).items()
+            if key in part.fields
         }
         unread = _FOR_TRAINING if self.solver else self.unread
         return {key: kind for key, kind in kinds.items() if key not in unread}
@@ -145,25 +148,27 @@ class Components:
         return fold(key.replace("-", "_")) in map(fold, self.kinds)
 
     def checked(self, settings: Settings) -> Settings:
-        """Refuses a key that nothing in this run reads."""
-        own = {each.section: each for each in self.all}
+        """Converts the settings to their types, and refuses a key that this run does not read."""
+        by_section = {part.section: part for part in self.all}
         for key in (key for key in settings if not self.reads(key)):
             section, _, name = key.partition(".")
-            idle = self.solver and key in _FOR_TRAINING
-            if key in self.unread and not idle:
+            is_for_training = self.solver and key in _FOR_TRAINING
+            if key in self.unread and not is_for_training:
                 raise InputError(
                     f"This optimizer does not read {key}. Set it in the optimiser, or give a "
                     "function that takes learning_rate and weight_decay, as optimizer=optax.adamw."
                 )
-            if idle or (name and (section not in own or name in own[section].unread)):
-                sections = listed(f"{each}.*" for each in own)
+            if is_for_training or (
+                name and (section not in by_section or name in by_section[section].unread)
+            ):
+                sections = listed(f"{part}.*" for part in by_section)
                 raise InputError(
                     f"{self.algorithm.name} does not read {key}. This run has {sections}."
                 )
         return checked(settings, self.kinds)
 
     def configured(self, settings: Settings) -> RunConfig:
-        """The config with these settings. Any that this run does not read are left out."""
+        """Builds the run's config from these settings, and ignores any that it does not read."""
         settings = checked({k: v for k, v in settings.items() if k in self.kinds}, self.kinds)
         sections = {c.section: build_config(settings, c.config, f"{c.section}.") for c in self.all}
         run = build_config({k: v for k, v in settings.items() if "." not in k}, RunSettings)
@@ -176,21 +181,23 @@ def components_of(
     """Imports the algorithm and any plug-ins. A model that only predicts needs no `views`."""
     loaded = {}
 
-    def plugged(role: str, reference: str) -> Any:
+    def load_component(role: str, reference: str) -> Any:
         kind = role.partition(" ")[0]
         loaded[role] = load(reference, kind)
         return _component(loaded[role], kind)
 
     name, backbone = settings["algorithm"], settings.get("backbone", BACKBONES[0])
-    is_ours = name in ALGORITHMS
-    spec = pkgutil.resolve_name(ALGORITHMS[name]) if is_ours else plugged("algorithm", name)
+    is_built_in = name in ALGORITHMS
+    spec = (
+        pkgutil.resolve_name(ALGORITHMS[name]) if is_built_in else load_component("algorithm", name)
+    )
     chosen = plugin_views(settings.get("views", ())) if views else ()
     augments = settings.get("views") and isinstance(spec, AlgorithmSpec)
     return Components(
         spec,
-        BUILT_IN_BACKBONE if backbone in BACKBONES else plugged("backbone", backbone),
+        BUILT_IN_BACKBONE if backbone in BACKBONES else load_component("backbone", backbone),
         spec.view_loss or (AUGMENTATION if augments else None),
-        {view: plugged(f"view {view.rpartition(':')[2]}", view) for view in chosen},
+        {view: load_component(f"view {view.rpartition(':')[2]}", view) for view in chosen},
         loaded,
         unread_settings(settings.get("optimizer")),
     )

@@ -22,7 +22,7 @@ MOST_IN_A_BATCH = 500_000
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(Options):
-    """How the data is read, split and dealt into batches."""
+    """How the data is read, split and batched."""
 
     data: str = ""
     test_domain: str | None = None
@@ -113,7 +113,7 @@ class RunSettings(MemorySettings, LoopSettings, OptimizerSettings, DataSettings)
             raise ValueError("view_share must be above 0 and at most 1.")
 
     def only(self, stage: type[T]) -> T:
-        """The part that one stage reads, such as `DataSettings`."""
+        """Returns the part of the settings that one stage reads, such as `DataSettings`."""
         return stage(**{name: getattr(self, name) for name in kinds_of(stage)})
 
 
@@ -131,28 +131,28 @@ class RunConfig(RunSettings):
         return sections[name]
 
     def tables(self) -> Settings:
-        """As `config.json` stores them."""
+        """Returns the settings as `config.json` stores them."""
         tables = {name: getattr(self, name) for name in kinds_of(RunSettings)}
-        for each in self.components.all:
-            config = self.sections[each.section]
-            tables[each.section] = {name: getattr(config, name) for name in each.fields}
+        for part in self.components.all:
+            config = self.sections[part.section]
+            tables[part.section] = {name: getattr(config, name) for name in part.fields}
         return tables
 
 
 def checked_early(settings: Settings) -> Settings:
     """Checks the keys without a dot. The others wait until the algorithm has been imported."""
     kinds = kinds_of(RunSettings)
-    found: Settings = {}
+    converted: Settings = {}
     for typed, value in settings.items():
         key = typed.strip().lower().replace("-", "_")
-        meant = "." not in key and difflib.get_close_matches(key, kinds, cutoff=0.8)
-        found |= checked({key: value}, kinds) if meant else {key: value}
-    build_config({key: found[key] for key in found.keys() & kinds}, RunSettings)
-    return found
+        is_near_a_key = "." not in key and difflib.get_close_matches(key, kinds, cutoff=0.8)
+        converted |= checked({key: value}, kinds) if is_near_a_key else {key: value}
+    build_config({key: converted[key] for key in converted.keys() & kinds}, RunSettings)
+    return converted
 
 
 def data_options(settings: Settings) -> Options:
-    """Those of the settings that say how to read the data."""
+    """Returns those of the settings that say how to read the data."""
     return build_config(
         {key: settings[key] for key in settings.keys() & kinds_of(Options)}, Options
     )

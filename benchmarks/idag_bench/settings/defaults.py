@@ -34,9 +34,10 @@ def _tables() -> Settings:
 
 
 def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
-    """One of `KINDS_OF_DATA`. "images" is any array or picture that is learned from scratch.
+    """Returns one of `KINDS_OF_DATA`.
 
-    Nested inputs and token ids get the defaults of a table.
+    "images" is any array or picture that is learned from scratch. Nested inputs and token ids get
+    the defaults of a table.
     """
     x = next(iter(dataset.domains.values())).x
     if isinstance(x, NestedRows):
@@ -54,7 +55,7 @@ def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
 
 
 def _trainable_features(spec: "ModelSpec") -> Settings:
-    """A plug-in may act on the features, so frozen ones get a bottleneck, unless it says no."""
+    """Gives a plug-in a bottleneck on frozen features, so that a penalty on them has an effect."""
     from idag_jax.core.spec import FROZEN_BOTTLENECK  # It imports JAX.
 
     has_none = "bottleneck" in spec.fields and spec.config().bottleneck == 0
@@ -64,42 +65,44 @@ def _trainable_features(spec: "ModelSpec") -> Settings:
 def defaults(
     given: Settings, parts: "Components", name: str | None, dataset: Dataset, stored: Settings
 ) -> Settings:
-    """`name` is that of a named set.
+    """Returns the default settings for this method and data. `name` is that of a named set.
 
-    A `stored` run of an earlier release goes on as it began: its settings are the defaults.
+    For a `stored` run of an earlier release they are its own settings, so it goes on as it began.
     """
     kind = kind_of_data(given.get("backbone"), given.get("frozen", False), dataset)
     protocol = _tables().get(name or "", {})
     shared = _tables()["benchmark"] if name in IMAGE_SETS else {}
-    found = flatten(_tables()[kind]) | flatten(shared.get(kind, {}))
-    found |= flatten(protocol.get(kind, {}))
+    values = flatten(_tables()[kind]) | flatten(shared.get(kind, {}))
+    values |= flatten(protocol.get(kind, {}))
     if parts.solver:
-        found |= _tables()["solved"] | (_tables()["solved-table"] if kind == "table" else {})
-        found |= {"backbone": WITH_TEXT[0]} if parts.solver.needs_class_names else {}
+        values |= _tables()["solved"] | (_tables()["solved-table"] if kind == "table" else {})
+        values |= {"backbone": WITH_TEXT[0]} if parts.solver.needs_class_names else {}
     if kind == "table" and given.get("backbone") == "linear":
-        found["learning_rate"] = 1e-2
+        values["learning_rate"] = 1e-2
     if "backbone" in parts.plugins:
-        found = {key: value for key, value in found.items() if not key.startswith("model.")}
+        values = {key: value for key, value in values.items() if not key.startswith("model.")}
     regression = {"task": "regression", "select_by": "loss"}
-    found |= {"task": "classification"} if dataset.classes else regression
+    values |= {"task": "classification"} if dataset.classes else regression
 
     if len(dataset.domains) > _MOST_DOMAINS_IN_FULL:
-        found["validate_every"] = max(found["validate_every"], 250)
-        shrunk = found["batch_size"] * _MOST_DOMAINS_IN_FULL // len(dataset.domains)
-        found["batch_size"] = max(
+        values["validate_every"] = max(values["validate_every"], 250)
+        shrunk = values["batch_size"] * _MOST_DOMAINS_IN_FULL // len(dataset.domains)
+        values["batch_size"] = max(
             2 ** (shrunk.bit_length() - 1) if shrunk else 0, _least_batch(parts)
         )
 
-    share = (found | given).get("validation_share", DataSettings.validation_share)
+    share = (values | given).get("validation_share", DataSettings.validation_share)
     rows = max(map(len, dataset.domains.values())) * (1 - share)
-    epoch = int(rows / (found | given)["batch_size"])
+    epoch = int(rows / (values | given)["batch_size"])
     trains_plugin = "algorithm" in parts.plugins and not parts.solver
     if kind == "frozen" and trains_plugin and not given.get("model.widths"):
-        found |= _trainable_features(parts.algorithm)
-    for each in parts.all:
-        own = each.keyed(each.defaults, kind)
-        found |= {key: value(epoch) if callable(value) else value for key, value in own.items()}
+        values |= _trainable_features(parts.algorithm)
+    for part in parts.all:
+        declared = part.keyed(part.defaults, kind)
+        values |= {
+            key: value(epoch) if callable(value) else value for key, value in declared.items()
+        }
     if stored.get("algorithm") != given["algorithm"]:
-        return found
-    had_defaults = {*found, "selection", *(key for key in stored if "." in key)}
-    return found | {key: stored[key] for key in had_defaults & stored.keys() & parts.kinds.keys()}
+        return values
+    had_defaults = {*values, "selection", *(key for key in stored if "." in key)}
+    return values | {key: stored[key] for key in had_defaults & stored.keys() & parts.kinds.keys()}

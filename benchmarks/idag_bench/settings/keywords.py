@@ -16,21 +16,23 @@ _SETTING_OF = {"train_domain": "train_domains", "weights": "model.weights"}
 
 
 def as_list(value: Any) -> list[Any]:
-    """One value or several. A mapping becomes NAME=VALUE entries."""
+    """Returns one value or several as a list. A mapping becomes NAME=VALUE entries."""
     if isinstance(value, Mapping):
-        return [f"{key}={each}" for key, own in value.items() for each in as_list(own)]
+        return [f"{key}={item}" for key, values in value.items() for item in as_list(values)]
     several = isinstance(value, Iterable) and not (isinstance(value, str) or callable(value))
     return list(value) if several else [] if value is None else [value]
 
 
 def references(values: Any) -> list[str]:
-    """Names and paths as text, and each object under a name of its own."""
-    found: list[str] = []
-    for each in as_list(values):
-        name = f"python:{name_of(each)}"
-        name += f"_{len(found) + 1}" if name in found else ""
-        found.append(os.fspath(each) if isinstance(each, str | os.PathLike) else Given(name, each))
-    return found
+    """Returns names and paths as text, and wraps each Python object under a unique name."""
+    names: list[str] = []
+    for value in as_list(values):
+        name = f"python:{name_of(value)}"
+        name += f"_{len(names) + 1}" if name in names else ""
+        names.append(
+            os.fspath(value) if isinstance(value, str | os.PathLike) else Given(name, value)
+        )
+    return names
 
 
 def _data(data: Any) -> Any:
@@ -47,8 +49,11 @@ def settings_from(
     from_file: Settings,
     others: Sequence[str] = (),
 ) -> Settings:
-    """`assignments` override the options, and those the file. `others` are only suggested."""
-    kinds, given = kinds_of(RunSettings), {}
+    """Merges the settings: `assignments` override `options`, and those override the file's.
+
+    `others` are further keywords of the caller, which an error message may suggest.
+    """
+    kinds, from_options = kinds_of(RunSettings), {}
     for key, value in options.items():
         if "." not in key:
             key = choose(key, [*kinds, *_SETTING_OF, "out", "config", "set", *others], "keyword")
@@ -61,7 +66,7 @@ def settings_from(
             value = optimizer_reference(value)
         elif key == "data":
             value = _data(value)
-        given[key] = as_list(value) if get_origin(kinds.get(key)) is tuple else value
+        from_options[key] = as_list(value) if get_origin(kinds.get(key)) is tuple else value
     is_table = isinstance(assignments, Mapping)
-    last = flatten(assignments) if is_table else read_assignments(as_list(assignments))  # type: ignore[arg-type]
-    return checked_early(from_file | given | last)
+    assigned = flatten(assignments) if is_table else read_assignments(as_list(assignments))  # type: ignore[arg-type]
+    return checked_early(from_file | from_options | assigned)

@@ -36,11 +36,11 @@ class BackboneSettings:
     config: Any
     image_size: int
     size: tuple[tuple[str, int], ...] = ()
-    """A transformer's, where its weights are not of the usual size."""
+    """A transformer's dimensions, where its weights are not of the usual size."""
 
     @property
     def weights(self) -> str | None:
-        """What the user gave as the weights to start from, or None for random ones."""
+        """The weights to start from, as the user gave them, or None for random ones."""
         is_given = self.name in PRETRAINED and self.config.weights != "none"
         return self.config.weights if is_given else None
 
@@ -75,7 +75,7 @@ class BackboneSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """All that decides the training step. Runs with equal ones share a compiled program."""
+    """The settings that decide the training step. Runs with equal ones share its program."""
 
     spec: ModelSpec
     config: Any
@@ -120,7 +120,7 @@ class ModelSettings:
         return [loss.factory(task=task, config=self.view_config, views=views)] if loss else []
 
     def hyper(self) -> dict[str, float]:
-        """The numbers that `without_hyper` takes out, as they go into `State.hyper`."""
+        """Returns the numeric settings that go into `State.hyper`."""
         if not self.spec.batchable:
             return {}
         numbers, given = first_hyper(self.config, self._losses(Regression(), ())), self.optimizer
@@ -129,7 +129,7 @@ class ModelSettings:
         return numbers | hyper_fields(given)
 
     def without_hyper(self) -> "ModelSettings":
-        """Equal for runs that differ only in `hyper`."""
+        """Resets those numbers, so that runs that differ only in them get equal settings."""
 
         def plain(config: Any) -> Any:
             return config and dataclasses.replace(config, **hyper_fields(type(config)()))
@@ -166,17 +166,20 @@ class ModelSettings:
 
 
 def _optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
-    """A run that is opened to predict reads no optimiser's state, so there Adam serves for any."""
+    """Builds the optimiser with its schedule.
+
+    A run that is opened to predict has only the name of a user's optimiser, and gets Adam.
+    """
     drops = optax.piecewise_constant_schedule(1.0, dict.fromkeys(settings.drop_steps, 0.2))
     decay = optax.cosine_decay_schedule(1.0, settings.decay_steps or 1, 0.01)
     schedule = (lambda step: drops(step) * decay(step)) if settings.decay_steps else drops
     if not isinstance(settings.optimizer, Given):
         return coupled_adam(settings.learning_rate, settings.weight_decay, schedule)
-    if is_built(given := settings.optimizer.value):
-        return given
+    if is_built(custom := settings.optimizer.value):
+        return custom
 
     def build(learning_rate: float, weight_decay: float) -> optax.GradientTransformation:
-        keywords = {"weight_decay": weight_decay} if takes_weight_decay(given) else {}
-        return optax.chain(given(learning_rate, **keywords), optax.scale_by_schedule(schedule))
+        keywords = {"weight_decay": weight_decay} if takes_weight_decay(custom) else {}
+        return optax.chain(custom(learning_rate, **keywords), optax.scale_by_schedule(schedule))
 
     return optax.inject_hyperparams(build)(settings.learning_rate, settings.weight_decay)

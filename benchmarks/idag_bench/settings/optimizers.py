@@ -38,7 +38,7 @@ def unread_settings(reference: str | None) -> tuple[str, ...]:
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:
-    """What decides a function's results: its closure and defaults, and a user's code."""
+    """Lists what decides a function's results: its closure, its defaults and any user's code."""
     variables = inspect.getclosurevars(function)
     parts: list[Any] = [variables.nonlocals, function.__defaults__, function.__kwdefaults__]
     if (function.__module__ or "").partition(".")[0] not in ("optax", "jax"):
@@ -53,7 +53,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _contents(value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
-    """Walks an optimiser, which is closures all the way down, for its functions and numbers."""
+    """Yields the functions and numbers of an optimiser, by walking its nested closures."""
     if id(value) in within or len(within) > _MOST_DEPTH:
         return
     parts: Any = ()

@@ -30,6 +30,7 @@ class Given(str):
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Turns nested tables into one with dotted keys."""
     flat: Settings = {}
     for key, value in nested.items():
         is_table = isinstance(value, Mapping)
@@ -40,11 +41,11 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
 @functools.cache
 def _hints(config: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(config)
-    return {each.name: hints[each.name] for each in dataclasses.fields(config)}
+    return {field.name: hints[field.name] for field in dataclasses.fields(config)}
 
 
 def kinds_of(config: Any) -> dict[str, Any]:
-    """The type of each of a dataclass's settings. A nested dataclass gives dotted keys."""
+    """Returns the type of each of a dataclass's settings. A nested dataclass gives dotted keys."""
     kinds = _hints(config).items()
     return flatten({k: kinds_of(v) if dataclasses.is_dataclass(v) else v for k, v in kinds})
 
@@ -52,9 +53,9 @@ def kinds_of(config: Any) -> dict[str, Any]:
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-# Not a validation library: none reads `8,4` as a tuple, or answers a slip with the nearest choice.
+# Not a validation library: none reads `8,4` as a tuple, or answers a typo with the nearest choice.
 def _convert(key: str, value: Any, kind: Any) -> Any:
-    """`value`, as TOML or JSON gave it or as it was typed, in the type that `key` has."""
+    """Converts a value from TOML, JSON or the command line to the type that `key` has."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         unset = value is None or (arguments[0] is not str and str(value).lower() == "none")
@@ -81,13 +82,13 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
 
 
 def checked(settings: Settings, kinds: Mapping[str, Any]) -> Settings:
-    """The same settings, with every key one of `kinds` and every value of its key's type."""
+    """Returns the settings with each key spelled as in `kinds`, and each value of its type."""
     named = {choose(key.replace("-", "_"), kinds, "key"): value for key, value in settings.items()}
     return {key: _convert(key, value, kinds[key]) for key, value in named.items()}
 
 
 def read_toml(path: Path, parse: Callable[[Settings], Any]) -> Any:
-    """What `parse` makes of the file's tables."""
+    """Returns `parse` of a TOML file's tables, and names the file in any error."""
     try:
         return parse(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:
@@ -109,14 +110,14 @@ def read_assignments(assignments: Sequence[str]) -> Settings:
 
 
 def build_config(settings: Settings, config: Any, prefix: str = "") -> Any:
-    """Makes the dataclass. With a `prefix`, of those settings, already checked, that have it."""
+    """Builds a config dataclass. With a `prefix`, it takes the checked settings that have it."""
     settings, values = settings if prefix else checked(settings, kinds_of(config)), {}
-    for each in dataclasses.fields(config):
-        key = prefix + each.name
-        if dataclasses.is_dataclass(each.default_factory):
-            values[each.name] = build_config(settings, each.default_factory, f"{key}.")
+    for field in dataclasses.fields(config):
+        key = prefix + field.name
+        if dataclasses.is_dataclass(field.default_factory):
+            values[field.name] = build_config(settings, field.default_factory, f"{key}.")
         elif key in settings:
-            values[each.name] = settings[key]
+            values[field.name] = settings[key]
     try:
         return config(**values)
     except ValueError as error:
@@ -128,7 +129,7 @@ def settings_of(config: Any) -> Settings:
 
 
 def differences(saved: Settings, wanted: Settings, free: Collection[str]) -> str:
-    """What has changed, apart from the `free` keys, in words; or nothing."""
+    """Describes the settings that have changed, apart from the `free` keys. It is empty if none."""
     return "; ".join(
         f"{key} was {saved.get(key)!r} and is now {wanted.get(key)!r}"
         for key in wanted | saved

@@ -1,4 +1,4 @@
-"""Other people's algorithms, backbones and views: how they are loaded, recorded and found again."""
+"""Loads a user's algorithms, backbones and views, records them, and finds them again for a run."""
 
 import contextlib
 import functools
@@ -21,11 +21,11 @@ from idag_data.errors import InputError, choose
 
 
 class MissingPluginError(InputError):
-    """A run needs code that the user has neither named nor installed."""
+    """Raised when a run needs code that the user has neither named nor installed."""
 
 
 class ChangedPluginError(MissingPluginError):
-    """A run's plug-in is no longer the code that it was trained with."""
+    """Raised when a run's plug-in is no longer the code that it was trained with."""
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,18 @@ class Plugin:
 
 
 def name_of(value: Any) -> str:
-    """A spec's name, a class's or a function's, or else that of the object's class."""
+    """Returns the name of a spec, a class or a function, or else that of the object's class."""
     name = getattr(value, "__name__", None) or getattr(value, "name", None)
     return name if isinstance(name, str) else type(value).__name__
 
 
 def installed(kind: str) -> dict[str, str]:
-    """By name, what packages register under the entry point `idag_jax.KIND`."""
-    return {each.name: each.value for each in metadata.entry_points(group=f"idag_jax.{kind}s")}
+    """Returns what packages register under the entry point `idag_jax.KINDs`, by name."""
+    return {entry.name: entry.value for entry in metadata.entry_points(group=f"idag_jax.{kind}s")}
 
 
 def spelled(reference: str, built_in: Collection[str], kind: str) -> str:
-    """A built-in or installed name in its own spelling. Any other plug-in stays as it was given."""
+    """Returns a built-in or installed name in its standard spelling, and any other unchanged."""
     if isinstance(reference, Given) or reference in built_in or ":" in reference:
         return reference
     if reference.endswith(".py"):
@@ -74,8 +74,10 @@ def blamed(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
-        own = [(f.f_code.co_filename, line) for f, line in frames if "__digest__" in f.f_globals]
-        place = " ({}, line {})".format(*own[-1]) if own else ""
+        user_frames = [
+            (f.f_code.co_filename, line) for f, line in frames if "__digest__" in f.f_globals
+        ]
+        place = " ({}, line {})".format(*user_frames[-1]) if user_frames else ""
         cause = str(error).partition("\n")[0]
         kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
         raise InputError(f"{what}: {kind}{cause}{place}") from error
@@ -83,7 +85,7 @@ def blamed(what: str) -> Iterator[None]:
 
 @functools.cache
 def _executed(path: Path, code: bytes) -> types.ModuleType:
-    """Once for each content. As in a script, the file can import those beside it."""
+    """Runs a plug-in's file as a module, once for each content. It can import files beside it."""
     digest = hashlib.sha256(code).hexdigest()
     module = types.ModuleType(f"idag_plugin_{digest[:16]}")
     vars(module).update(__file__=str(path), __digest__=digest)
@@ -123,7 +125,10 @@ def load(reference: str, kind: str) -> Plugin:
 
 
 def _is_installed(module: str, run: Path) -> bool:
-    """Imports nothing. The run, the current folder and Python's own library do not count."""
+    """Tests whether a module is an installed package, without importing it.
+
+    Modules in the run, in the current folder and in the standard library do not count.
+    """
     top = module.partition(".")[0]
     if not top.isidentifier() or top in sys.stdlib_module_names or "__main__" in module:
         return False
@@ -131,12 +136,12 @@ def _is_installed(module: str, run: Path) -> bool:
     if not spec:
         return False
     places = [
-        Path(each).resolve() for each in spec.submodule_search_locations or [spec.origin or ""]
+        Path(place).resolve() for place in spec.submodule_search_locations or [spec.origin or ""]
     ]
     in_site = all(
-        each.is_relative_to(Path(sysconfig.get_path("purelib")).resolve()) for each in places
+        place.is_relative_to(Path(sysconfig.get_path("purelib")).resolve()) for place in places
     )
-    near = (each.parent == Path.cwd() or each.is_relative_to(run.resolve()) for each in places)
+    near = (place.parent == Path.cwd() or place.is_relative_to(run.resolve()) for place in places)
     return in_site or not any(near)
 
 
@@ -144,16 +149,16 @@ def find_again(
     record: dict[str, Any], reference: str, kind: str, named: Sequence[Any], run: Path
 ) -> Plugin:
     """Finds a run's plug-in among those `named` or installed. It executes nothing else."""
-    name, source, found = record["name"], record["source"], []
-    for each in named:
-        module = _module(os.fspath(each)) if isinstance(each, str | os.PathLike) else None
-        members = vars(module) if module else {name_of(each): each}
+    name, source, matches = record["name"], record["source"], []
+    for candidate in named:
+        module = _module(os.fspath(candidate)) if isinstance(candidate, str | os.PathLike) else None
+        members = vars(module) if module else {name_of(candidate): candidate}
         for key, value in members.items():
             if key == name or name_of(value) == record["known_as"]:
                 plugin = _plugin(name, source, value, module)
-                found.append((key == name, plugin.digest == record["digest"], plugin))
-    if found:
-        return max(found, key=lambda match: match[:2])[2]
+                matches.append((key == name, plugin.digest == record["digest"], plugin))
+    if matches:
+        return max(matches, key=lambda match: match[:2])[2]
     if reference in installed(kind):
         return load(reference, kind)
     if source and _is_installed(source, run):

@@ -45,7 +45,7 @@ def _may_be_a_table(settings: Settings) -> bool:
 
 
 def checked_names(settings: Settings) -> Settings:
-    """All the checks that need neither JAX nor the data."""
+    """Makes all the checks of the settings that need neither JAX nor the data."""
     settings = checked_early(settings)
     if settings.get("frozen") or ("backbone" not in settings and _may_be_a_table(settings)):
         settings.setdefault("algorithm", DEFAULT)
@@ -81,6 +81,7 @@ def _check_solver(spec: "SolverSpec", config: RunConfig, dataset: Dataset) -> No
 
 
 def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
+    """Refuses settings that contradict one another or the data."""
     weights = getattr(config.model, "weights", None) if config.backbone in BACKBONES else "default"
     if config.backbone not in PRETRAINED and (config.frozen or weights != "default"):
         raise InputError(

@@ -1,4 +1,4 @@
-"""What each `--views` is: a ready-made name, a table's columns, a plug-in or a folder."""
+"""Tells what each `--views` is: a ready-made name, a table's columns, a plug-in or a folder."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ RESAMPLE = "resample:"
 LEARNED = "cyclegan"
 """In a sweep, views that are learned anew for each held-out domain."""
 
-_OURS = (*READY_MADE, PAIRED, STYLES_VIEW)
+_BUILT_IN = (*READY_MADE, PAIRED, STYLES_VIEW)
 
 
 def _name(view: str) -> str:
@@ -31,23 +31,23 @@ def _name(view: str) -> str:
 
 
 def names_and_folders(views: Sequence[str]) -> tuple[list[str], list[Path]]:
-    """A folder that is called like a name is written `./name`."""
+    """Sorts views into names and folders. A folder called like a name is written `./name`."""
     names: list[str] = []
     folders = []
     for view in views:
         if isinstance(view, Given):
             names.append(view)
-        elif Path(view).expanduser().is_dir() and _name(view) not in _OURS:
+        elif Path(view).expanduser().is_dir() and _name(view) not in _BUILT_IN:
             folders.append(Path(view).expanduser())
         elif view.casefold().startswith(RESAMPLE) or re.fullmatch(r".+:[^\W\d]\w*", view):
             names.append(view)
         elif Path(view).name != view or view.endswith(".py"):
             raise InputError(f"There is no folder of views {view}. A function is FILE.py:NAME.")
         else:
-            for each in view.split(","):
-                known = _name(each) in _OURS
-                options = [*_OURS, *({} if known else installed("view"))]
-                names.append(choose(_name(each) if known else each, options, "view or folder"))
+            for name in view.split(","):
+                known = _name(name) in _BUILT_IN
+                options = [*_BUILT_IN, *({} if known else installed("view"))]
+                names.append(choose(_name(name) if known else name, options, "view or folder"))
     return names, folders
 
 

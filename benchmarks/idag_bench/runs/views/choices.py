@@ -1,4 +1,4 @@
-"""The chosen views, made ready: stored ones join the data, and functions are tried on it."""
+"""Prepares the chosen views: stored ones join the data, and functions are tried on its shapes."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ from rice_jax.algorithm import Transformation
 
 
 def domains_seen(views: Sequence[str]) -> list[str] | None:
-    """By the CycleGANs behind these views, if there were any."""
+    """Returns the domains that these views' CycleGANs trained on, or None if none is learned."""
     learned = [
         each for each in map(LearnedViews, names_and_folders(views)[1]) if each.manifest.exists()
     ]
@@ -36,7 +36,7 @@ def domains_seen(views: Sequence[str]) -> list[str] | None:
 def with_chosen_views(
     views: Sequence[str], dataset: Dataset, train_domains: Sequence[str], test_domain: str | None
 ) -> Dataset:
-    """A digit set's own views stay if none is chosen, or if `paired` is."""
+    """Adds the views from folders. A digit set keeps its own if none or `paired` is chosen."""
     names, folders = names_and_folders(views)
     if PAIRED in names and not any(examples.views for examples in dataset.domains.values()):
         raise InputError(
@@ -55,33 +55,34 @@ def _resampling(columns: tuple[int, ...]) -> Transformation:
 
 
 def _resampled(text: str, encoding: Encoding) -> Transformation:
+    """Returns the view that resamples the table's columns named in `text`."""
     if not encoding.columns:
         raise InputError(f"--views {RESAMPLE}COLUMN is for tables.")
-    given = [text] if fold(text) in map(fold, encoding.kinds) else text.split(",")
-    chosen = {choose(name, encoding.kinds, "input column") for name in given}
+    names = [text] if fold(text) in map(fold, encoding.kinds) else text.split(",")
+    chosen = {choose(name, encoding.kinds, "input column") for name in names}
     owners = [column.name for column in encoding.columns for _ in column.features]
     return _resampling(tuple(index for index, name in enumerate(owners) if name in chosen))
 
 
 def functions(views: Sequence[str], plugins: Functions, encoding: Encoding) -> Functions:
-    """By name, each tried on a batch of this data's shape."""
-    found: Functions = {}
+    """Returns the views that are functions, by name, after tracing each on this data's shape."""
+    by_name: Functions = {}
     x = encoding.zeros(2, 2)
     shapes = [leaf.shape for leaf in jax.tree.leaves(x)]
     for name in function_names(views):
         if name.casefold().startswith(RESAMPLE):
-            found[name] = _resampled(name[len(RESAMPLE) :], encoding)
+            by_name[name] = _resampled(name[len(RESAMPLE) :], encoding)
         elif name in READY_MADE and encoding.columns:
             raise InputError(f"{name} is for images. A table takes --views {RESAMPLE}COLUMN,…")
         elif name in READY_MADE and encoding.structure:
             raise InputError(f"{name} is for images. These inputs take a function (key, x).")
         else:
-            found[name] = READY_MADE.get(name) or plugins[name]
+            by_name[name] = READY_MADE.get(name) or plugins[name]
         with blamed(f"The view {name} fails as (key, x) under jit"):
-            view = jax.eval_shape(found[name], jax.random.key(0), x)
-            made = [leaf.shape for leaf in jax.tree.leaves(view)]
-        fits = shapes in (made, [shape[:2] + shape[3:] for shape in made])
+            view = jax.eval_shape(by_name[name], jax.random.key(0), x)
+            view_shapes = [leaf.shape for leaf in jax.tree.leaves(view)]
+        fits = shapes in (view_shapes, [shape[:2] + shape[3:] for shape in view_shapes])
         if not fits or len({jax.tree.structure(view), jax.tree.structure(x)}) > 1:
             before, after = (jax.tree.map(lambda leaf: leaf.shape, tree) for tree in (x, view))
             raise InputError(f"The view {name} turns the shape {before} into {after}.")
-    return found
+    return by_name

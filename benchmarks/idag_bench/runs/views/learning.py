@@ -68,7 +68,10 @@ class ViewsConfig:
 
 
 def views_config(settings: Settings) -> ViewsConfig:
-    """By default the small size on a CPU and the paper's elsewhere, decaying over all the steps."""
+    """Fills in the defaults: the small networks on a CPU, and the paper's elsewhere.
+
+    The learning rate decays over all the steps.
+    """
     settings = checked(settings, kinds_of(ViewsConfig))
     size = settings.get("size", "small" if jax.default_backend() == "cpu" else "paper")
     small = ViewsConfig(
@@ -82,7 +85,7 @@ def views_config(settings: Settings) -> ViewsConfig:
 
 
 def _as_pixels(config: ViewsConfig, domains: dict[str, Examples]) -> tuple[Any, Range]:
-    """The domains with values from 0 to 1, and the values that 0 and 1 stand for in a view."""
+    """Returns the domains scaled to [0, 1], and the stored values that 0 and 1 stand for."""
     inputs: list[Any] = [examples.x for examples in domains.values()]
     if isinstance(inputs[0], ImageFiles):
         inputs = [dataclasses.replace(x, size=config.image_size) for x in inputs]
@@ -97,12 +100,15 @@ def _as_pixels(config: ViewsConfig, domains: dict[str, Examples]) -> tuple[Any, 
     except ValueError as error:
         raise InputError(f"{error} Lower cyclegan.discriminator_halvings.") from error
     pairs = zip(domains.items(), inputs, strict=True)
-    ends = (encoding.ranges and encoding.ranges.floats) or (0.0, encoding.scale)
-    return {name: Examples(encoding(x), each.y) for (name, each), x in pairs}, ends
+    value_range = (encoding.ranges and encoding.ranges.floats) or (0.0, encoding.scale)
+    return {name: Examples(encoding(x), examples.y) for (name, examples), x in pairs}, value_range
 
 
 def _begin(views: LearnedViews, description: dict[str, Any], config: ViewsConfig) -> None:
-    """Finished views stay so, as another trial of a sweep may be reading them."""
+    """Writes the manifest, and refuses a folder of other files or other views.
+
+    Finished views stay marked as finished, since another trial of a sweep may be reading them.
+    """
     finished = False
     if not views.manifest.exists():
         if [path for path in views.path.iterdir() if not path.name.startswith(".")]:
@@ -143,18 +149,20 @@ def _train(
             raise InputError(f"{error} Try a lower cyclegan.learning_rate.") from error
 
 
-def _write(paths: list[Path], x: Any, translate: Translate, ends: Range) -> None:
-    """Only what is not there yet."""
+def _write(paths: list[Path], x: Any, translate: Translate, value_range: Range) -> None:
+    """Translates and saves those views that are not on the disk yet."""
     paths[0].parent.mkdir(exist_ok=True)
-    absent = hosts.from_all([row for row, path in enumerate(paths) if not path.exists()])[0]
+    missing = hosts.from_all([row for row, path in enumerate(paths) if not path.exists()])[0]
     if not isinstance(x, ImageFiles):
-        views = ends[0] + (ends[1] - ends[0]) * translate(x) if absent else None
+        views = (
+            value_range[0] + (value_range[1] - value_range[0]) * translate(x) if missing else None
+        )
         if views is not None and hosts.is_first():
             with replacing(paths[0]) as partial, partial.open("wb") as file:
                 np.save(file, views.round().astype(np.uint8) if x.dtype == np.uint8 else views)
         return
     size = _WRITTEN_AT_ONCE * jax.process_count()
-    for block, rows in itertools.groupby(absent, lambda row: row // size):
+    for block, rows in itertools.groupby(missing, lambda row: row // size):
         # Whole blocks, because rounding depends on the batch, and resuming must change no pixel.
         start = block * size
         whole = np.arange(start, min(start + size, len(x)))
@@ -178,7 +186,7 @@ def learn_views(
     out: Path,
     wait: bool = False,
 ) -> Path:
-    """Trains or resumes, writes what is missing, and gives the contact sheet's path."""
+    """Trains or resumes the CycleGANs, writes the views, and returns the contact sheet's path."""
     hosts.check_same(
         lambda: {
             "the digest of the images": fingerprint(dataset)[:16],
@@ -192,7 +200,7 @@ def learn_views(
             "A CycleGAN needs two domains besides the test domain. With one, give `idag train` "
             "ready-made views, such as --views recolour."
         )
-    domains, ends = _as_pixels(config, {name: dataset.domains[name] for name in names})
+    domains, value_range = _as_pixels(config, {name: dataset.domains[name] for name in names})
     description = {
         "format_version": FORMAT_VERSION,
         "domains": {name: inputs_digest(dataset.domains[name].x) for name in names},
@@ -200,7 +208,9 @@ def learn_views(
         "config": settings_of(config),
     }
     views, algorithm, sheet = LearnedViews(out), cyclegan(config.cyclegan), {}
-    into = [lambda state, x, side=side: algorithm.predict(state, x)[:, side] for side in (0, 1)]
+    translators = [
+        lambda state, x, side=side: algorithm.predict(state, x)[:, side] for side in (0, 1)
+    ]
     with sole_writer(out, wait):
         _begin(views, description, config)
         for pair in itertools.combinations(range(len(names)), 2):
@@ -209,11 +219,11 @@ def learn_views(
             for side, (source, target) in enumerate((pair[::-1], pair)):
                 say(f"Writing {names[source]} in the look of {names[target]}")
                 x = domains[names[source]].x
-                translate = functools.partial(_translate, into[side], state)
-                _write(views.files(source, target, x), x, translate, ends)
-                few = x[np.linspace(0, len(x) - 1, min(len(x), _ON_THE_SHEET)).astype(int)]
-                sheet[source, -1] = names[source], np.concatenate(list(input_batches(few)))
-                sheet[source, target] = f"→ {names[target]}", translate(few)
+                translate = functools.partial(_translate, translators[side], state)
+                _write(views.files(source, target, x), x, translate, value_range)
+                examples = x[np.linspace(0, len(x) - 1, min(len(x), _ON_THE_SHEET)).astype(int)]
+                sheet[source, -1] = names[source], np.concatenate(list(input_batches(examples)))
+                sheet[source, target] = f"→ {names[target]}", translate(examples)
         hosts.from_all(None)  # Every process has written its views.
         if hosts.is_first():
             figure = figures.contact_sheet([sheet[key] for key in sorted(sheet)])

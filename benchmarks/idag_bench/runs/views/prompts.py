@@ -1,4 +1,4 @@
-"""The class names in an image-text model: a zero-shot head, and views in feature space."""
+"""Embeds the class names with an image-text model, for a zero-shot head and for style views."""
 
 import dataclasses
 import re
@@ -52,8 +52,8 @@ class Prompts(NamedTuple):
         )
         lengths = np.linalg.norm(x, axis=1, keepdims=True)
         views = {
-            f"styles {i}": lengths * unit_length(unit_length(x) + shifts[own])
-            for i, own in enumerate(drawn)
+            f"styles {i}": lengths * unit_length(unit_length(x) + shifts[styles])
+            for i, styles in enumerate(drawn)
         }
         return dataclasses.replace(examples, views={**examples.views, **views})
 
@@ -77,15 +77,17 @@ def embed_prompts(weights: Path, classes: Sequence[str], styles: Sequence[str]) 
     ]
     with open_store(f"prompts-{file_digest(weights)[:24]}") as store:
         known = {text: store.get(text) for text in texts}
-        if absent := [text for text in known if known[text] is None]:
-            say(f"Embedding {len(absent):,} prompts")
+        if missing := [text for text in known if known[text] is None]:
+            say(f"Embedding {len(missing):,} prompts")
             try:
-                vectors = embed_texts(weights, absent)
+                vectors = embed_texts(weights, missing)
             except ValueError as error:
                 raise InputError(str(error)) from error
             known |= (
-                new := {text: row.tobytes() for text, row in zip(absent, vectors, strict=True)}
+                new := {text: row.tobytes() for text, row in zip(missing, vectors, strict=True)}
             )
             store.put(new.items())
-    found = np.array([np.frombuffer(known[text] or b"", np.float32) for text in texts])
-    return Prompts(unit_length(found.reshape(len(styles), len(names), -1)), logit_scale(weights))
+    embeddings = np.array([np.frombuffer(known[text] or b"", np.float32) for text in texts])
+    return Prompts(
+        unit_length(embeddings.reshape(len(styles), len(names), -1)), logit_scale(weights)
+    )

@@ -1,4 +1,4 @@
-"""For `--frozen`: a function's view of each training image, drawn once and then cached."""
+"""For `--frozen`: draws a function's view of each training image once, so that it can be cached."""
 
 import functools
 import hashlib
@@ -23,7 +23,7 @@ Place = tuple[Pictures, int]
 
 
 class Rendered(NamedTuple):
-    """One view of those of a training domain's examples that are `present`."""
+    """One view of a training domain, for the examples that `present` marks."""
 
     domain: str
     name: str
@@ -40,7 +40,7 @@ def _key(place: Place) -> str:
 
 
 def _on_each(function: Transformation) -> Any:
-    """From seeds and [rows, batch, domain, ...] to the first images' [rows, views, ...]."""
+    """Maps seeds and [rows, batch, domain, ...] images to each first image's [rows, views, ...]."""
 
     def one(seed: Any, images: Any) -> Any:
         return function(jax.random.key(seed), images)[0, 0].reshape(-1, *images.shape[2:])
@@ -49,7 +49,7 @@ def _on_each(function: Transformation) -> Any:
 
 
 def _recipe(function: Transformation, draw: Any, shape: Sequence[int]) -> tuple[str, int]:
-    """A digest of what the function does, so that an edit is noticed; and its number of views."""
+    """Returns a digest of the function's code and outputs, and its number of views."""
     probe = np.random.default_rng(0).random((1, 1, 2, *shape), np.float32)
     views = np.asarray(draw(np.zeros(1, np.uint32), probe))
     code = None if function in READY_MADE.values() else getattr(function, "__code__", None)
@@ -57,7 +57,7 @@ def _recipe(function: Transformation, draw: Any, shape: Sequence[int]) -> tuple[
 
 
 def _donor_grid(draw: Any, shape: Sequence[int]) -> tuple[int, int]:
-    """The [batch, domain] shape that a view needs: 2 along an axis where it borrows from others."""
+    """Returns the [batch, domain] shape that a view needs: 2 where it mixes in another image."""
     probe = np.random.default_rng(0).random((_PROBES, 2, 2, *shape), np.float32)
     seeds, others = np.arange(_PROBES, dtype=np.uint32), (np.s_[:, 1], np.s_[:, :, 1])
 
@@ -83,9 +83,10 @@ def _read(
 def rendered(
     functions: Functions, split: Split, shape: Sequence[int], share: float
 ) -> list[Rendered]:
-    """An image's content decides its randomness, its donor, and whether it is in the `share`.
+    """Lists each function's views of the training images, to be drawn when they are read.
 
-    So runs with other seeds find the same views in the cache.
+    An image's content decides its random key, the images that it is mixed with, and whether it is
+    in the `share`. So runs with other seeds find the same views in the cache.
     """
     if not functions:
         return []
@@ -94,22 +95,26 @@ def rendered(
         for name in split.train
     }
     places = {
-        name: sorted(((part, row) for part in own for row in range(len(part.keys))), key=_key)
-        for name, own in parts.items()
+        name: sorted(
+            ((part, row) for part in domain_pictures for row in range(len(part.keys))), key=_key
+        )
+        for name, domain_pictures in parts.items()
     }
-    found = []
+    views = []
     for name, function in functions.items():
         draw = _on_each(function)
         (recipe, count), grid = _recipe(function, draw, shape), _donor_grid(draw, shape)
-        for domain, (own, *_) in parts.items():
+        for domain, (domain_pictures, *_) in parts.items():
             donors = [p for d in places if d != domain or len(places) == 1 for p in places[d]]
-            present = np.array([int(_digest(name, key), 16) < share * 2**256 for key in own.keys])
-            groups = [[(own, int(row))] for row in np.flatnonzero(present)]
+            present = np.array(
+                [int(_digest(name, key), 16) < share * 2**256 for key in domain_pictures.keys]
+            )
+            groups = [[(domain_pictures, int(row))] for row in np.flatnonzero(present)]
             for group, (row, column) in itertools.product(groups, list(np.ndindex(grid))[1:]):
                 pool = donors if column else places[domain]
                 group.append(pool[(int(_key(group[0]), 16) + row) % len(pool)])
             for index in range(count):
                 keys = [_digest(recipe, index, *map(_key, group)) for group in groups]
                 lazy = Pictures(keys, functools.partial(_read, draw, index, grid, groups))
-                found.append(Rendered(domain, f"{name} {index}", lazy, present))
-    return found
+                views.append(Rendered(domain, f"{name} {index}", lazy, present))
+    return views

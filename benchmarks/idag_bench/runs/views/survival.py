@@ -1,4 +1,4 @@
-"""Tests a view on frozen features: one that the label does not survive is no CIT."""
+"""Tests on frozen features whether a view keeps the label. One that does not is no CIT."""
 
 import dataclasses
 from typing import Any
@@ -15,50 +15,51 @@ _LEAST_ROWS = 60
 _LEAST_SKILL = 0.2
 
 
-def _skill(kinds: list[Any], targets: Any) -> float:
-    """Fits one ridge regression to all the kinds of features, and scores it on the last kind.
+def _skill(feature_sets: list[Any], targets: Any) -> float:
+    """Fits one ridge regression to several sets of features, and scores it on the last set.
 
-    The skill is the correlation of targets and predictions, for rows that were left out.
+    The score is the correlation of the targets with 3-fold cross-validated predictions.
     """
-    x = unit_length(np.stack(kinds).astype(np.float32))
+    x = unit_length(np.stack(feature_sets).astype(np.float32))
     x -= x.mean(1, keepdims=True)
     predicted = np.zeros(targets.shape)
     for fold in range(3):
         held = np.arange(len(targets)) % 3 == fold
-        own = np.concatenate(x[:, ~held])
-        gram = own @ own.T
+        training = np.concatenate(x[:, ~held])
+        gram = training @ training.T
         gram[np.diag_indices_from(gram)] += np.trace(gram) / len(gram) + 1e-9
         duals = np.linalg.solve(gram, np.tile(targets[~held], (len(x), 1)))
-        predicted[held] = x[-1, held] @ (own.T @ duals)
+        predicted[held] = x[-1, held] @ (training.T @ duals)
     sizes = np.linalg.norm(predicted) * np.linalg.norm(targets) + 1e-30
     return float(np.sum(predicted * targets) / sizes)
 
 
 def survival(train: dict[str, Examples], is_classification: bool) -> dict[str, float | None]:
-    """By view, how well the label can be read from it, as a share of how well from the example.
+    """Returns, for each view, how well it predicts the label relative to the example itself.
 
-    It is None where there are too few views, or the examples themselves show too little.
+    It is None where there are too few views, or the examples themselves predict too little.
     """
-    found: dict[str, float | None] = {}
-    for name in dict.fromkeys(name for each in train.values() for name in each.views):
+    shares: dict[str, float | None] = {}
+    for name in dict.fromkeys(name for examples in train.values() for name in examples.views):
         parts = [
-            each.take(np.flatnonzero(each.view_masks.get(name, np.ones(len(each)))))
-            for each in train.values()
-            if name in each.views
+            examples.take(np.flatnonzero(examples.view_masks.get(name, np.ones(len(examples)))))
+            for examples in train.values()
+            if name in examples.views
         ]
-        y = np.concatenate([each.y for each in parts])
-        rows, found[name] = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS], None
+        y = np.concatenate([examples.y for examples in parts])
+        rows, shares[name] = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS], None
         if len(rows) >= _LEAST_ROWS:
-            x = np.concatenate([each.x for each in parts])[rows]
-            views = np.concatenate([each.views[name] for each in parts])[rows]
+            x = np.concatenate([examples.x for examples in parts])[rows]
+            views = np.concatenate([examples.views[name] for examples in parts])[rows]
             targets = y[rows, None] == np.unique(y) if is_classification else y[rows, None]
             targets = targets - targets.mean(0)
             if (plain := _skill([x], targets)) > _LEAST_SKILL:
-                found[name] = _skill([x, views], targets) / plain
-    return found
+                shares[name] = _skill([x, views], targets) / plain
+    return shares
 
 
 def failed(shares: dict[str, float | None]) -> list[str]:
+    """Names the views that keep too little of the label."""
     return [name for name, share in shares.items() if share is not None and share < LEAST_SURVIVAL]
 
 
