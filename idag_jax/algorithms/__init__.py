@@ -1,1 +1,1 @@
-"""The methods, one to a file, each with its config and its `AlgorithmSpec`."""
+"""The trained methods: iDAG with its variants, the baselines, and `penalized` for your own."""

@@ -17,14 +17,14 @@ from idag_jax.core.step import Features, Outcome
 
 
 def _reads_features(penalty: Callable[..., Scalar], hyper: dict[str, float]) -> bool:
-    """Traces the penalty on stand-ins. If they do not suit it, it is taken to read the features."""
+    """Tests by tracing whether the penalty uses the features. If that fails, it assumes so."""
     features, rows = np.zeros((4, 3, 8), np.float32), (4, 3)
     batch = {"x": features, "y": np.zeros(rows, np.int32), "mask": np.ones(rows, bool)}
     try:
         jaxpr = jax.make_jaxpr(penalty)(features, features[..., :2], batch, hyper).jaxpr
     except Exception:
         return True
-    return any(each is jaxpr.invars[0] for equation in jaxpr.eqns for each in equation.invars)
+    return any(operand is jaxpr.invars[0] for equation in jaxpr.eqns for operand in equation.invars)
 
 
 def penalized(

@@ -11,6 +11,8 @@ from idag_jax.core.contract import Algorithm, Solver, State
 KINDS_OF_DATA = ("table", "images", "frozen", "fine-tuned")
 FROZEN_BOTTLENECK = 512
 """The width that trains behind a frozen backbone, for a method that acts on features."""
+TRAINS_FEATURES = {"frozen": {"bottleneck": FROZEN_BOTTLENECK}}
+"""The `defaults` of such a method."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Scalar
 
@@ -59,6 +61,12 @@ def evaluated(network: nn.Module, state: State, x: Inputs) -> Any:
     """Returns the features of [rows, ...] outside training: no dropout, stored statistics."""
     variables = {"params": state.params["network"], **state.model_state}
     return network.apply(variables, as_arrays(x), False)
+
+
+def copy_of_network(state: State) -> dict[str, Any]:
+    """Copies the backbone's variables, so that `state.replace(**copy)` can run it as it was."""
+    variables = {"params": {"network": state.params["network"]}, "model_state": state.model_state}
+    return jax.tree.map(jnp.copy, variables)
 
 
 def features_in_use(network: nn.Module, state: State, batch: Batch) -> tuple[Features, Batch]:

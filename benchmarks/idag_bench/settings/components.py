@@ -26,7 +26,17 @@ from rice_jax.specs import AUGMENTATION
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The settings of the built-in backbones."""
+    """The settings of the built-in backbones.
+
+    Attributes:
+        weights: A Hugging Face repository, a `.safetensors` file, "default" or "none".
+        widths: The hidden layers' widths. By default 390, 390 for `mlp`, and 16, 32, 48, 64 for
+            `convnet`. With `frozen`, layers after the features, of which there are none by default.
+        dropout: The dropout rate.
+        instance_norm: Whether `convnet` has instance norm after its first convolution.
+        freeze_statistics: Whether a ResNet's batch statistics stay fixed.
+        dtype: The precision in which the backbone computes.
+    """
 
     weights: str = "default"
     widths: tuple[int, ...] | None = None

@@ -1,4 +1,4 @@
-"""A run's settings, grouped by the stage that reads them. docs/training.md describes each key.
+"""A run's settings, grouped by the stage that reads them. docs/settings.md is made from them.
 
 Nothing here imports JAX, so that a mistaken value is refused at once.
 """
@@ -22,7 +22,27 @@ MOST_IN_A_BATCH = 500_000
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(Options):
-    """How the data is read, split and batched."""
+    """How the data is read, split and batched.
+
+    Attributes:
+        data: A folder, a table, an `.npz`, `tfds:NAME` or a named set.
+        seed: The seed of a digit set's colours, the split, the batches and the first weights.
+        image_size: The side, in pixels, to which image files are resized. A pretrained backbone
+            resizes arrays too.
+        keep_integers: Whether an integer `x` of one or two axes reaches the backbone unchanged, as
+            token ids do. It is true by default with your own backbone.
+        test_domain: The domain to hold out and test on.
+        train_domains: The domains to train on. By default, all but the test domain.
+        validation_share: The share of each training domain that is held out for validation. With
+            0, every example trains and the last step is selected.
+        class_weights: "balanced", or weights in the loss as CLASS=WEIGHT.
+        views: The views to train with: names, folders or plug-in functions.
+        view_share: With `frozen`, the share of the images that get each function's view.
+        test_views: With `frozen`, whether to drop views that destroy the label.
+        styles: The prompts of the view `styles`, in place of ours. {} marks the class.
+        augment: Whether to crop, flip and recolour image files in training.
+        batch_size: The number of examples from each domain in a step, over all devices.
+    """
 
     data: str = ""
     test_domain: str | None = None
@@ -39,10 +59,19 @@ class DataSettings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    """The optimiser, its schedule, and the steps before it reaches the backbone."""
+    """The optimiser, its schedule, and the steps before it reaches the backbone.
 
-    optimizer: str = ""
-    """Empty for Adam. A user's own is a `Given`, of which a stored run has only the name."""
+    Attributes:
+        optimizer: Empty for Adam. From Python, any Optax optimiser or a function that builds one.
+        learning_rate: The learning rate at the start.
+        weight_decay: The L2 penalty on weight matrices. Biases, norms and the graph have none.
+        decay_steps: The rate falls along a cosine to 1% over this many steps. 0 keeps it constant.
+            It does not follow `steps`, so a continued run equals a longer one.
+        drop_steps: At each of these steps the rate falls to a fifth.
+        head_first: For this many steps, only what follows the backbone trains.
+    """
+
+    optimizer: str = ""  # A user's own is a `Given`, of which a stored run has only the name.
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
     decay_steps: int = 0
@@ -52,7 +81,21 @@ class OptimizerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class LoopSettings:
-    """How long to train, what to record, and which checkpoint to select."""
+    """How long to train, what to record, and which checkpoint to select.
+
+    Attributes:
+        steps: The number of training steps.
+        selection: Whether the model is the best checkpoint on "validation", or the "last".
+        select_by: The score that selects, averaged over the training domains.
+        validate_every: The number of steps between validations.
+        checkpoint_every: The number of steps between checkpoints.
+        log_every: The number of steps between records in `metrics.jsonl`.
+        swad: Whether the model is SWAD's average of the weights.
+        average_from: The model is the mean of the weights from this step on. 0 is no average.
+        track_test: Whether each validation also logs the test scores. They select nothing.
+        tensorboard: Whether to log to `RUN/tensorboard` too.
+        shard_state: Whether to split the parameters and the optimiser's state over the devices.
+    """
 
     steps: int = 5001
     selection: Literal["validation", "last"] = "validation"
@@ -79,7 +122,12 @@ class LoopSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings:
-    """What the backbone computes again in the backward pass, to need less memory."""
+    """What the backbone computes again in the backward pass, to need less memory.
+
+    Attributes:
+        micro_batches: The number of parts in which the backbone takes a batch.
+        remat: Whether a pretrained backbone computes its blocks again in the backward pass.
+    """
 
     micro_batches: int = 1
     remat: bool = False
@@ -87,7 +135,13 @@ class MemorySettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(MemorySettings, LoopSettings, OptimizerSettings, DataSettings):
-    """The keys without a dot."""
+    """The keys without a dot.
+
+    Attributes:
+        algorithm: A built-in algorithm's name, or a plug-in as FILE.py:NAME.
+        backbone: A built-in network's name, or a plug-in as FILE.py:NAME.
+        frozen: Whether to compute a pretrained backbone's features once, and train on those.
+    """
 
     algorithm: str = ""
     backbone: str = ""

@@ -1,1 +1,1 @@
-"""The field's other baselines. Each file has a `SPEC`, which `idag_jax` exports by name."""
+"""The baselines, one to a file. Each has a `SPEC`, which the command's registry lists by name."""

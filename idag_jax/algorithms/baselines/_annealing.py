@@ -22,7 +22,7 @@ SEARCH = {"penalty_weight": "log10(-1, 5)", "anneal_steps": "log10(0, 4)"}
 
 
 def phase(state: State, name: str = "anneal_steps") -> tuple[Array, Array]:
-    """Whether the jump has been reached, and whether this is its step."""
+    """Returns whether the weight has jumped yet, and whether this is the step of the jump."""
     jump = jnp.ceil(state.hyper[name])
     return state.step >= jump, state.step == jump
 
@@ -30,6 +30,7 @@ def phase(state: State, name: str = "anneal_steps") -> tuple[Array, Array]:
 def annealed_outcome(
     state: State, penalty: Scalar, name: str = "invariance", first_weight: float = 1
 ) -> Outcome:
+    """Builds the outcome of a penalty whose weight jumps from `first_weight` to λ."""
     is_on, restart = phase(state)
     weight = jnp.where(is_on, state.hyper["penalty_weight"], first_weight)
     head = state.params["classifier"]

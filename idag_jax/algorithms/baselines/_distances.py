@@ -1,4 +1,4 @@
-"""Spreads of masked rows, and distances between groups of them."""
+"""Variances of masked rows, and distances between groups of them."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -20,7 +20,7 @@ def squared_mmds(
     members: Bool[Array, "rows groups"],
     gammas: tuple[float, ...] = GAMMAS,
 ) -> Float[Array, "groups groups"]:
-    """Computes each two groups' squared MMD, under the kernel ``Σ exp(−γ‖a − b‖²)``."""
+    """Computes the squared MMD of each pair of groups, with the kernel ``Σ exp(−γ‖a − b‖²)``."""
     if points.shape[1] == 1:
         distances = jnp.square(points - points.T)
     else:  # Centred, and exactly 0 on the diagonal, since γ magnifies rounding.

@@ -16,9 +16,9 @@ from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class AndMaskConfig(ErmConfig):
     threshold: float = 1.0
-    """τ, the least agreement: the size of the mean of the domains' signs."""
+    """τ, the agreement needed: the absolute mean of the signs of the domains' gradients."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,7 +26,7 @@ class Config(ErmConfig):
 
 
 class AndMask(Method):
-    """Keeps the gradient where the domains agree on its sign, and scales up each array's rest."""
+    """Zeroes the gradient where the domains disagree on its sign, and rescales what is left."""
 
     def kept(self, state: State, agreement: Array, spread: Array) -> Array:
         return (agreement >= state.hyper["threshold"] - 1e-6).astype(agreement.dtype)
@@ -45,7 +45,7 @@ class AndMask(Method):
 SPEC = AlgorithmSpec(
     name="andmask",
     factory=AndMask.build,
-    config=Config,
+    config=AndMaskConfig,
     search={"threshold": "uniform(0.5, 1)"},
     batchable=True,
 )

@@ -27,8 +27,9 @@ _MOMENTUM = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class ArmConfig(ErmConfig):
     context_width: int = 64
+    """The size of a domain's context vector."""
 
     def __post_init__(self) -> None:
         check_fields(self, counts=["context_width"])
@@ -39,7 +40,7 @@ def _contexts(state: State, features: Array) -> Array:
     return last(jax.nn.relu(hidden(features)))
 
 
-def _given(state: State, context: Array) -> Head:
+def _head_in_context(state: State, context: Array) -> Head:
     """Returns the linear head, plus a hidden layer in which features and context meet."""
     from_features, last = state.params["adapter"]
     return lambda z: state.params["classifier"](z) + last(jax.nn.relu(from_features(z) + context))
@@ -59,15 +60,15 @@ class Arm(Method):
         return params, {"context": jnp.zeros(width, dtype)}
 
     def head(self, state: State) -> Head:
-        return _given(state, state.extra["context"])
+        return _head_in_context(state, state.extra["context"])
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         mask = batch["mask"]
         contexts = masked_mean(_contexts(state, features), mask[..., None], axis=0)
-        usual = optax.incremental_update(
+        running_mean = optax.incremental_update(
             pooled(contexts, batch), state.extra["context"], 1 - _MOMENTUM
         )
-        return Outcome(_given(state, contexts), 0.0, {"context": usual}, {})
+        return Outcome(_head_in_context(state, contexts), 0.0, {"context": running_mean}, {})
 
     def adapt(self, state: State, x: Inputs) -> State:
         features = evaluated(self.network, state, x)
@@ -77,4 +78,4 @@ class Arm(Method):
         return dataclasses.replace(algorithm, adapt=self.adapt)
 
 
-SPEC = AlgorithmSpec(name="arm", factory=Arm.build, config=Config, batchable=True)
+SPEC = AlgorithmSpec(name="arm", factory=Arm.build, config=ArmConfig, batchable=True)

@@ -14,7 +14,7 @@ from idag_jax.core.step import Features, Outcome
 
 
 class CausIrl(Method):
-    """Cuts each domain's batch at a random row, and aligns the two mixtures of domains."""
+    """Splits each domain's batch at a random row, and aligns the two mixtures of domains."""
 
     def halves(self, state: State, mask: Array) -> Bool[Array, "rows 2"]:
         cuts = jax.random.randint(self.step_key(state), mask.shape[1:], 0, mask.sum(0))

@@ -11,7 +11,7 @@ from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome, Shared
 from idag_jax.core.tasks import Task
 
@@ -22,10 +22,6 @@ class CoralConfig(ErmConfig):
 
     Attributes:
         penalty_weight: λ, the weight of the mismatch between domains.
-
-    Example:
-        >>> idag_jax.CoralConfig(penalty_weight=0.1).penalty_weight
-        0.1
     """
 
     penalty_weight: float = 1.0
@@ -76,6 +72,8 @@ def coral(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.CoralConfig(penalty_weight=0.1)
         >>> algorithm = idag_jax.coral(backbone, task=task, config=config)
+        >>> "mismatch" in idag_jax.fit(algorithm, [batch]).history[0]
+        True
     """
     return _Coral.build(backbone, task=task, config=config or CoralConfig(), **shared)
 
@@ -84,7 +82,7 @@ SPEC = AlgorithmSpec(
     name="coral",
     factory=coral,
     config=CoralConfig,
-    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    defaults=TRAINS_FEATURES,
     search={"penalty_weight": "log10(-1, 1)"},
     least_batch_size=2,
     batchable=True,

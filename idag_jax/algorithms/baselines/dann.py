@@ -13,7 +13,7 @@ from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import Backbone, init_linear
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome, Shared
 from idag_jax.core.tasks import Task
 
@@ -27,10 +27,6 @@ class DannConfig(ErmConfig):
         gradient_penalty: The weight of the squared gradient of the discriminator's loss with
             respect to the features.
         discriminator_width: The width of the discriminator's two hidden layers.
-
-    Example:
-        >>> idag_jax.DannConfig(discriminator_width=64).discriminator_width
-        64
     """
 
     penalty_weight: float = 1.0
@@ -64,8 +60,8 @@ class Dann(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         """Trains the discriminator, and trains the features to bring it down to chance.
 
-        Past that they would be fooling this discriminator and not hiding their domain, and since
-        the loss has no ceiling they would grow without end.
+        Beyond chance the features would fool this discriminator without hiding their domain, and
+        would grow without end, since the loss has no upper bound.
         """
         params, mask, detached = state.params, batch["mask"], jax.lax.stop_gradient
         losses, pull_back = jax.vjp(
@@ -103,6 +99,8 @@ def dann(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.DannConfig(penalty_weight=0.1)
         >>> algorithm = idag_jax.dann(backbone, task=task, config=config)
+        >>> "discriminator" in idag_jax.fit(algorithm, [batch]).history[0]
+        True
     """
     return Dann.build(backbone, task=task, config=config or DannConfig(), **shared)
 
@@ -111,7 +109,7 @@ SPEC = AlgorithmSpec(
     name="dann",
     factory=dann,
     config=DannConfig,
-    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    defaults=TRAINS_FEATURES,
     search={"penalty_weight": "log10(-2, 2)", "gradient_penalty": "log10(-2, 1)"},
     batchable=True,
 )

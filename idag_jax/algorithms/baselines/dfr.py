@@ -19,12 +19,13 @@ from idag_jax.core.numerics import masked_mean
 from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Head, Outcome
 
-_SLOWEST_RATE = 0.01  # Of the moving moments.
+_SLOWEST_RATE = 0.01  # Of the features' moving mean and variance.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class DfrConfig(ErmConfig):
     l1_weight: float = 1e-3
+    """The weight of the second head's ℓ1 norm."""
 
 
 class Dfr(Method):
@@ -70,7 +71,7 @@ class Dfr(Method):
 SPEC = AlgorithmSpec(
     name="dfr",
     factory=Dfr.build,
-    config=Config,
+    config=DfrConfig,
     search={"l1_weight": "log10(-4, -1)"},
     batchable=True,
 )

@@ -19,10 +19,11 @@ _HALVINGS = 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Annealed):
+class EqrmConfig(Annealed):
     quantile: float = 0.75
+    """The quantile of the domains' risks to minimise."""
     late_rate: float = 0.02
-    """What multiplies the learning rate from `anneal_steps` on. Until then it is ERM."""
+    """The factor on the learning rate from `anneal_steps` on. Until then the method is ERM."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +66,7 @@ class Eqrm(Method):
 SPEC = AlgorithmSpec(
     name="eqrm",
     factory=Eqrm.build,
-    config=Config,
+    config=EqrmConfig,
     search={
         "quantile": "uniform(0.5, 0.99)",
         "anneal_steps": "log10(2.5, 3.5)",

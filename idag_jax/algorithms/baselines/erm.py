@@ -31,6 +31,8 @@ def erm(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.ErmConfig(bottleneck=16)
         >>> algorithm = idag_jax.erm(backbone, task=task, config=config)
+        >>> algorithm.predict(idag_jax.fit(algorithm, [batch]).state, batch["x"][:, 0]).shape
+        (8, 2)
     """
     return Method.build(backbone, task=task, config=config, **shared)
 

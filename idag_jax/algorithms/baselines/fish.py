@@ -18,13 +18,13 @@ _MOST_UNROLLED = 8  # On a CPU, a convolution's gradient is far slower inside a 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class FishConfig(ErmConfig):
     meta_rate: float = 0.5
     """ε, the share of the inner steps' move that is kept."""
 
 
 def _with_counters(opt_state: Any, of: Any) -> Any:
-    """Takes the counters from `of`, so that a schedule counts outer steps. Adam's goes on."""
+    """Copies the step counters from `of`, so that a schedule counts outer steps. Not Adam's."""
 
     def is_adam(node: Any) -> bool:
         return isinstance(node, optax.ScaleByAdamState)
@@ -53,7 +53,7 @@ class Fish(Method):
 SPEC = AlgorithmSpec(
     name="fish",
     factory=Fish.build,
-    config=Config,
+    config=FishConfig,
     search={"meta_rate": [0.05, 0.1, 0.5]},
     batchable=True,
 )

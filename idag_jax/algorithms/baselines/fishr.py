@@ -17,8 +17,9 @@ from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Annealed):
+class FishrConfig(Annealed):
     penalty_weight: float = 1000.0
+    """λ, the weight of the mismatch between the domains' gradient variances."""
     momentum: float = 0.95
     """γ, the share of a domain's moving variance that each step keeps."""
 
@@ -60,7 +61,7 @@ class Fishr(Method):
 SPEC = AlgorithmSpec(
     name="fishr",
     factory=Fishr.build,
-    config=Config,
+    config=FishrConfig,
     search={
         "penalty_weight": "log10(1, 4)",
         "anneal_steps": "uniform(0, 5000)",

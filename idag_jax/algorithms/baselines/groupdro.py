@@ -23,10 +23,6 @@ class GroupDroConfig(ErmConfig):
 
     Attributes:
         step_size: η, the rate at which the domains' weights change.
-
-    Example:
-        >>> idag_jax.GroupDroConfig(step_size=0.1).step_size
-        0.1
     """
 
     step_size: float = 0.01
@@ -74,6 +70,8 @@ def groupdro(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.GroupDroConfig(step_size=0.1)
         >>> algorithm = idag_jax.groupdro(backbone, task=task, config=config)
+        >>> "robust" in idag_jax.fit(algorithm, [batch]).history[0]
+        True
     """
     return _GroupDro.build(backbone, task=task, config=config or GroupDroConfig(), **shared)
 

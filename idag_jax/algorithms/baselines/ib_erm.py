@@ -9,13 +9,14 @@ from idag_jax.algorithms.baselines._distances import variance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Annealed):
+class IbErmConfig(Annealed):
     penalty_weight: float = 100.0
+    """λ, the weight of the features' variance."""
 
 
 def spread(features: Features, mask: Array) -> Scalar:
@@ -31,8 +32,8 @@ class IbErm(Method):
 SPEC = AlgorithmSpec(
     name="ib-erm",
     factory=IbErm.build,
-    config=Config,
-    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    config=IbErmConfig,
+    defaults=TRAINS_FEATURES,
     search=SEARCH,
     least_batch_size=2,
     batchable=True,

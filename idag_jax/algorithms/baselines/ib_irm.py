@@ -7,12 +7,12 @@ from idag_jax.algorithms.baselines.ib_erm import spread
 from idag_jax.algorithms.baselines.irm import IrmConfig, invariance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(IrmConfig):
+class IbIrmConfig(IrmConfig):
     spread_weight: float = 100.0
     """The weight of the features' variance."""
     spread_anneal_steps: float = 500.0
@@ -34,8 +34,8 @@ class IbIrm(Method):
 SPEC = AlgorithmSpec(
     name="ib-irm",
     factory=IbIrm.build,
-    config=Config,
-    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    config=IbIrmConfig,
+    defaults=TRAINS_FEATURES,
     search=SEARCH | {"spread_weight": "log10(-1, 5)", "spread_anneal_steps": "log10(0, 4)"},
     least_batch_size=2,
     batchable=True,

@@ -15,8 +15,9 @@ from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class IgaConfig(ErmConfig):
     penalty_weight: float = 1000.0
+    """λ, the weight of the mismatch between the domains' gradients."""
 
 
 class Iga(Method):
@@ -41,7 +42,7 @@ class Iga(Method):
 SPEC = AlgorithmSpec(
     name="iga",
     factory=Iga.build,
-    config=Config,
+    config=IgaConfig,
     search={"penalty_weight": "log10(1, 5)"},
     batchable=True,
 )

@@ -23,10 +23,6 @@ class IrmConfig(Annealed):
     Attributes:
         penalty_weight: λ, the weight of the invariance penalty.
         anneal_steps: The step at which the weight jumps from 1 to λ and Adam restarts.
-
-    Example:
-        >>> idag_jax.IrmConfig(penalty_weight=1000.0).penalty_weight
-        1000.0
     """
 
     penalty_weight: float = 100.0
@@ -70,6 +66,8 @@ def irm(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.IrmConfig(anneal_steps=100)
         >>> algorithm = idag_jax.irm(backbone, task=task, config=config)
+        >>> "invariance" in idag_jax.fit(algorithm, [batch]).history[0]
+        True
     """
     return _Irm.build(backbone, task=task, config=config or IrmConfig(), **shared)
 

@@ -21,7 +21,7 @@ from idag_jax.core.step import Features, Outcome, features_in_use
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class JttConfig(ErmConfig):
     first_steps: int = 200
     """T, the steps of the first model. They count toward the run's."""
     upweight: float = 20.0
@@ -47,16 +47,13 @@ class Jtt(Method):
         return state.replace(extra=jax.tree.map(jnp.copy, _model(state)))
 
     def take_step(self, state: State, batch: Batch, descent: Descent) -> tuple[State, Metrics]:
-        is_due, own = state.step == self.config.first_steps, _model(state)
-        swapped = optax.tree.where(is_due, (state.extra, own), (own, state.extra))
+        is_due, current = state.step == self.config.first_steps, _model(state)
+        swapped = optax.tree.where(is_due, (state.extra, current), (current, state.extra))
         return super().take_step(state.replace(**swapped[0], extra=swapped[1]), batch, descent)
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
-        first, mask, since = (
-            state.replace(**state.extra),
-            batch["mask"],
-            state.step - self.config.first_steps,
-        )
+        first, mask = state.replace(**state.extra), batch["mask"]
+        since = state.step - self.config.first_steps
         guesses = self.head(first)(features_in_use(self.network, first, batch)[0]).argmax(-1)
         wrong = (guesses != batch["y"]) & (since >= 0)
         weights = mask * jnp.where(wrong, state.hyper["upweight"], 1)
@@ -73,7 +70,7 @@ class Jtt(Method):
 SPEC = AlgorithmSpec(
     name="jtt",
     factory=Jtt.build,
-    config=Config,
+    config=JttConfig,
     search={"first_steps": [100, 200, 400], "upweight": [5.0, 20.0, 50.0, 100.0]},
     batchable=True,
 )

@@ -16,14 +16,15 @@ from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.spec import AlgorithmSpec
-from idag_jax.core.step import Features, Outcome, features_in_use
+from idag_jax.core.step import Features, Outcome, copy_of_network, features_in_use
 
 _FIRST_VARIANCE, _LEAST_VARIANCE = 0.1, 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class MiroConfig(ErmConfig):
     penalty_weight: float = 0.1
+    """λ, the weight of the distance from the starting features."""
 
 
 class Miro(Method):
@@ -37,22 +38,21 @@ class Miro(Method):
         return super().init(key, features)[0] | {"variances": raw}, {}
 
     def first_state(self, state: State) -> State:
-        start = {"params": {"network": state.params["network"]}, "model_state": state.model_state}
-        return state.replace(extra=jax.tree.map(jnp.copy, start))
+        return state.replace(extra=copy_of_network(state))
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         first, _ = features_in_use(self.network, state.replace(**state.extra), batch)
         variances = jax.nn.softplus(state.params["variances"]) + _LEAST_VARIANCE
-        surprises = (jnp.square(first - features) / variances + jnp.log(variances)) / 2
-        surprise = masked_mean(surprises.mean(-1), batch["mask"])
-        penalty = state.hyper["penalty_weight"] * surprise
-        return Outcome(self.head(state), penalty, state.extra, {"surprise": surprise})
+        log_losses = (jnp.square(first - features) / variances + jnp.log(variances)) / 2
+        log_loss = masked_mean(log_losses.mean(-1), batch["mask"])
+        penalty = state.hyper["penalty_weight"] * log_loss
+        return Outcome(self.head(state), penalty, state.extra, {"surprise": log_loss})
 
 
 SPEC = AlgorithmSpec(
     name="miro",
     factory=Miro.build,
-    config=Config,
+    config=MiroConfig,
     search={"penalty_weight": [1.0, 0.1, 0.01, 0.001]},
     batchable=True,
 )

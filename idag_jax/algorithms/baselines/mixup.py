@@ -16,9 +16,9 @@ from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class MixupConfig(ErmConfig):
     alpha: float = 0.2
-    """An example's own share of its blend is drawn from Beta(α, α). At 0 nothing is mixed."""
+    """α. The mixing weight is drawn from Beta(α, α). At 0 nothing is mixed."""
 
 
 class Mixup(Method):
@@ -42,22 +42,24 @@ class Mixup(Method):
         def mixed(x: Array) -> Array:
             if not jnp.issubdtype(x.dtype, jnp.floating):
                 raise ValueError(f"mixup blends its inputs, so they must be floats, not {x.dtype}.")
-            own = jnp.expand_dims(share, range(2, x.ndim))
-            return own * x + (1 - own) * x[other]
+            weight = jnp.expand_dims(share, range(2, x.ndim))
+            return weight * x + (1 - weight) * x[other]
 
         return jax.tree.map(mixed, batch["x"])
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         head, (other, share) = self.head(state), self.blend(state, batch["mask"])
-        own, others = (self.task.loss(head(features), y) for y in (batch["y"], batch["y"][other]))
-        mixed = masked_mean(share * own + (1 - share) * others, batch["mask"])
+        on_label, on_partner = (
+            self.task.loss(head(features), y) for y in (batch["y"], batch["y"][other])
+        )
+        mixed = masked_mean(share * on_label + (1 - share) * on_partner, batch["mask"])
         return Outcome(head, 0.0, state.extra, {}, supervised=mixed)
 
 
 SPEC = AlgorithmSpec(
     name="mixup",
     factory=Mixup.build,
-    config=Config,
+    config=MixupConfig,
     search={"alpha": "log10(-1, 1)"},
     batchable=True,
 )

@@ -15,7 +15,7 @@ from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class MldgConfig(ErmConfig):
     meta_weight: float = 1.0
     """β, the weight of the held-out domain."""
     inner_rate: float = 0.01
@@ -38,12 +38,11 @@ class Mldg(Method):
         )
 
         def objective(state: State) -> tuple[Scalar, Report]:
-            slope, report = descent.gradient(lambda at: descent.loss(at, rest), state)
-            ahead = optax.tree.add_scale(state.params, -state.hyper["inner_rate"], slope)
+            gradient, report = descent.gradient(lambda at: descent.loss(at, rest), state)
+            ahead = optax.tree.add_scale(state.params, -state.hyper["inner_rate"], gradient)
             meta_test, _ = descent.loss(state.replace(params=ahead), held)
-            total = (1 - share) * report.metrics["loss"] + share * state.hyper[
-                "meta_weight"
-            ] * meta_test
+            weight = share * state.hyper["meta_weight"]
+            total = (1 - share) * report.metrics["loss"] + weight * meta_test
             metrics = report.metrics | {"meta_test": meta_test, "loss": total}
             return total, report._replace(metrics=metrics)
 
@@ -54,7 +53,7 @@ class Mldg(Method):
 SPEC = AlgorithmSpec(
     name="mldg",
     factory=Mldg.build,
-    config=Config,
+    config=MldgConfig,
     search={"meta_weight": "log10(-1, 1)"},
     batchable=True,
 )

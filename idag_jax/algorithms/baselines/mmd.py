@@ -10,13 +10,14 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class MmdConfig(ErmConfig):
     penalty_weight: float = 1.0
+    """λ, the weight of the mean squared MMD between domains."""
 
 
 class Mmd(Method):
@@ -34,8 +35,8 @@ class Mmd(Method):
 SPEC = AlgorithmSpec(
     name="mmd",
     factory=Mmd.build,
-    config=Config,
-    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    config=MmdConfig,
+    defaults=TRAINS_FEATURES,
     search={"penalty_weight": "log10(-1, 1)"},
     batchable=True,
 )

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from idag_jax.core.config import ErmConfig
+from idag_jax.core.config import ErmConfig, check_shares
 from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import Backbone
@@ -22,21 +22,16 @@ class MtlConfig(ErmConfig):
 
     Attributes:
         embedding_rate: The share of the latest batch in a domain's moving mean, from 0 to 1.
-
-    Example:
-        >>> idag_jax.MtlConfig(embedding_rate=0.5).embedding_rate
-        0.5
     """
 
     embedding_rate: float = 0.99
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.embedding_rate > 1:
-            raise ValueError("embedding_rate must be at most 1.")
+        check_shares(self, "embedding_rate")
 
 
-def _given(state: State, embeddings: Array) -> Head:
+def _head_with_embedding(state: State, embeddings: Array) -> Head:
     """Returns a head that sees each example's features beside its domain's embedding."""
     return lambda features: state.params["classifier"](
         jnp.concatenate([features, jnp.broadcast_to(embeddings, features.shape)], axis=-1)
@@ -50,13 +45,13 @@ class _Mtl(Method):
 
     def head(self, state: State) -> Head:
         """Predicts with the training domains' mean embedding, as a row's domain is unknown."""
-        return _given(state, state.extra["embeddings"].mean(0))
+        return _head_with_embedding(state, state.extra["embeddings"].mean(0))
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         mask, old = batch["mask"][..., None], state.extra["embeddings"]
         rate = state.hyper["embedding_rate"] * mask.any(0)
         embeddings = old + rate * (masked_mean(features, mask, axis=0) - old)
-        return Outcome(_given(state, embeddings), 0.0, {"embeddings": embeddings}, {})
+        return Outcome(_head_with_embedding(state, embeddings), 0.0, {"embeddings": embeddings}, {})
 
 
 def mtl(
@@ -80,6 +75,8 @@ def mtl(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.MtlConfig(embedding_rate=0.5)
         >>> algorithm = idag_jax.mtl(backbone, task=task, config=config)
+        >>> algorithm.predict(idag_jax.fit(algorithm, [batch]).state, batch["x"][:, 0]).shape
+        (8, 2)
     """
     return _Mtl.build(backbone, task=task, config=config or MtlConfig(), **shared)
 

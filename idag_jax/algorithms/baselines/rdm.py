@@ -14,11 +14,13 @@ from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Annealed):
+class RdmConfig(Annealed):
     penalty_weight: float = 5.0
+    """λ, the weight of the MMD between the worst domain's losses and all of them."""
     variance_weight: float = 0.004
+    """The weight of the losses' variance."""
     late_rate: float = 0.3
-    """What multiplies the learning rate from `anneal_steps` on. Until then it is ERM."""
+    """The factor on the learning rate from `anneal_steps` on. Until then the method is ERM."""
 
 
 class Rdm(Method):
@@ -42,7 +44,7 @@ class Rdm(Method):
 SPEC = AlgorithmSpec(
     name="rdm",
     factory=Rdm.build,
-    config=Config,
+    config=RdmConfig,
     search={
         "penalty_weight": "uniform(0.1, 10)",
         "anneal_steps": "uniform(800, 2700)",

@@ -15,11 +15,11 @@ from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class RscConfig(ErmConfig):
     feature_share: float = 1 / 3
-    """The share of an example's features that is muted."""
+    """The share of an example's features that is zeroed."""
     batch_share: float = 1 / 3
-    """The share of the examples in which they are."""
+    """The share of the examples in which features are zeroed."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,15 +33,15 @@ def _among_largest(values: Array, count: Array) -> Array:
 
 
 class Rsc(Method):
-    """Mutes the features on which the true logit leans most, where that costs most confidence."""
+    """Zeroes the features that drive the true logit most, in the examples where that hurts most."""
 
     needs_classes = True
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         head, y, mask = state.params["classifier"], batch["y"], batch["mask"]
         # The head is linear, so a logit's gradient is its column of the kernel.
-        leaned_on = _among_largest(head.kernel, state.hyper["feature_share"] * len(head.kernel))
-        muted = jnp.where(leaned_on.T[y], 0, features)
+        strongest = _among_largest(head.kernel, state.hyper["feature_share"] * len(head.kernel))
+        muted = jnp.where(strongest.T[y], 0, features)
         before, after = (
             jnp.take_along_axis(jax.nn.softmax(head(z)), y[..., None], -1)[..., 0]
             for z in (features, muted)
@@ -55,7 +55,7 @@ class Rsc(Method):
 SPEC = AlgorithmSpec(
     name="rsc",
     factory=Rsc.build,
-    config=Config,
+    config=RscConfig,
     search={"feature_share": "uniform(0, 0.5)", "batch_share": "uniform(0, 0.5)"},
     batchable=True,
 )

@@ -12,16 +12,16 @@ from idag_jax.core.config import ErmConfig, check_shares
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class SagNetConfig(ErmConfig):
     penalty_weight: float = 0.1
     """The weight of the term that brings the style head down to chance."""
     style_share: float = 1.0
-    """The most of an example's style that is taken from its partner."""
+    """The largest share of an example's style that is taken from its partner."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,11 +38,11 @@ class SagNet(Method):
     needs_classes = True
 
     def init(self, key: PRNGKeyArray, features: Features) -> tuple[dict[str, Any], Any]:
-        own, style = (
-            super(SagNet, self).init(each, features)[0]
-            for each in (key, jax.random.fold_in(key, 1))
+        content, style = (
+            super(SagNet, self).init(head_key, features)[0]
+            for head_key in (key, jax.random.fold_in(key, 1))
         )
-        return own | {"style": style["classifier"]}, {}
+        return content | {"style": style["classifier"]}, {}
 
     def draw(self, state: State, mask: Array) -> tuple[tuple[Array, ...], Array]:
         """Returns each row's partner, and the share of the style that comes from it."""
@@ -56,7 +56,9 @@ class SagNet(Method):
         other, share = self.draw(state, mask)
         mean, spread = features.mean(-1, keepdims=True), features.var(-1, keepdims=True) + 1e-5
         content = (features - mean) / jnp.sqrt(spread)
-        new_mean, new_spread = (own + share * (own[other] - own) for own in (mean, spread))
+        new_mean, new_spread = (
+            moment + share * (moment[other] - moment) for moment in (mean, spread)
+        )
         restyled = content * jnp.sqrt(new_spread) + new_mean
         style_alone = detached(content[other]) * jnp.sqrt(spread) + mean
         terms = {
@@ -73,8 +75,8 @@ class SagNet(Method):
 SPEC = AlgorithmSpec(
     name="sagnet",
     factory=SagNet.build,
-    config=Config,
-    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    config=SagNetConfig,
+    defaults=TRAINS_FEATURES,
     search={"penalty_weight": "log10(-2, 1)"},
     batchable=True,
 )

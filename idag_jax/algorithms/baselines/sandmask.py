@@ -11,7 +11,7 @@ from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(andmask.Config):
+class SandMaskConfig(andmask.AndMaskConfig):
     threshold: float = 0.5
     sharpness: float = 10.0
     """k, how fast the mask rises from 0 to 1 above the threshold."""
@@ -28,7 +28,7 @@ class SandMask(andmask.AndMask):
 SPEC = AlgorithmSpec(
     name="sandmask",
     factory=SandMask.build,
-    config=Config,
+    config=SandMaskConfig,
     search={"threshold": "uniform(0, 1)", "sharpness": "log10(-3, 5)"},
     batchable=True,
 )

@@ -13,8 +13,9 @@ from idag_jax.core.step import Features, Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class SdConfig(ErmConfig):
     penalty_weight: float = 0.1
+    """λ, the weight of the outputs' mean square."""
 
 
 class Sd(Method):
@@ -29,7 +30,7 @@ class Sd(Method):
 SPEC = AlgorithmSpec(
     name="sd",
     factory=Sd.build,
-    config=Config,
+    config=SdConfig,
     search={"penalty_weight": "log10(-5, -1)"},
     batchable=True,
 )

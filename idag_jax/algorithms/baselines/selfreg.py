@@ -13,20 +13,22 @@ from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import init_linear
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 _WIDEST = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(ErmConfig):
+class SelfRegConfig(ErmConfig):
     feature_weight: float = 0.3
+    """The weight of the distance between features of one class."""
     logit_weight: float = 1.0
+    """The weight of the distance between logits of one class."""
 
 
 def _projected(layers: list[dict[str, Array]], z: Features, mask: Array) -> Features:
-    """The paper's perturbation layer: three dense layers, each normalised over the batch."""
+    """Applies the paper's perturbation layer: three dense layers, each batch-normalised."""
     rows, mask = jax.lax.collapse(z, 0, 2), mask.reshape(-1, 1)
     for at, layer in enumerate(layers):
         rows = (jax.nn.relu(rows) if at else rows) @ layer["kernel"]
@@ -61,9 +63,11 @@ class SelfReg(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         head, mask, (one, other, share) = self.head(state), batch["mask"], self.draw(state, batch)
 
-        def pull(own: Array, targets: Array) -> Scalar:
+        def pull(values: Array, targets: Array) -> Scalar:
             blend = share * targets[one] + (1 - share) * targets[other]
-            squares = share * jnp.square(own - targets[one]) + (1 - share) * jnp.square(own - blend)
+            squares = share * jnp.square(values - targets[one]) + (1 - share) * jnp.square(
+                values - blend
+            )
             return masked_mean(squares.mean(-1), mask)
 
         outputs, projected = head(features), _projected(state.params["projection"], features, mask)
@@ -76,8 +80,8 @@ class SelfReg(Method):
 SPEC = AlgorithmSpec(
     name="selfreg",
     factory=SelfReg.build,
-    config=Config,
-    defaults={"frozen": {"bottleneck": 512}},  # It acts on features, so some must train.
+    config=SelfRegConfig,
+    defaults=TRAINS_FEATURES,
     least_batch_size=2,
     batchable=True,
 )

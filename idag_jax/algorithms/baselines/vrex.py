@@ -22,10 +22,6 @@ class VrexConfig(Annealed):
     Attributes:
         penalty_weight: λ, the weight of the variance.
         anneal_steps: The step at which the weight jumps from 1 to λ and Adam restarts.
-
-    Example:
-        >>> idag_jax.VrexConfig(penalty_weight=100.0).penalty_weight
-        100.0
     """
 
     penalty_weight: float = 10.0
@@ -59,6 +55,8 @@ def vrex(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.VrexConfig(anneal_steps=100)
         >>> algorithm = idag_jax.vrex(backbone, task=task, config=config)
+        >>> "invariance" in idag_jax.fit(algorithm, [batch]).history[0]
+        True
     """
     return _Vrex.build(backbone, task=task, config=config or VrexConfig(), **shared)
 

@@ -29,7 +29,7 @@ class DriftConfig(ErmConfig):
     """Holds the settings of `idag_drift`. It also has the fields of `ErmConfig`.
 
     Attributes:
-        noise_margin: A child's slopes must vary this many times as much as chance makes any.
+        noise_margin: A child's slopes must vary this many times as much as they would by chance.
 
     Example:
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
@@ -48,15 +48,17 @@ class _Network(Featurizer):
     def __call__(self, x: Array, train: bool) -> Array:
         if is_vectors(x) and (width := x.shape[1]) <= MAX_FEATURES:
             zeros = jnp.zeros(width, jnp.promote_types(x.dtype, jnp.float32))
-            own = self.variable(
+            cleaning = self.variable(
                 "drift", "cleaning", lambda: {"centre": zeros, "matrix": jnp.diag(zeros + 1)}
             )
-            x = jnp.matmul(x - own.value["centre"], own.value["matrix"], precision="highest")
+            x = jnp.matmul(
+                x - cleaning.value["centre"], cleaning.value["matrix"], precision="highest"
+            )
         return super().__call__(x, train)
 
 
 def _cleaning(children: Children, sums: Sums, whiten: bool) -> dict[str, Any]:
-    """Removes the children. If nothing of them is left, it whitens the rest, which may be faint."""
+    """Returns the linear map that removes the children, and with `whiten` whitens the rest."""
     width = len(children.centre)
     removal = np.eye(width) - children.read @ children.write.T
     if not whiten:

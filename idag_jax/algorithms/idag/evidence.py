@@ -1,4 +1,4 @@
-"""What the label's children say about it, so that a network need not say it again.
+"""The log-likelihood of the label's children, which training adds to the logits.
 
 Given the label, its children are independent of its causes. So in each domain
 `log p(y | causes, children) = log p(y | causes) + log p(children | y) + constant`. With the second
@@ -29,24 +29,24 @@ class Evidence(NamedTuple):
     params: dict[str, Any]
     moments: optax.ScaleByAdamState
     log_shares: Float[Array, "domain classes"]
-    """The classes' shares, which its logits hold and the evidence must not."""
+    """The class priors, which the classifier's logits include and a likelihood does not."""
 
     def logits(self, values: Values) -> Float[Array, "batch domain classes"]:
-        own = self.params
-        hidden = jnp.concatenate([jnp.tanh(own["hidden"](values)), values], -1)
-        return own["last"](hidden * own["gains"]) + own["biases"]
+        params = self.params
+        hidden = jnp.concatenate([jnp.tanh(params["hidden"](values)), values], -1)
+        return params["last"](hidden * params["gains"]) + params["biases"]
 
     def __call__(self, values: Values) -> Float[Array, "batch domain classes"]:
-        """Gives `log p(children | y, domain)` for each class y, up to a constant."""
+        """Returns `log p(children | y, domain)` for each class y, up to a constant."""
         return jax.nn.log_softmax(self.logits(values) + self.log_shares) - self.log_shares
 
     def in_any_domain(self, values: Float[Array, "rows children"]) -> Float[Array, "rows classes"]:
-        """Gives the evidence for rows that are from one of the training domains."""
-        each = self(values[:, None])
-        return jax.nn.logsumexp(each, 1, b=1 / each.shape[1])
+        """Returns the log-likelihood for rows that may be from any of the training domains."""
+        by_domain = self(values[:, None])
+        return jax.nn.logsumexp(by_domain, 1, b=1 / by_domain.shape[1])
 
     def updated(self, values: Values, batch: Batch) -> "Evidence":
-        """Takes a step of its own Adam, since the network's rate may be far too small for it."""
+        """Trains the classifier for one step, with its own Adam: the network's rate may be tiny."""
 
         def loss(params: dict[str, Any]) -> Scalar:
             logits = self._replace(params=params).logits(values) + self.log_shares
@@ -63,7 +63,7 @@ class Evidence(NamedTuple):
 def init_evidence(
     key: PRNGKeyArray, children: int, shares: Float[Array, "domain classes"]
 ) -> Evidence:
-    """Builds evidence that says nothing yet, given each domain's shares of the classes."""
+    """Builds a classifier with uniform outputs, given each domain's class shares."""
     (domains, classes), dtype = shares.shape, shares.dtype
     params = {
         "hidden": init_linear(key, children, _WIDTH, dtype),
@@ -77,14 +77,14 @@ def init_evidence(
 def dependence_on_children(
     outputs: Float[Array, "batch domain 1"], values: Values, strengths: Array, batch: Batch
 ) -> Scalar:
-    """Penalises a regression whose errors follow the children's noise, which shows their use.
+    """Penalises a regression that uses the children, as its errors then follow their noise.
 
     It estimates the squared covariance from pairs of different rows, which has no bias.
     """
     mask, y = batch["mask"][..., None], batch["y"].reshape(outputs.shape)
 
-    def centred(each: Array) -> Array:
-        return jnp.where(mask, each - masked_mean(each, mask, axis=0), 0)
+    def centred(array: Array) -> Array:
+        return jnp.where(mask, array - masked_mean(array, mask, axis=0), 0)
 
     y, values, errors = centred(y), centred(values), centred(outputs - y)
     noise = values - y * (y * values).sum(0) / jnp.maximum(jnp.square(y).sum(0), 1e-12)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from idag_jax.dag.expm import Matrix
 
-_WEAKEST_EDGE = 0.01  # Ten of Adam's steps at 1e-3: anything weaker is the optimiser's jitter.
+_WEAKEST_EDGE = 0.01  # Ten Adam steps at a rate of 1e-3. Weaker edges are noise.
 
 
 def exact_dag(A: Matrix) -> Matrix:

@@ -1,6 +1,6 @@
-"""Draws the DAG of `idag-inputs` around the label's children. NumPy, in float64.
+"""Builds the DAG of `idag-inputs` around the label's children, in NumPy and float64.
 
-The label's parents are those of the other nodes that have a slope. docs/graph.md has the steps.
+The label's parents are the other nodes with a non-zero slope. docs/shortcuts.md has the steps.
 """
 
 import enum
@@ -64,16 +64,18 @@ def _edges_among(by_domain: Moments, order: Any, scales: Floats) -> problem.Edge
     within = scatter * np.outer(scales[order], scales[order]) / counts[:, None, None]
     within, none = within + RIDGE * np.eye(size), np.zeros((size, size), bool)
     rows = np.empty((int(counts.sum()), 0))  # The search only counts them.
-    own = problem.Problem(rows, np.zeros(0, int), "invariance", None, np.eye(size) == 0, none)
-    vars(own)["moments"] = problem.Moments(counts, within, np.average(within, 0, counts))
-    families = Families(own)
+    search_problem = problem.Problem(
+        rows, np.zeros(0, int), "invariance", None, np.eye(size) == 0, none
+    )
+    vars(search_problem)["moments"] = problem.Moments(counts, within, np.average(within, 0, counts))
+    families = Families(search_problem)
     edges = search(families, [range(size)], np.random.default_rng(0))
     varies = np.array([families.fit(node, as_set(row)).varies for node, row in enumerate(edges)])
     return representative(edges, settled_edges(edges, none, varies), None)
 
 
 def _weight(slopes: Floats) -> Floats:
-    """Gives an edge to or from the label one number: with over two classes, a length."""
+    """Returns one weight for each edge to or from the label: with over two classes, a norm."""
     return slopes[:, 0] if slopes.shape[1] == 1 else np.linalg.norm(slopes, axis=1)
 
 
@@ -84,14 +86,18 @@ def _adjacency(
     size, searched = len(parents), (nodes.scales > 0) & ~children
     edges, A = np.zeros((size, size), bool), np.zeros((size + 1, size + 1))
     if by_domain and 1 < searched.sum() <= MOST_SEARCHED:
-        order = np.concatenate([np.flatnonzero(searched & each) for each in (~parents, parents)])
+        order = np.concatenate([np.flatnonzero(searched & group) for group in (~parents, parents)])
         edges[np.ix_(order, order)] = _edges_among(by_domain, order, nodes.scales)
     covariance = nodes.features + RIDGE * np.eye(size)
     for node in np.flatnonzero(edges.any(1)):
-        own = np.flatnonzero(edges[node])
-        A[node, own] = np.linalg.solve(covariance[np.ix_(own, own)], covariance[own, node])
-    own = np.flatnonzero(parents)
-    A[-1, own] = _weight(np.linalg.solve(covariance[np.ix_(own, own)], nodes.with_label[own]))
+        causes = np.flatnonzero(edges[node])
+        A[node, causes] = np.linalg.solve(
+            covariance[np.ix_(causes, causes)], covariance[causes, node]
+        )
+    causes = np.flatnonzero(parents)
+    A[-1, causes] = _weight(
+        np.linalg.solve(covariance[np.ix_(causes, causes)], nodes.with_label[causes])
+    )
     A[:-1, -1] = children * _weight(nodes.with_label)
     return A
 
@@ -99,23 +105,23 @@ def _adjacency(
 def _directions(
     inputs: Covariances, children: Children, by_slope: bool
 ) -> tuple[Floats, Covariances]:
-    """Gives the basis and its nodes: the children, and then what they do not move."""
+    """Returns a basis and its nodes' covariances: the children, then the directions left over."""
     alive, width = inputs.scales > 0, len(inputs.scales)
-    own, scales = inputs.only(alive), inputs.scales[alive, None]
+    varying, scales = inputs.only(alive), inputs.scales[alive, None]
     rest = split_space(scales * children.write[alive])[1]
     if by_slope:
-        rest = rest @ whitening(rest.T @ own.features @ rest)
-        rest = rest @ np.linalg.svd(rest.T @ own.with_label)[0]
-    found = np.zeros((width, width))  # So that there are as many nodes as inputs.
-    found[alive, : children.count + rest.shape[1]] = np.hstack(
+        rest = rest @ whitening(rest.T @ varying.features @ rest)
+        rest = rest @ np.linalg.svd(rest.T @ varying.with_label)[0]
+    basis = np.zeros((width, width))  # So that there are as many nodes as inputs.
+    basis[alive, : children.count + rest.shape[1]] = np.hstack(
         [children.read[alive] / scales, rest]
     )
-    covariance = found.T @ inputs.features @ found
+    covariance = basis.T @ inputs.features @ basis
     is_real = np.diag(covariance) > RIDGE
     units = is_real / np.sqrt(np.where(is_real, np.diag(covariance), 1))
-    found, covariance = found * units, covariance * np.outer(units, units)
-    nodes = Covariances(inputs.rows, covariance, found.T @ inputs.with_label, units)
-    return inputs.scales[:, None] * found, nodes
+    basis, covariance = basis * units, covariance * np.outer(units, units)
+    nodes = Covariances(inputs.rows, covariance, basis.T @ inputs.with_label, units)
+    return inputs.scales[:, None] * basis, nodes
 
 
 def _without_children(
@@ -163,7 +169,7 @@ def solve_graph(
             varying=np.sum(children.loadings**2, 1),
         )
         if graph.reliance >= least_reliance:
-            if found := _without_children(graph, inputs, children, by_domain, slope_margin):
-                return found
+            if solved := _without_children(graph, inputs, children, by_domain, slope_margin):
+                return solved
             graph = graph._replace(verdict=Verdict.NOTHING_ELSE)
     return graph._replace(adjacency=_adjacency(inputs, alive, np.zeros_like(alive), by_domain))

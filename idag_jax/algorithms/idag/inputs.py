@@ -32,15 +32,11 @@ class InputsConfig(ErmConfig):
     """Holds the settings of `idag_inputs`. It also has the fields of `ErmConfig`.
 
     Attributes:
-        noise_margin: A child's slopes must vary this many times as much as chance makes any.
+        noise_margin: A child's slopes must vary this many times as much as they would by chance.
         least_variation: The least variance of its slopes between domains. See `Thresholds`.
         least_reliance: The share of the signal that the children must hold, to be left out.
         slope_margin: How many standard errors from zero a parent's slope must be. With 0, every
             node that is not a child of the label is a parent.
-
-    Example:
-        >>> idag_jax.InputsConfig(least_reliance=0.2).least_reliance
-        0.2
     """
 
     noise_margin: float = 2.0
@@ -109,7 +105,7 @@ class _Inputs(Method):
         return Outcome(self.head(state), 0.0, state.extra, {"h": state.extra["h"]})
 
     def summarize(self, state: State, batch: Batch) -> tuple[moments.Sums, Array]:
-        """Gives the sums for the test, and each domain's totals of (inputs, label, 1)."""
+        """Returns the sums for the test, and each domain's totals of (inputs, label, 1)."""
         features, batch = features_in_use(self.network, state, batch)
         x, mask = batch["x"].astype(features.dtype), batch["mask"]
         (_, domains, width), (centre, axes) = x.shape, state.extra["notes"]["basis"]

@@ -73,10 +73,6 @@ class IdagConfig(Config):
         orient: Whether to look for the label's children, which are features whose link to it
             differs between the training domains, and to predict without them. False is
             Algorithm 1 as printed, and so is True where there is no child.
-
-    Example:
-        >>> idag_jax.IdagConfig(sparsity_weight=0.01, warmup_steps=0).sparsity_weight
-        0.01
     """
 
     reconstruction_weight: float = 1.0
@@ -121,7 +117,7 @@ def _graph(state: State) -> tuple[Array, Mask]:
 
 
 def _whole_graph(state: State) -> tuple[Any, ...]:
-    """Adds a node for each child, between the features and the label. It has no effect on it."""
+    """Returns the graph and its mask with a node for each child, placed before the label."""
     (A, mask), (children, _) = map(np.asarray, _graph(state)), children_of(state)
     places = [len(mask)] * children.count
     A = np.insert(np.insert(A, places, 0, axis=0), places, 0, axis=1)
@@ -319,8 +315,8 @@ def idag(
 
 
 DEFAULTS = {
-    # A table's labels are noisy, and its classes no clusters. The weights are the least that the
-    # paper searches.
+    # A table's classes are noisy and form no clusters, so the contrastive weights are the lowest
+    # that the paper searches.
     "table": {"warmup_steps": 0, "in_domain_weight": 0.1, "cross_domain_weight": 0.1},
     "fine-tuned": {"bottleneck": 512},
 }

@@ -19,7 +19,7 @@ from idag_jax.core.batches import as_arrays, flat_rows, is_vectors, with_mask
 from idag_jax.core.contract import Algorithm, Batch, Inputs, Refitting, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import MAX_FEATURES
-from idag_jax.core.step import Features, evaluated
+from idag_jax.core.step import Features, copy_of_network, evaluated
 from idag_jax.core.tasks import Classification
 from idag_jax.invariance.children import (
     BLUR,
@@ -57,26 +57,22 @@ class Orientation(NamedTuple):
 
 def children_of(state: State) -> tuple[Children, bool]:
     """Returns the children, and whether they are directions in the inputs."""
-    if (own := state.extra.get("orientation")) is None:
+    if (orientation := state.extra.get("orientation")) is None:
         return no_children(0, 0), False
-    return own.children, own.reader is None
+    return orientation.children, orientation.reader is None
 
 
-def _with(state: State, orientation: Orientation) -> State:
+def _with_orientation(state: State, orientation: Orientation) -> State:
     return state.replace(extra=state.extra | {"orientation": orientation})
 
 
-def _copy_of_network(state: State) -> dict[str, Any]:
-    own = {"params": {"network": state.params["network"]}, "model_state": state.model_state}
-    return jax.tree.map(jnp.copy, own)
-
-
 def _spreads(children: Children) -> Array:
+    """Returns each child's standard deviation over all the domains and classes."""
     return jnp.sqrt(1 + jnp.square(children.strengths).mean(0))
 
 
 def typed_like(new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda own, like: np.asarray(own, like.dtype), new, old)
+    return jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), new, old)
 
 
 class Orienting(Method):
@@ -94,20 +90,25 @@ class Orienting(Method):
         return Thresholds()
 
     def start(self, state: State, batch: Batch, features: Features) -> State:
-        """A method that does not orient gets the same state, and so rounds as one with no child."""
+        """Adds the empty orientation.
+
+        A method that does not orient gets it too, so that it rounds like one that finds no child.
+        """
         x, (_, domains, width), dtype = flat_rows(batch["x"]), features.shape, features.dtype
         in_inputs = is_vectors(x) and x.shape[1] <= MAX_FEATURES
         width = x.shape[1] if in_inputs else width
         blank = empty_basis(width, domains), no_children(width, domains).padded()
         basis, children = jax.tree.map(lambda zeros: jnp.asarray(zeros, dtype), blank)
         passes = 2 if self.orients and domains > 1 else 0
-        own = Orientation(jnp.int32(passes), basis, children, jnp.array(False))
+        orientation = Orientation(jnp.int32(passes), basis, children, jnp.array(False))
         if not in_inputs:
-            own = own._replace(reader=_copy_of_network(state))
+            orientation = orientation._replace(reader=copy_of_network(state))
         if isinstance(self.task, Classification):
             even = jnp.full((domains, self.task.num_classes), 1 / self.task.num_classes, dtype)
-            own = own._replace(evidence=init_evidence(self.step_key(state), MOST_CHILDREN, even))
-        return _with(state, own)
+            orientation = orientation._replace(
+                evidence=init_evidence(self.step_key(state), MOST_CHILDREN, even)
+            )
+        return _with_orientation(state, orientation)
 
     def cleaned(self, state: State, x: Inputs) -> Inputs:
         children, in_inputs = children_of(state)
@@ -119,44 +120,49 @@ class Orienting(Method):
         return x - moves.astype(x.dtype if is_vectors(x) else moves.dtype)
 
     def child_values(self, state: State, x: Inputs) -> Array:
-        own, x = state.extra["orientation"], as_arrays(x)
+        orientation, x = state.extra["orientation"], as_arrays(x)
         features = (
-            x if own.reader is None else evaluated(self.network, state.replace(**own.reader), x)
+            x
+            if orientation.reader is None
+            else evaluated(self.network, state.replace(**orientation.reader), x)
         )
         with jax.default_matmul_precision("highest"):
-            return own.children.values(features)
+            return orientation.children.values(features)
 
     def explains(self, state: State) -> Bool[Array, ""]:
-        own = state.extra.get("orientation")
-        return jnp.array(False) if own is None else own.explains
+        orientation = state.extra.get("orientation")
+        return jnp.array(False) if orientation is None else orientation.explains
 
     def explained(self, state: State, batch: Batch) -> tuple[Array | float, dict[str, Any]]:
         """Returns the children's evidence, to add to the logits, and the next `state.extra`."""
-        own = state.extra.get("orientation")
-        if own is None or own.evidence is None:
+        orientation = state.extra.get("orientation")
+        if orientation is None or orientation.evidence is None:
             return 0.0, state.extra
-        rows, like = batch["mask"].shape, own.evidence.log_shares
+        rows, like = batch["mask"].shape, orientation.evidence.log_shares
 
         def with_children() -> tuple[Array, Evidence]:
             values = self.child_values(state, flat_rows(batch["x"])).reshape(*rows, -1)
             blurred = values + BLUR * jax.random.normal(
                 self.step_key(state), values.shape, like.dtype
             )
-            scaled, blurred = values / _spreads(own.children), blurred / _spreads(own.children)
-            return own.evidence(scaled), own.evidence.updated(blurred, batch)
+            scaled, blurred = (
+                values / _spreads(orientation.children),
+                blurred / _spreads(orientation.children),
+            )
+            return orientation.evidence(scaled), orientation.evidence.updated(blurred, batch)
 
         def without() -> tuple[Array, Evidence]:
-            return jnp.zeros((*rows, like.shape[1]), like.dtype), own.evidence
+            return jnp.zeros((*rows, like.shape[1]), like.dtype), orientation.evidence
 
         logits, evidence = jax.lax.cond(self.explains(state), with_children, without)
-        return logits, state.extra | {"orientation": own._replace(evidence=evidence)}
+        return logits, state.extra | {"orientation": orientation._replace(evidence=evidence)}
 
     def dependence(self, state: State, outputs: Array, batch: Batch) -> Scalar | float:
         """Returns a regression's penalty for using children that are in a network's features."""
-        own = state.extra.get("orientation")
-        if own is None or own.reader is None or own.evidence is not None:
+        orientation = state.extra.get("orientation")
+        if orientation is None or orientation.reader is None or orientation.evidence is not None:
             return 0.0
-        shape, strengths = (*batch["mask"].shape, MOST_CHILDREN), own.children.strengths
+        shape, strengths = (*batch["mask"].shape, MOST_CHILDREN), orientation.children.strengths
         values = jax.lax.cond(
             self.explains(state),
             lambda: self.child_values(state, flat_rows(batch["x"])).reshape(shape),
@@ -179,48 +185,63 @@ class Orienting(Method):
         return state
 
     def refit_due(self, state: State) -> Bool[Array, ""]:
-        own, every = state.extra["orientation"], self.refit_every
-        first = 0 if own.reader is None else every * math.ceil(_FIRST_STEPS / every)
-        return (own.passes_left > 0) & (state.step >= first)
+        orientation, every = state.extra["orientation"], self.refit_every
+        first = 0 if orientation.reader is None else every * math.ceil(_FIRST_STEPS / every)
+        return (orientation.passes_left > 0) & (state.step >= first)
 
     def summarize(self, state: State, batch: Batch) -> Any:
-        own, batch = state.extra["orientation"], with_mask(batch)
-        x, rows, dtype = flat_rows(batch["x"]), batch["mask"].shape, own.basis.centre.dtype
-        features = x.astype(dtype) if own.reader is None else evaluated(self.network, state, x)
+        orientation, batch = state.extra["orientation"], with_mask(batch)
+        x, rows, dtype = flat_rows(batch["x"]), batch["mask"].shape, orientation.basis.centre.dtype
+        features = (
+            x.astype(dtype) if orientation.reader is None else evaluated(self.network, state, x)
+        )
         if isinstance(self.task, Classification):
             label = jax.nn.one_hot(batch["y"], self.task.num_classes, dtype=dtype)
         else:
             label = batch["y"].reshape(*rows, 1).astype(dtype)
         fold = fold_of(x, flat_rows(label), batch["mask"].ravel()).reshape(rows)
-        return sum_batch(own.basis, features.reshape(*rows, -1), label, batch["mask"], fold)
+        return sum_batch(orientation.basis, features.reshape(*rows, -1), label, batch["mask"], fold)
 
     def refit(self, state: State, sums: Any) -> State:
-        """Takes the basis from the first pass, and the children from the second. It uses NumPy."""
+        """Computes the basis after the first pass, and the children after the second, in NumPy."""
         if not self.refit_due(state):
             return state
-        own, sums = state.extra["orientation"], jax.tree.map(lambda s: np.asarray(s, float), sums)
-        own = own._replace(passes_left=np.asarray(own.passes_left - 1))
-        if own.passes_left:
-            basis = typed_like(principal_basis(sums.pooled, own.basis), own.basis)
-            return _with(state, own._replace(basis=basis))
-        found = children_from_sums(own.basis, sums, self.thresholds(state))
-        return self.without(_with(state, own), found, sums) if found.count else _with(state, own)
+        orientation, sums = (
+            state.extra["orientation"],
+            jax.tree.map(lambda s: np.asarray(s, float), sums),
+        )
+        orientation = orientation._replace(passes_left=np.asarray(orientation.passes_left - 1))
+        if orientation.passes_left:
+            basis = typed_like(principal_basis(sums.pooled, orientation.basis), orientation.basis)
+            return _with_orientation(state, orientation._replace(basis=basis))
+        children = children_from_sums(orientation.basis, sums, self.thresholds(state))
+        return (
+            self.without(_with_orientation(state, orientation), children, sums)
+            if children.count
+            else _with_orientation(state, orientation)
+        )
 
     def without(self, state: State, children: Children, sums: Sums) -> State:
         """Returns a state that trains and predicts without these children."""
-        own = state.extra["orientation"]
-        own = own._replace(children=typed_like(children.padded(), own.children))
-        if own.reader is not None:
-            own = own._replace(reader=_copy_of_network(state))
-        is_whole = own.reader is None and (
-            not own.evidence or are_additive(children, own.basis, sums)
+        orientation = state.extra["orientation"]
+        orientation = orientation._replace(
+            children=typed_like(children.padded(), orientation.children)
         )
-        own = own._replace(explains=jnp.array(not is_whole))
-        if own.evidence is not None:
+        if orientation.reader is not None:
+            orientation = orientation._replace(reader=copy_of_network(state))
+        is_whole = orientation.reader is None and (
+            not orientation.evidence or are_additive(children, orientation.basis, sums)
+        )
+        orientation = orientation._replace(explains=jnp.array(not is_whole))
+        if orientation.evidence is not None:
             counts = sums.by_fold.label_squares.sum(1) + 0.5
-            shares = jnp.asarray(counts / counts.sum(1, keepdims=True), own.basis.centre.dtype)
-            own = own._replace(evidence=init_evidence(self.step_key(state), MOST_CHILDREN, shares))
-        return _with(state, own)
+            shares = jnp.asarray(
+                counts / counts.sum(1, keepdims=True), orientation.basis.centre.dtype
+            )
+            orientation = orientation._replace(
+                evidence=init_evidence(self.step_key(state), MOST_CHILDREN, shares)
+            )
+        return _with_orientation(state, orientation)
 
     def extend(self, algorithm: Algorithm) -> Algorithm:
         if not self.orients:

@@ -80,6 +80,7 @@ def class_members(features: Array, labels: Labels, mask: RowMask | None, classes
 
 
 def _moved(bank: Array, total: Array, count: Array, momentum: ScalarLike) -> Array:
+    """Updates a bank from each class's total and count of unit features."""
     count = count[..., None]
     kept = momentum**count
     moved = normalize(kept * bank + (1 - kept) * total / jnp.maximum(count, 1))

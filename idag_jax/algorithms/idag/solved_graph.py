@@ -178,10 +178,14 @@ def idag_features(
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> config = idag_jax.IdagConfig(outer_every=500)
         >>> algorithm = idag_jax.idag_features(backbone, task=task, config=config)
+        >>> algorithm.predict(idag_jax.fit(algorithm, [batch]).state, batch["x"][:, 0]).shape
+        (8, 2)
     """
     config = config or IdagConfig()
-    if idle := [name for name in SPEC.unread if getattr(config, name) != getattr(IdagConfig, name)]:
-        warnings.warn(f"idag_features does not read {', '.join(idle)}.", stacklevel=2)
+    if unread := [
+        name for name in SPEC.unread if getattr(config, name) != getattr(IdagConfig, name)
+    ]:
+        warnings.warn(f"idag_features does not read {', '.join(unread)}.", stacklevel=2)
     return _SolvedGraph.build(backbone, task=task, config=config, **shared)
 
 

@@ -51,7 +51,17 @@ Translate = Callable[[Any], NDArray[np.floating]]
 
 @dataclass(frozen=True, kw_only=True)
 class ViewsConfig:
-    """The settings of `idag views`, apart from those that say how to read the data."""
+    """The settings of `idag views`, apart from those that say how to read the data.
+
+    Attributes:
+        size: "paper" for the published settings, or "small", which is the default on a CPU.
+        steps: The number of training steps for each pair of domains.
+        batch_size: The number of images from each of the two domains in a step.
+        image_size: The side, in pixels, to which image files are resized.
+        seed: The seed of the weights, the batches and a digit set's colours.
+        checkpoint_every: The number of steps between checkpoints.
+        cyclegan: The networks' settings.
+    """
 
     size: Literal["small", "paper"] = "paper"
     steps: int = 200_000
