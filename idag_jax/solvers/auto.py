@@ -10,7 +10,8 @@ from idag_jax.core.contract import Solver, State
 from idag_jax.core.spec import SolverSpec
 from idag_jax.core.tasks import Task
 from idag_jax.solvers.linear import heads
-from idag_jax.solvers.tables import algorithm as tables
+from idag_jax.solvers.reports import children_of
+from idag_jax.solvers.tables import model as tables
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +22,6 @@ class AutoConfig:
         folds: With more training domains than this, they are left out in so many groups.
         keep_shortcuts: Whether the model may read the label's children: columns or directions that
             look like its effects, and whose strength differs between the training domains.
-
-    Example:
-        >>> idag_jax.AutoConfig(folds=8).folds
-        8
     """
 
     folds: int = 4
@@ -53,8 +50,8 @@ def auto(
         task: `Classification(n)` or `Regression()`. Standardise a regression's target.
         config: An `AutoConfig`, or None for the defaults.
         class_embeddings: [classes, features], from an image-text model. See `zero_shot`.
-        columns: Says that the inputs are a table, and numbers the column that each feature comes
-            from. The indicators of one category share a number; otherwise give `range(features)`.
+        columns: For a table, the number of the column that each feature comes from. The indicators
+            of one category share a number; otherwise give `range(features)`. None for features.
 
     Returns:
         A `Solver` that is used like `linear_probe`'s.
@@ -77,15 +74,11 @@ def _report(state: State, columns: list[str]) -> dict[str, Any]:
     return tables.report(state, columns)
 
 
-def _children(state: State) -> tuple[Any, bool]:
-    return (heads.children if "heads" in state.extra else tables.children)(state)
-
-
 SPEC = SolverSpec(
     name="auto",
     factory=auto,
     config=AutoConfig,
     takes_tables=True,
-    children=_children,
+    children=children_of,
     report=_report,
 )

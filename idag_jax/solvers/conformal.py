@@ -1,6 +1,6 @@
-"""Prediction sets and intervals, from a model's errors on domains that it did not see. NumPy.
+"""Conformal prediction sets and intervals, from a model's errors on domains that it did not see.
 
-An error is one minus the true class's probability, or a residual over the usual residual at that
+An error is one minus the true class's probability, or a residual over the typical residual at that
 prediction. A set holds every label whose error would be within the wanted quantile.
 """
 
@@ -11,73 +11,68 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from idag_jax.core.contract import State
-from idag_jax.solvers.folds import votes
+from idag_jax.solvers.folds import domain_weights
+from idag_jax.solvers.training_set import Floats, Labels, is_regression
 
-Floats = NDArray[np.floating]
-
-_LEVELS = 1000
-_MOST_BINS = 8
-_ROWS_TO_A_BIN = 200
+_QUANTILES = 1000
+_MAX_BINS = 8
+_ROWS_PER_BIN = 200
 
 
 class Conformal(NamedTuple):
-    """Holds the left-out errors' distribution. It is empty if there were none."""
+    """Holds the distribution of the left-out errors. It is empty if there were none."""
 
     errors: Any = np.zeros(0, np.float32)
     """The quantiles at 1/n, 2/n, … 1, with each domain counting about equally."""
     rows: Any = np.zeros(0, np.float32)
-    """[1]: the number of equally weighted rows that they are worth."""
+    """[1]: the effective sample size of the weighted rows."""
     predictions: Any = np.zeros(0, np.float32)
     """For regression, the predictions at which `residuals` were measured."""
     residuals: Any = np.zeros(0, np.float32)
 
-    def _limit(self, coverage: float) -> float:
+    def _max_error(self, coverage: float) -> float:
         if not 0 < coverage < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {coverage}.")
-        place = int(np.ceil(coverage * (1 + 1 / float(self.rows[0])) * len(self.errors))) - 1
-        return float(self.errors[place]) if place < len(self.errors) else np.inf
+        rank = int(np.ceil(coverage * (1 + 1 / float(self.rows[0])) * len(self.errors))) - 1
+        return float(self.errors[rank]) if rank < len(self.errors) else np.inf
 
-    def _usual(self, outputs: Floats) -> Floats:
+    def _typical_residual(self, outputs: Floats) -> Floats:
         return np.interp(outputs, np.asarray(self.predictions), np.asarray(self.residuals))
 
     def sets(self, logits: Floats, coverage: float) -> NDArray[np.bool_]:
-        """Gives [rows, classes] flags. The likeliest class is always in."""
-        chances = softmax(np.asarray(logits, float), axis=1)
-        within = (1 - chances).astype(np.float32) <= self._limit(coverage)
-        return within | (chances == chances.max(1, keepdims=True))
+        """Returns [rows, classes] flags of each row's set, which always has its likeliest class."""
+        probabilities = softmax(np.asarray(logits, float), axis=1)
+        within = (1 - probabilities).astype(np.float32) <= self._max_error(coverage)
+        return within | (probabilities == probabilities.max(1, keepdims=True))
 
     def intervals(self, outputs: Floats, coverage: float) -> Floats:
-        """Gives [rows, 2] bounds for [rows, 1] outputs."""
-        return outputs + self._usual(outputs) * self._limit(coverage) * np.array([-1, 1])
+        """Returns [rows, 2] bounds for [rows, 1] outputs."""
+        return outputs + self._typical_residual(outputs) * self._max_error(coverage) * [-1, 1]
 
 
-def calibrate(outputs: Floats, y: NDArray[Any], domain: NDArray[Any]) -> Conformal:
-    """Summarises the errors of left-out [rows, outputs]. Float labels mean regression."""
-    weights, found = votes(domain), Conformal()
-    if y.dtype.kind == "f":
-        predicted, missed = outputs[:, 0], np.abs(outputs[:, 0] - y)
-        count = int(np.clip(len(y) // _ROWS_TO_A_BIN, 1, _MOST_BINS))
+def fit_conformal(outputs: Floats, y: Labels, domain: NDArray[Any]) -> Conformal:
+    """Summarises the errors of [rows, outputs] predictions for left-out rows."""
+    weights, conformal = domain_weights(domain), Conformal()
+    if is_regression(y):
+        predicted, residuals = outputs[:, 0], np.abs(outputs[:, 0] - y)
+        count = int(np.clip(len(y) // _ROWS_PER_BIN, 1, _MAX_BINS))
         bins = np.array_split(np.argsort(predicted, kind="stable"), count)
-        places, sizes = ([np.mean(each[own]) for own in bins] for each in (predicted, missed))
+        centres, sizes = ([np.mean(part[rows]) for rows in bins] for part in (predicted, residuals))
         # Predictions that differ by less than their errors say nothing of the errors' size.
-        trust = np.var(predicted) / (np.var(predicted) + np.mean(missed**2) / 4 + 1e-30)
-        usual = trust * np.array(sizes) + (1 - trust) * missed.mean() + 1e-12
-        found = Conformal(predictions=np.array(places, "f"), residuals=usual.astype("f"))
-        errors = missed / found._usual(predicted)
+        trust = np.var(predicted) / (np.var(predicted) + np.mean(residuals**2) / 4 + 1e-30)
+        typical = trust * np.array(sizes) + (1 - trust) * residuals.mean() + 1e-12
+        conformal = Conformal(predictions=np.array(centres, "f"), residuals=typical.astype("f"))
+        errors = residuals / conformal._typical_residual(predicted)
     else:
         errors = 1 - softmax(np.asarray(outputs, float), axis=1)[np.arange(len(y)), y]
-    levels = np.arange(1, _LEVELS + 1) / _LEVELS
-    quantiles = np.quantile(errors, levels, weights=weights, method="inverted_cdf")
-    return found._replace(
-        errors=quantiles.astype("f"), rows=np.array([1 / (weights @ weights)], "f")
-    )
+    levels = np.arange(1, _QUANTILES + 1) / _QUANTILES
+    quantiles = np.quantile(errors, levels, weights=weights, method="inverted_cdf").astype("f")
+    return conformal._replace(errors=quantiles, rows=np.array([1 / (weights @ weights)], "f"))
 
 
 def left_out_errors(state: State) -> Conformal | None:
-    """Gives what an algorithm has kept under `extra["conformal"]`, if anything."""
-    found = state.extra.get("conformal") if isinstance(state.extra, dict) else None
-    return (
-        Conformal(*map(np.asarray, found))
-        if isinstance(found, Conformal) and found.errors.size
-        else None
-    )
+    """Returns a solved state's `Conformal` in NumPy, or None if it has none."""
+    conformal = state.extra.get("conformal") if isinstance(state.extra, dict) else None
+    if isinstance(conformal, Conformal) and conformal.errors.size:
+        return Conformal(*map(np.asarray, conformal))
+    return None

@@ -1,59 +1,79 @@
-"""Which rows are left out together, and how much each counts when a left-out model is scored."""
+"""Cross-validation by domain: which rows are left out together, and how much each counts."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_ROWS_FOR_HALF_A_VOTE = 30
-_LEAST_SHARE_ELSEWHERE = 0.1
+from idag_jax.solvers.training_set import Labels, is_regression, renumber
+
+_ROWS_FOR_HALF_WEIGHT = 30
+_MIN_SHARE_ELSEWHERE = 0.1
 
 
 def deal(
-    domain: NDArray[Any], y: NDArray[Any], most: int, copies: NDArray[np.intp] | None = None
+    domain: NDArray[Any],
+    y: Labels,
+    count: int,
+    copies: NDArray[np.intp] | None = None,
+    by_size: bool = True,
 ) -> NDArray[np.intp]:
-    """Gives each row's fold: its domain, in `most` groups if there are more.
+    """Assigns whole domains to at most `count` folds in turn, and returns each row's fold.
 
-    A single domain is split evenly by label. Either way, dealing all but one fold into one fewer
-    gives the same groups, so nested cross-validation meets the same sets of rows again.
-    Within a single domain, rows with the same number in `copies` stay together.
+    A single domain is split evenly by label. Either way, assigning all but one fold to one fold
+    fewer gives the same groups, so nested cross-validation meets the same sets of rows again.
+
+    Args:
+        domain: Each row's domain.
+        y: Each row's label.
+        count: The most folds.
+        copies: Within a single domain, rows with the same number here stay together.
+        by_size: Whether domains take their turns largest first, or in their order.
     """
-    _, own, sizes = np.unique(domain, return_inverse=True, return_counts=True)
-    if copies is not None and len(sizes) == 1:
+    _, number, sizes = np.unique(domain, return_inverse=True, return_counts=True)
+    if len(sizes) > 1:
+        return (
+            np.argsort(np.argsort(-sizes, kind="stable"))[number] if by_size else number
+        ) % count
+    if copies is not None:
         _, first, group = np.unique(copies, return_index=True, return_inverse=True)
-        return deal(domain[first], y[first], most)[group]
-    order = np.argsort(-sizes if len(sizes) > 1 else y, kind="stable")
-    turns = np.argsort(order) % most
-    return turns[own] if len(sizes) > 1 else turns
+        return deal(domain[first], y[first], count)[group]
+    return np.argsort(np.argsort(y, kind="stable")) % count
 
 
-def with_classes_shared(fold: NDArray[np.intp], y: NDArray[Any]) -> NDArray[np.intp]:
-    """Deals out, over all folds, the rows of any class that lies almost wholly in one.
+def spread_confined_classes(fold: NDArray[np.intp], y: Labels) -> NDArray[np.intp]:
+    """Spreads over all folds the rows of any class that lies almost wholly in one.
 
     A model that has never seen a class says nothing of the final model, which has.
     """
     fold, sizes = fold.copy(), np.bincount(fold)
-    for rows in (np.flatnonzero(y == each) for each in np.unique(y) if y.dtype.kind != "f"):
+    for label in () if is_regression(y) else np.unique(y):
+        rows = np.flatnonzero(y == label)
         counts = np.bincount(fold[rows], minlength=len(sizes))
         home = counts.argmax()
-        usual = counts[home] * min(1, (len(y) - sizes[home]) / sizes[home])
-        if len(rows) - counts[home] < _LEAST_SHARE_ELSEWHERE * usual:
+        expected = counts[home] * min(1, (len(y) - sizes[home]) / sizes[home])
+        if len(rows) - counts[home] < _MIN_SHARE_ELSEWHERE * expected:
             fold[rows] = (home + np.arange(len(rows))) % len(sizes)
-    return np.unique(fold, return_inverse=True)[1]
+    return renumber(fold)
 
 
-def in_largest_domains(domain: NDArray[Any], most: int = 200) -> NDArray[np.bool_]:
-    """Marks the rows of the `most` largest domains, for a test that keeps a matrix for each."""
-    return np.isin(domain, np.argsort(-np.bincount(domain), kind="stable")[:most])
+def held_out_masks(fold: NDArray[np.intp]) -> list[NDArray[np.bool_]]:
+    """Returns a mask of each fold's rows, or no mask if there is only one fold."""
+    return [fold == number for number in range(fold.max() + 1) if fold.any()]
 
 
-def votes(domain: NDArray[Any]) -> NDArray[np.float64]:
-    """Gives weights that sum to 1. Domains count equally, except that a tiny one counts less."""
-    weights = 1 / (np.bincount(domain)[domain] + _ROWS_FOR_HALF_A_VOTE)
+def in_largest_domains(domain: NDArray[Any], count: int = 200) -> NDArray[np.bool_]:
+    """Marks the rows of the largest domains, for a test that keeps a matrix for each domain."""
+    return np.isin(domain, np.argsort(-np.bincount(domain), kind="stable")[:count])
+
+
+def domain_weights(domain: NDArray[Any]) -> NDArray[np.float64]:
+    """Returns row weights that sum to 1. Domains count equally, but a tiny one counts less."""
+    weights = 1 / (np.bincount(domain)[domain] + _ROWS_FOR_HALF_WEIGHT)
     return weights / weights.sum()
 
 
-def have_both_classes(y: NDArray[Any], domain: NDArray[Any]) -> bool:
-    """Tests that most domains hold both of two classes. If each is one patient, they may not."""
+def domains_have_both_classes(y: Labels, domain: NDArray[Any]) -> bool:
+    """Tests whether most domains hold both of two classes. If each is one patient, they may not."""
     rates = np.bincount(domain, y)[domain] / np.bincount(domain)[domain]
-    return bool(votes(domain) @ (rates % 1 > 0) >= 0.5)
+    return bool(domain_weights(domain) @ (rates % 1 > 0) >= 0.5)

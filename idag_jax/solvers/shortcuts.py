@@ -1,168 +1,185 @@
-"""What `auto` and `linear-probe` keep of the label's children, and what they say of them."""
+"""Finds shortcuts, the label's children whose strength differs between domains, and removes them.
+
+In a backbone's features they are directions, which are projected out. In a table, single columns
+are dropped first.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from numpy.typing import NDArray
 
-from idag_jax.core.contract import State
-from idag_jax.invariance.children import BLUR, Children, are_additive, no_children
+from idag_jax.invariance.children import BLUR, Children, are_additive, find_children
+from idag_jax.invariance.columns import as_children, shortcut_columns
+from idag_jax.invariance.covariances import Flags, within_domains
 from idag_jax.invariance.heterogeneity import averaging
-from idag_jax.invariance.moments import sum_rows
-from idag_jax.solvers.linear.solver import Floats, Penalties, Rows, balanced, solve
+from idag_jax.invariance.moments import grouped_moments, label_columns, sum_rows
+from idag_jax.invariance.parents import carriers
+from idag_jax.solvers.folds import in_largest_domains
+from idag_jax.solvers.lbfgs import Status
+from idag_jax.solvers.objective import Penalties, fit_head
+from idag_jax.solvers.training_set import Floats, Labels, TrainingSet, is_regression, outlier_bounds
 
-_NONE = np.zeros(0, np.float32)
-_LEAST_SPREAD = 0.1  # Of the median, so that a feature that is nearly dead stays small.
-_DRAWS = 4000  # Of a domain's rows, for their evidence.
+_EMPTY = np.zeros(0, np.float32)
+_MIN_SPREAD = 0.1  # Of the median, so that a feature that is nearly dead stays small.
+_EVIDENCE_DRAWS = 4000  # For each domain.
 _FOLDS = 3
-_MOST_ROWS = 10_000
+_MAX_SCORED_ROWS = 10_000
+_MAX_TESTED_ROWS = 50_000
+_MAX_PRODUCTS = 2**22  # Domains × features². In a larger table, children are always projected out.
 
 
 class Shortcuts(NamedTuple):
     """Holds `state.extra["shortcuts"]`. Where no child was found, every array is empty."""
 
-    children: Children = Children(*[_NONE] * len(Children._fields))
-    projection: Any = _NONE
+    children: Children = Children(*[_EMPTY] * len(Children._fields))
+    projection: Any = _EMPTY
     """[2, features, children]: the `read` and the `write` that project children out, if any."""
-    scales: Any = _NONE
+    scales: Any = _EMPTY
     """[features]: the factors that then standardise the features, if they are standardised."""
-    worth: Any = _NONE
+    worth: Any = _EMPTY
     """A linear model's score on held-out training rows: with the children, and without."""
-    is_accuracy: Any = _NONE
+    is_accuracy: Any = _EMPTY
     """[1]: 0 if that score is R²."""
 
     def values(self, x: Any) -> Any:
-        """Maps [rows, features] to [rows, children]."""
-        if not self.children.read.size:
-            return x[:, :0]
+        """Maps [rows, features] to the children's values, [rows, children]."""
         with jax.default_matmul_precision("highest"):
-            return self.children.values(x)
+            return self.children.values(x) if self.children.read.size else x[:, :0]
 
-    def removed(self, x: Any) -> Any:
-        """Gives the features that the model reads, in NumPy or JAX."""
+    def remove(self, x: Any) -> Any:
+        """Projects the children out of [rows, features], in NumPy or JAX."""
         if not self.projection.size:
             return x
         with jax.default_matmul_precision("highest"):
             centred = x - self.children.centre
-            moves = centred @ self.projection[0] @ self.projection[1].T
-        return (centred - moves) * self.scales if self.scales.size else x - moves
-
-    def found(self, width: int) -> Children:
-        """Gives the children in NumPy, with the shapes that `Children` describes."""
-        if not self.children.read.size:
-            return no_children(width, 0)
-        return Children(*map(np.asarray, self.children))
-
-    def scores(self) -> dict[str, Any] | None:
-        """Gives `worth` as a report's entry."""
-        if not self.worth.size:
-            return None
-        kept, lost = np.asarray(self.worth).tolist()
-        return {"score": "accuracy" if self.is_accuracy[0] else "r2", "with": kept, "without": lost}
-
-    def price(self) -> str:
-        """Says what the children are worth, as a sentence that follows another."""
-        if not self.worth.size:
-            return ""
-        name, style = ("an accuracy", ".1%") if self.is_accuracy[0] else ("an R²", ".2f")
-        kept, lost = np.asarray(self.worth).tolist()
-        return (
-            f" On held-out rows of the training domains, a linear model has {name} of "
-            f"{kept:{style}} with it, and {lost:{style}} without."
-        )
+            part = centred @ self.projection[0] @ self.projection[1].T
+        return (centred - part) * self.scales if self.scales.size else x - part
 
 
-def _held_out_score(x: Floats, y: Any) -> float:
+def _held_out_score(x: Floats, y: Labels) -> float:
     """Cross-validates a shrunken linear discriminant's accuracy, or a ridge regression's R²."""
     x = (x - x.mean(0)) / np.maximum(x.std(0), 1e-6 * x.std(0).max() + 1e-30)
     ridge, predicted = (1e-3 + x.shape[1] / len(x)) * np.eye(x.shape[1]), np.zeros_like(y)
     for held in (np.arange(len(y)) % _FOLDS == fold for fold in range(_FOLDS)):
-        seen, label = x[~held], y[~held]
-        if y.dtype.kind == "f":
-            cross = seen.T @ (label - label.mean()) / len(seen)
-            slopes = np.linalg.solve(seen.T @ seen / len(seen) + ridge, cross)
+        train, label = x[~held], y[~held]
+        if is_regression(y):
+            cross = train.T @ (label - label.mean()) / len(train)
+            slopes = np.linalg.solve(train.T @ train / len(train) + ridge, cross)
             predicted[held] = x[held] @ slopes + label.mean()
         else:
             classes, label, counts = np.unique(label, return_inverse=True, return_counts=True)
-            means = averaging(label) @ seen
-            noise = seen - means[label].astype(x.dtype)
-            slopes = np.linalg.solve(noise.T @ noise / len(seen) + ridge, means.T)
+            means = averaging(label) @ train
+            noise = train - means[label].astype(x.dtype)
+            slopes = np.linalg.solve(noise.T @ noise / len(train) + ridge, means.T)
             logits = x[held] @ slopes - np.sum(means * slopes.T, 1) / 2 + np.log(counts)
             predicted[held] = classes[logits.argmax(1)]
-    if y.dtype.kind == "f":
+    if is_regression(y):
         return float(1 - np.mean((predicted - y) ** 2) / y.var())
     return float(np.mean(predicted == y))
 
 
-def appraised(
-    rows: Rows,
+def _build_shortcuts(
+    data: TrainingSet,
     children: Children,
-    moves: Floats,
-    *,
+    directions: Floats,
     keep: bool,
     standardise: bool = False,
-    columns: Any = slice(None),
+    read: Any = slice(None),
 ) -> Shortcuts:
-    """Measures what is lost by projecting out `moves`, and by then reading only some columns.
+    """Builds the projection that removes `directions`, and measures what a model loses by it.
 
-    `moves` is part of `children.write`. The projection is orthogonal in standardised features: one
-    along `children.read` would add that estimate's noise to every feature, and mislead a ridge.
+    `directions` is part of `children.write`, and `read` picks the features that then remain. The
+    projection is orthogonal in standardised features: one along `children.read` would add that
+    estimate's noise to every feature, and mislead a ridge.
     """
     if not children.count:
         return Shortcuts()
-    spreads = np.maximum(rows.x.std(0), _LEAST_SPREAD * np.median(rows.x.std(0)))
+    spreads = np.maximum(data.x.std(0), _MIN_SPREAD * np.median(data.x.std(0)))
     scales = 1 / np.where(spreads > 0, spreads, 1)[:, None]
-    axes = np.linalg.qr(moves * scales)[0]
-    projection = np.stack([axes * scales, axes / scales]) if moves.size else _NONE
-    found = Shortcuts(children, projection, scales[:, 0] if standardise else _NONE)
-    found = jax.tree.map(lambda part: part.astype(np.promote_types(rows.x.dtype, "f")), found)
-    sample = np.random.default_rng(0).permutation(len(rows.y))[:_MOST_ROWS]
-    x, y = rows.x[sample], rows.y[sample]
-    worth = [_held_out_score(each, y) for each in (x, found.removed(x)[:, columns])]
-    used = Shortcuts(found.children) if keep else found
-    return used._replace(
-        worth=np.array(worth, "f"), is_accuracy=np.array([y.dtype.kind != "f"], "f")
+    axes = np.linalg.qr(directions * scales)[0]
+    projection = np.stack([axes * scales, axes / scales]) if directions.size else _EMPTY
+    shortcuts = Shortcuts(children, projection, scales[:, 0] if standardise else _EMPTY)
+    shortcuts = jax.tree.map(lambda a: a.astype(np.promote_types(data.x.dtype, "f")), shortcuts)
+    sample = np.random.default_rng(0).permutation(len(data.y))[:_MAX_SCORED_ROWS]
+    x, y = data.x[sample], data.y[sample]
+    worth = [_held_out_score(inputs, y) for inputs in (x, shortcuts.remove(x)[:, read])]
+    return (Shortcuts(shortcuts.children) if keep else shortcuts)._replace(
+        worth=np.array(worth, "f"), is_accuracy=np.array([not is_regression(y)], "f")
     )
 
 
-def evidence_of(children: Children, rows: Rows) -> Floats | None:
-    """Gives `log p(children | class, domain)` for each row and class, up to a constant.
+def child_evidence(children: Children, data: TrainingSet) -> tuple[Floats | None, list[Status]]:
+    """Estimates `log p(children | class, domain)` for each row and class, up to a constant.
 
     Projection leaves much of a child that copies the label. Added to a head's logits, this keeps
     the head from using what is left. It is None where projection is enough.
     """
-    if rows.y.dtype.kind == "f" or are_additive(children, *sum_rows(rows.x, rows.y, rows.domain)):
-        return None
-    values, rng = children.values(rows.x), np.random.default_rng(0)
-    evidence = np.zeros((len(rows.y), rows.y.max() + 1))
-    for own in (np.flatnonzero(rows.domain == each) for each in range(rows.domain.max() + 1)):
-        drawn = np.resize(rng.permutation(own), _DRAWS)
-        blurred = values[drawn] + BLUR * rng.normal(size=(_DRAWS, children.count))
-        sample = Rows(blurred, rows.y[drawn], np.zeros(_DRAWS, int))
-        zero = np.zeros((children.count, evidence.shape[1]))
-        head = solve(sample, balanced(sample), Penalties(0.25 / len(own)), zero)
-        evidence[own] = (values[own] @ head[:-1] + head[-1]) * np.isin(
-            np.arange(len(head.T)), sample.y
-        )
-    return evidence
+    if is_regression(data.y) or are_additive(children, *sum_rows(data.x, data.y, data.domain)):
+        return None, []
+    values, rng, classes = children.values(data.x), np.random.default_rng(0), data.y.max() + 1
+    evidence, statuses = np.zeros((len(data.y), classes)), []
+    for rows in (np.flatnonzero(data.domain == number) for number in range(data.domain.max() + 1)):
+        drawn = np.resize(rng.permutation(rows), _EVIDENCE_DRAWS)
+        blurred = values[drawn] + BLUR * rng.normal(size=(len(drawn), children.count))
+        sample = TrainingSet(blurred, data.y[drawn], np.zeros(len(drawn), int))
+        start = np.zeros((children.count + 1, classes))
+        head, status = fit_head(sample, Penalties(0.25 / len(rows)), start)
+        evidence[rows] = (values[rows] @ head[:-1] + head[-1]) * np.isin(range(classes), sample.y)
+        statuses.append(status)
+    return evidence, statuses
 
 
-def child_values(state: State, x: Array) -> Array:
-    """Is `Solver.children`."""
-    return state.extra["shortcuts"].values(jax.lax.collapse(jnp.asarray(x), 1))
+def remove_feature_shortcuts(
+    data: TrainingSet, keep: bool, standardise: bool
+) -> tuple[TrainingSet, Shortcuts, list[Status]]:
+    """Finds the shortcuts in a backbone's features, and unless `keep` projects them out."""
+    children = find_children(data.x, data.y, data.domain)
+    shortcuts = _build_shortcuts(data, children, children.write, keep, standardise)
+    if not shortcuts.projection.size:
+        return data, shortcuts, []
+    evidence, statuses = child_evidence(children, data)
+    return data.map_features(shortcuts.remove)._replace(offsets=evidence), shortcuts, statuses
 
 
-def without_children(state: State, x: Array) -> Array:
-    return state.extra["shortcuts"].removed(jax.lax.collapse(jnp.asarray(x), 1))
+def _children_among(data: TrainingSet, features: Flags) -> tuple[Children, Flags]:
+    """Finds the children in some of a table's features, and marks any few that carry them."""
+    x, domains = data.x[:, features], data.domain.max() + 1
+    children, carries = find_children(x, data.y, data.domain), np.zeros_like(features)
+    if children.count and domains * x.shape[1] ** 2 <= _MAX_PRODUCTS:
+        label = label_columns(data.y)
+        by_domain = grouped_moments(x - children.centre, label, data.domain, domains)
+        covariances = within_domains(by_domain.total(0), by_domain.counts, by_domain.means)
+        carries[features] = carriers(children, by_domain, covariances)
+    read, write, loadings = full_width = np.zeros((3, len(features), children.count))
+    full_width[:, features] = children[1:4]
+    return Children(data.x.mean(0), read, write, loadings, children.strengths), carries
 
 
-def projection_note(count: int, is_kept: bool, space: str) -> str:
-    """Says that so many directions in the features or the columns are shortcuts."""
-    what = f"{count} directions in the {space}" if count > 1 else f"a direction in the {space}"
-    return (
-        f"{'Kept, though a likely' if is_kept else 'Left out as a'} shortcut: {what}. It follows "
-        "the label more strongly in some domains than in others, so it may fail or reverse in the "
-        "next."
-    )
+def find_table_shortcuts(
+    data: TrainingSet, columns: NDArray[np.integer], keep: bool = False
+) -> tuple[Flags, Shortcuts]:
+    """Marks a table's features to drop, and returns all the children, with those to project out.
+
+    `columns` numbers the column that each feature comes from. A column is dropped as a whole. The
+    tests run on a sample that has no outlying target, and whose features are clipped.
+    """
+    is_inlier = (data.y == data.y.clip(*outlier_bounds(data.y))) | (not is_regression(data.y))
+    rows = np.flatnonzero(is_inlier & in_largest_domains(data.domain))
+    sample = data.select(rows := np.random.default_rng(0).permutation(rows)[:_MAX_TESTED_ROWS])
+    x = np.column_stack([values.clip(*outlier_bounds(values, 2)) for values in sample.x.T])
+    sample = sample._replace(x=x)
+
+    alone = shortcut_columns(x, sample.y, sample.domain, columns)
+    mixed, carries = _children_among(sample, ~alone)
+    carries &= not np.isin(columns, columns[alone | carries]).all()
+    dropped = np.isin(columns, columns[alone | carries])
+    masks = [columns == column for column in np.unique(columns[alone])]
+    single = as_children(x, sample.y, sample.domain, masks)
+    read, write, loadings, in_sample = map(np.hstack, zip(single[1:], mixed[1:], strict=True))
+    strengths = np.zeros((data.domain.max() + 1, read.shape[1]))
+    strengths[np.unique(data.domain[rows])] = in_sample
+    children = Children(mixed.centre, read, write, loadings, strengths)
+    directions = mixed.write[:, :0] if carries.any() else mixed.write
+    return dropped, _build_shortcuts(sample, children, directions, keep, read=~dropped)

@@ -1,21 +1,26 @@
-"""How many threads NumPy and scikit-learn get.
+"""Limits the threads of NumPy and scikit-learn to what the work and the machine can use.
 
 OpenMP's and BLAS's threads spin while they wait for each other. On little work they gain nothing,
 and where one has to share its core with another job they can cost tenfold.
 """
 
-import contextlib
 import hashlib
+import importlib
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
-_LEAST_VALUES_TO_SHARE = 1_000_000
+ThreadPool = Literal["blas", "openmp"]
+"""BLAS runs linear algebra, and OpenMP grows trees."""
+
+_LOADED_BY = {"blas": "scipy.linalg", "openmp": "sklearn.ensemble"}
+_MIN_VALUES_FOR_THREADS = 1_000_000
 _PROBE_SECONDS = 0.15  # Longer than the period over which a container's quota is enforced.
 
 
 def is_small(values: int) -> bool:
-    return values < _LEAST_VALUES_TO_SHARE
+    """Tests whether an array of so many values is too small to gain from several threads."""
+    return values < _MIN_VALUES_FOR_THREADS
 
 
 def _cores_granted(threads: int) -> float:
@@ -32,39 +37,24 @@ def _cores_granted(threads: int) -> float:
         return sum(pool.map(work, range(threads))) / _PROBE_SECONDS
 
 
-def idle_cores(most: int) -> int:
-    """Estimates how many of `most` cores no other job is using, and gives at least 1."""
-    if most == 1:
+def idle_cores(cores: int) -> int:
+    """Estimates how many of so many cores no other job is using. It returns at least 1."""
+    if cores == 1:
         return 1
     # Beside r busy threads, n threads on n cores are granted n² / (n + r) of them.
-    rivals = most**2 / max(_cores_granted(most), 1e-3) - most
-    return min(most, max(1, int(most - rivals + 0.3)))
+    rivals = cores**2 / max(_cores_granted(cores), 1e-3) - cores
+    return min(cores, max(1, int(cores - rivals + 0.3)))
 
 
-def _limited(values: int, kind: str) -> Any:
-    """Gives one `kind` of thread pool the idle cores, within its present limit, and others one."""
+def limit_threads(values: int, kind: ThreadPool) -> Any:
+    """Returns a context for work on an array of so many values.
+
+    In it, pools of one `kind` get the idle cores, within their present limit. Others get one.
+    """
     from threadpoolctl import ThreadpoolController
 
+    importlib.import_module(_LOADED_BY[kind])  # Only a library that is loaded can be limited.
     pools = ThreadpoolController()
-    most = min((pool["num_threads"] for pool in pools.select(user_api=kind).info()), default=1)
-    own = 1 if is_small(values) else idle_cores(most)
-    return pools.limit(limits={"blas": 1, "openmp": 1} | {kind: own})
-
-
-def threads_for(values: int) -> Any:
-    """Gives a context for fitting a table of so many values. Only trees use several threads."""
-    import sklearn.ensemble  # noqa: F401  Only the libraries that are loaded can be limited.
-
-    return _limited(values, "openmp")
-
-
-def threads_again(values: int) -> Any:
-    """Within `threads_for`, gives up the cores that other jobs have taken since."""
-    return contextlib.nullcontext() if is_small(values) else threads_for(values)
-
-
-def blas_threads_for(values: int) -> Any:
-    """Gives a context for linear algebra on an array of so many values."""
-    import scipy.linalg  # noqa: F401  It has a BLAS of its own.
-
-    return _limited(values, "blas")
+    allowed = min((pool["num_threads"] for pool in pools.select(user_api=kind).info()), default=1)
+    threads = 1 if is_small(values) else idle_cores(allowed)
+    return pools.limit(limits={"blas": 1, "openmp": 1} | {kind: threads})

@@ -10,7 +10,7 @@ _stage = contextvars.ContextVar[tuple[str, ...]]("stage", default=())
 
 @contextlib.contextmanager
 def watched(watcher: Callable[[str], None]) -> Iterator[None]:
-    """Has solvers in this thread call `watcher` often, with the stage that they are at."""
+    """Makes solvers in this thread call `watcher` often, with the name of their current stage."""
     token = _watcher.set(watcher)
     try:
         yield
@@ -19,14 +19,14 @@ def watched(watcher: Callable[[str], None]) -> Iterator[None]:
 
 
 def tick() -> None:
-    """Calls any watcher. A solver does so at each iteration."""
+    """Calls the watcher, if there is one. A solver ticks at each iteration."""
     if (watcher := _watcher.get(None)) and (names := _stage.get()):
         watcher(": ".join(names))
 
 
 @contextlib.contextmanager
 def stage(name: str) -> Iterator[None]:
-    """Names a part of the work, within the parts that are under way."""
+    """Names a stage of the work. Nested stages are joined with colons."""
     token = _stage.set((*_stage.get(), name))
     try:
         tick()

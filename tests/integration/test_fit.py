@@ -96,7 +96,7 @@ def test_a_winning_reference_is_named_and_small_sites_do_not_count():
     ],
 )
 def test_slopes_are_compared_with_their_noise(slopes, expected):
-    assert columns.verdict(np.array(slopes), np.full(len(slopes), 0.01)) == expected
+    assert columns.compare_slopes(np.array(slopes), np.full(len(slopes), 0.01)) == expected
 
 
 def test_sets_cover_new_rows(idag):

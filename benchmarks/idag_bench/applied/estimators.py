@@ -1,6 +1,7 @@
 """The table model of `idag fit`, as scikit-learn estimators."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -29,6 +30,13 @@ from idag_jax.core.tasks import Task
 from idag_jax.training.evaluate import predict_all
 
 
+@functools.lru_cache(8)  # The same `predict` function is not traced and compiled again.
+def _table_solver(
+    task: Task, origins: tuple[str, ...], config: idag_jax.AutoConfig | None = None
+) -> idag_jax.Solver:
+    return idag_jax.auto(task=task, config=config, columns=pd.factorize(np.array(origins))[0])
+
+
 class _DomainEstimator(BaseEstimator):
     __metadata_request__fit: ClassVar = {"groups": True}
 
@@ -50,7 +58,7 @@ class _DomainEstimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _table(self, X: Any, reset: bool) -> Any:
+    def _read_table(self, X: Any, reset: bool) -> Any:
         """Reads a frame's columns as a file's are read. Anything else must hold numbers."""
         if not isinstance(X, pd.DataFrame) or X.empty:
             X = validate_data(self, X, reset=reset, dtype=float, ensure_all_finite="allow-nan")
@@ -81,14 +89,14 @@ class _DomainEstimator(BaseEstimator):
         self._encoding = fit_encoding([rows], robust=True)
         self._names, self._task = list(self._encoding.kinds), task
         x = np.asarray(self._encoding(rows))
-        self._profile = profile_of(x[domain == each] for each in range(domain.max() + 1))
+        self._profile = profile_of(x[domain == site] for site in range(domain.max() + 1))
         seed = self.random_state
         seed = seed if isinstance(seed, int) else check_random_state(seed).randint(2**31)
         config = idag_jax.AutoConfig(folds=self.folds, keep_shortcuts=self.keep_shortcuts)
-        algorithm = self._algorithm(config)
+        solver = _table_solver(task, tuple(self._encoding.origins), config)
         batch = {"x": x[:, None], "y": y[:, None], "domain": domain[:, None]}
-        first = algorithm.init(jax.random.key(seed), {"x": batch["x"][:1]})
-        self._state = jax.device_get(algorithm.solve(first, batch))
+        unsolved = solver.init(jax.random.key(seed), {"x": batch["x"][:1]})
+        self._state = jax.device_get(solver.solve(unsolved, batch))
         flagged = np.array(self._encoding.origins)[self._state.extra["notes"]["shortcuts"]]
         self.shortcuts_ = list(dict.fromkeys(flagged.tolist()))
         if self.shortcuts_ and not self.keep_shortcuts:
@@ -106,21 +114,19 @@ class _DomainEstimator(BaseEstimator):
             )
         return self
 
-    def _algorithm(self, config: idag_jax.AutoConfig | None = None) -> idag_jax.Solver:
-        columns = pd.factorize(np.array(self._encoding.origins))[0]
-        return idag_jax.auto(task=self._task, config=config, columns=columns)
-
     def _outputs(self, X: Any) -> NDArray[np.float64]:
         check_is_fitted(self, "shortcuts_")
-        rows = self._table(X, reset=False)
+        rows = self._read_table(X, reset=False)
         surprises = Surprises(self._encoding, self._profile)
         x = np.asarray(surprises.encode(rows))
         for notice in surprises.notices():
             warnings.warn(notice, stacklevel=3)
-        predict, batches = self._algorithm().predict, input_batches(x, 256)
-        return predict_all(predict, self._state, batches, least_rows=256).astype(float)
+        predict = _table_solver(self._task, tuple(self._encoding.origins)).predict
+        return predict_all(predict, self._state, input_batches(x, 256), least_rows=256).astype(
+            float
+        )
 
-    def _labels(self, y: Any, dtype: Any) -> NDArray[Any]:
+    def _check_labels(self, y: Any, dtype: Any) -> NDArray[Any]:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
@@ -155,8 +161,8 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
     """
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fits it. `groups` names each row's site; without it, rows are left out at random."""
-        rows, y = self._table(X, reset=True), self._labels(y, None)
+        """Fits the model. `groups` names each row's site; without it, folds are random."""
+        rows, y = self._read_table(X, reset=True), self._check_labels(y, None)
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
@@ -164,16 +170,16 @@ class DomainClassifier(ClassifierMixin, _DomainEstimator):
         return self._solve(rows, codes, groups, idag_jax.Classification(len(self.classes_)))
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        """Gives [rows, classes] probabilities."""
+        """Returns [rows, classes] probabilities."""
         return softmax(self._outputs(X), axis=1)
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """Gives each row's likeliest class."""
+        """Returns each row's likeliest class."""
         likeliest = self._outputs(X).argmax(1)
         return self.classes_[likeliest]
 
     def predict_set(self, X: Any, coverage: float = 0.9) -> NDArray[np.bool_]:
-        """Gives [rows, classes] flags that hold the label for this share of a new site's rows."""
+        """Returns [rows, classes] flags that hold the label for this share of a new site's rows."""
         logits = self._outputs(X)
         return self._state.extra["conformal"].sets(logits, coverage)
 
@@ -201,17 +207,17 @@ class DomainRegressor(RegressorMixin, _DomainEstimator):
     """
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fits it. `groups` names each row's site; without it, rows are left out at random."""
-        rows, y = self._table(X, reset=True), self._labels(y, float)
+        """Fits the model. `groups` names each row's site; without it, folds are random."""
+        rows, y = self._read_table(X, reset=True), self._check_labels(y, float)
         self._centre, self._spread = tamed(y).mean(), tamed(y).std() or 1.0
         return self._solve(rows, (y - self._centre) / self._spread, groups, idag_jax.Regression())
 
     def predict(self, X: Any) -> NDArray[np.float64]:
-        """Gives each row's target."""
+        """Returns each row's target."""
         return self._outputs(X)[:, 0] * self._spread + self._centre
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> NDArray[np.float64]:
-        """Gives [rows, 2] bounds that hold the target for this share of a new site's rows."""
+        """Returns [rows, 2] bounds that hold the target for this share of a new site's rows."""
         outputs = self._outputs(X)
         bounds = self._state.extra["conformal"].intervals(outputs, coverage)
         return bounds * self._spread + self._centre

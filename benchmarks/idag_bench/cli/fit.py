@@ -52,10 +52,10 @@ def fit(
     from idag_bench.runs.folder import RunFolder
 
     with api.run_folder(out) as local:
-        found = findings.read_findings(folder := RunFolder(local))
+        stored = findings.read_findings(folder := RunFolder(local))
     show_result(result)
-    columns = [findings.columns_table(found)] if found["columns"] else []
-    for table in (*columns, findings.summary_table(found)):
+    columns = [findings.columns_table(stored)] if stored["columns"] else []
+    for table in (*columns, findings.summary_table(stored)):
         print()
         show(table)
     page = f"{result.path}/{folder.page.name}"

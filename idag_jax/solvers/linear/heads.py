@@ -1,11 +1,9 @@
 """`linear-probe`, `zero-shot` and `auto`'s blend: linear heads, solved with no learning rate."""
 
-import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,22 +14,15 @@ from idag_jax.core.config import check_fields
 from idag_jax.core.contract import Solver, State
 from idag_jax.core.spec import SolverSpec
 from idag_jax.core.tasks import Classification, Task
-from idag_jax.invariance import Children, find_children
-from idag_jax.solvers.conformal import calibrate
-from idag_jax.solvers.contract import solved
-from idag_jax.solvers.linear.selection import ROOT, UNIT, Candidate, choose, forms
-from idag_jax.solvers.linear.solver import Penalties, Rows, balanced
-from idag_jax.solvers.shortcuts import (
-    appraised,
-    evidence_of,
-    projection_note,
-    without_children,
-)
-from idag_jax.solvers.threads import blas_threads_for
+from idag_jax.solvers.factory import features, make_solver
+from idag_jax.solvers.linear import selection
+from idag_jax.solvers.linear.selection import RIDGES, ROOT, UNIT, HeadCandidate
+from idag_jax.solvers.objective import Penalties
+from idag_jax.solvers.reports import build_report, children_of
+from idag_jax.solvers.training_set import Floats, TrainingSet
 
-_RIDGES = (1e-2, 1e-3, 1e-4, 1e-5)
 _WITH_VIEWS = ((0.1, 0.0), (0.1, 0.5), (0.5, 0.0))  # The consistency, and the views' share.
-_ROUNDS = 8
+_BLEND_ROUNDS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +37,6 @@ class ProbeConfig:
         folds: With more training domains than this, they are left out in so many groups.
         keep_shortcuts: Whether the head may read the label's children: directions that look like
             its effects, and whose strength differs between the training domains.
-
-    Example:
-        >>> idag_jax.ProbeConfig(ridge=1e-3).consistency_weight is None
-        True
     """
 
     ridge: float | None = None
@@ -65,122 +52,71 @@ class ProbeConfig:
             raise ValueError("ridge must be above 0, and folds at least 2.")
 
 
-def _probe_path(config: ProbeConfig, views: bool, names: bool) -> list[Candidate]:
-    def given(value: float | None, path: tuple[float, ...]) -> tuple[float, ...]:
-        return path if value is None else (value,)
-
-    if config.from_class_names and not names:
+def _probe_candidates(config: ProbeConfig, has_views: bool, has_names: bool) -> list[HeadCandidate]:
+    """Lists a head for each combination of the weights that the config leaves open."""
+    if config.from_class_names and not has_names:
         raise ValueError("from_class_names needs an image-text backbone's class embeddings.")
-    if config.consistency_weight and not views:
+    if config.consistency_weight and not has_views:
         raise ValueError("consistency_weight needs views.")
-    grid = itertools.product(
-        given(config.consistency_weight, (0.0, 0.1, 0.5) if views else (0.0,)),
-        given(config.drift_weight, (0.0, 1.0, 10.0)),
-        given(config.ridge, _RIDGES),
+    settings = config.consistency_weight, config.drift_weight, config.ridge
+    paths = (0.0, 0.1, 0.5) if has_views else (0.0,), (0.0, 1.0, 10.0), RIDGES
+    axes = (
+        path if value is None else (value,) for value, path in zip(settings, paths, strict=True)
     )
-    return [Candidate(Penalties(r, d, c), UNIT, config.from_class_names) for c, d, r in grid]
+    grid = (Penalties(ridge, drift, rice) for rice, drift, ridge in itertools.product(*axes))
+    return [HeadCandidate(penalties, UNIT, config.from_class_names) for penalties in grid]
 
 
-def _portfolio(config: ProbeConfig, views: bool, names: bool) -> list[Candidate]:
-    plain = [Penalties(ridge) for ridge in _RIDGES[:3]]
+def _auto_candidates(config: ProbeConfig, has_views: bool, has_names: bool) -> list[HeadCandidate]:
+    plain = [Penalties(ridge) for ridge in RIDGES[:3]]
     whitened = [Penalties(0.03), Penalties(3e-3), Penalties(3e-3, 1.0), Penalties(0.03, 10.0)]
-    rice = [Penalties(3e-3, 0.0, *each) for each in _WITH_VIEWS if views]
-    anchored = [Penalties(math.inf), *plain, *rice] if names else []
+    rice = [Penalties(3e-3, 0.0, *weights) for weights in _WITH_VIEWS if has_views]
+    from_names = [Penalties(math.inf), *plain, *rice] if has_names else []
     return [
-        *(Candidate(each, UNIT, True) for each in anchored),
-        *(Candidate(each, UNIT) for each in plain),
-        *(Candidate(each, ROOT) for each in whitened + rice),
+        *(HeadCandidate(penalties, UNIT, True) for penalties in from_names),
+        *(HeadCandidate(penalties, UNIT) for penalties in plain),
+        *(HeadCandidate(penalties, ROOT) for penalties in whitened + rice),
     ]
 
 
-def _after_projection(candidates: list[Candidate], rounds: int) -> list[Candidate]:
-    """Fits no head to whitened roots, which magnify what is left of a child.
-
-    That would help on every left-out training domain, and so be chosen. A blend also gets the
-    weakest ridge, for the weak directions that whitening would have spared.
-    """
-    weakest = [Candidate(Penalties(_RIDGES[-1]))] if rounds > 1 else []
-    return [each._replace(form=UNIT) for each in candidates] + weakest
-
-
-_MOST_CANDIDATES = 36
-
-
-def _log_prior(rows: Rows, task: Classification) -> Any:
-    """The heads are fitted to balanced classes. This gives back the domains' mean class shares."""
-    shares = np.bincount(rows.y, 1 / np.bincount(rows.domain)[rows.domain], task.num_classes)
-    shares = np.where(shares > 0, shares * (task.class_weights or 1), 1e-6)
-    # Balancing within domains still gives less weight to a class that some of them lack.
-    fitted = np.bincount(rows.y, balanced(rows), task.num_classes)
-    return np.log(shares / shares.sum() / np.where(fitted > 0, fitted / fitted.max(), 1))
-
-
 def _predict(state: State, x: Array) -> Array:
-    pairs = zip(forms(without_children(state, x)), state.extra["heads"], strict=True)
+    pairs = zip(selection.forms(features(state, x)), state.extra["heads"], strict=True)
     return sum(jnp.matmul(z, head[:-1], precision="highest") + head[-1] for z, head in pairs)  # type: ignore[return-value]
 
 
-def _solved(
-    task: Task, find: Callable[[Rows, int], dict[str, Any]], finds_children: bool
-) -> Solver:
-    def blank(width: int, dtype: Any) -> dict[str, Any]:
+def _head_solver(task: Task, fit: Callable[[TrainingSet, int], dict[str, Any]]) -> Solver:
+    def unsolved(width: int, dtype: Any) -> dict[str, Any]:
         return {
-            "heads": jnp.zeros((2, width + 1, task.num_outputs), dtype),
-            "candidates": jnp.zeros((_MOST_CANDIDATES, 8), dtype),
-            "left_out_loss": jnp.zeros((), dtype),
+            "heads": np.zeros((2, width + 1, task.num_outputs), dtype),
+            "candidates": np.zeros(selection.CANDIDATE_TABLE_SHAPE, dtype),
+            "left_out_loss": np.zeros((), dtype),
         }
 
-    def find_in_threads(rows: Rows, seed: int) -> dict[str, Any]:
-        with blas_threads_for(rows.x.size):
-            return find(rows, seed)
-
-    return solved(task, blank, find_in_threads, _predict, finds_children=finds_children)
+    return make_solver(task, unsolved, fit, _predict, "blas")
 
 
-def _chosen(
-    path: Callable[[ProbeConfig, bool, bool], list[Candidate]],
+def _cross_validated(
+    list_candidates: Callable[[ProbeConfig, bool, bool], list[HeadCandidate]],
     rounds: int,
     task: Task,
     config: ProbeConfig,
     embeddings: ArrayLike | None,
 ) -> Solver:
-    names = None if embeddings is None else _kernel(embeddings, task)
+    """Builds a solver that blends heads over `rounds`, by their loss on left-out domains."""
+    class_kernel = None if embeddings is None else _class_kernel(embeddings, task)
 
-    def find(rows: Rows, seed: int) -> dict[str, Any]:
-        candidates = path(config, bool(rows.views), names is not None)
-        children = find_children(rows.x, rows.y, rows.domain)
-        # The class names' embeddings are a head on the features as they are.
-        shortcuts = appraised(
-            rows, children, children.write, keep=config.keep_shortcuts, standardise=names is None
+    def fit(data: TrainingSet, seed: int) -> dict[str, Any]:
+        candidates = list_candidates(config, bool(data.views), class_kernel is not None)
+        return selection.select_heads(
+            data, task, candidates, class_kernel, config.folds, rounds, config.keep_shortcuts
         )
-        if shortcuts.projection.size:
-            rows = dataclasses.replace(rows, evidence=evidence_of(children, rows))
-            rows, candidates = rows.mapped(shortcuts.removed), _after_projection(candidates, rounds)
-        heads, shares, losses, left_out = choose(
-            rows, candidates, task.num_outputs, names, config.folds, rounds
-        )
-        if isinstance(task, Classification):
-            heads[UNIT, -1] += (prior := _log_prior(rows, task))
-            left_out += prior
-        table = np.zeros((_MOST_CANDIDATES, 8))
-        for row, each, share, value in zip(table, candidates, shares, losses, strict=False):
-            row[:] = *each.penalties, each.form, each.from_names, share, value
-        found = {"heads": heads, "candidates": table, "left_out_loss": losses[-1]}
-        return found | {
-            "conformal": calibrate(left_out, rows.y, rows.domain),
-            "shortcuts": shortcuts,
-        }
 
-    return _solved(task, find, finds_children=True)
+    return _head_solver(task, fit)
 
 
-def _kernel(embeddings: ArrayLike, task: Task) -> Any:
+def _class_kernel(embeddings: ArrayLike | None, task: Task) -> Floats:
     kernel = np.asarray(embeddings, np.float64).T
-    if (
-        not isinstance(task, Classification)
-        or kernel.ndim != 2
-        or kernel.shape[1] != task.num_classes
-    ):
+    if not isinstance(task, Classification) or kernel.shape[1:] != (task.num_classes,):
         raise ValueError("class_embeddings must have a row for each class.")
     return kernel
 
@@ -208,16 +144,16 @@ def linear_probe(
         >>> probe.predict(idag_jax.fit(probe, [batch]).state, batch["x"][:, 0]).shape
         (8, 2)
     """
-    return _chosen(_probe_path, 1, task, config or ProbeConfig(), class_embeddings)
+    return _cross_validated(_probe_candidates, 1, task, config or ProbeConfig(), class_embeddings)
 
 
 def blend_of_heads(task: Task, config: ProbeConfig, class_embeddings: ArrayLike | None) -> Solver:
     """Builds `auto` for a backbone's features."""
-    return _chosen(_portfolio, _ROUNDS, task, config, class_embeddings)
+    return _cross_validated(_auto_candidates, _BLEND_ROUNDS, task, config, class_embeddings)
 
 
 def zero_shot(*, task: Task, class_embeddings: ArrayLike | None) -> Solver:
-    """Classifies features by their likeness to the classes' names, and learns nothing.
+    """Classifies features by their similarity to the classes' names, and learns nothing.
 
     The logit of class c is `class_embeddings[c] · x / ‖x‖`.
 
@@ -236,58 +172,43 @@ def zero_shot(*, task: Task, class_embeddings: ArrayLike | None) -> Solver:
         [[0.0, 1.0]]
     """
 
-    def find(rows: Rows, seed: int) -> dict[str, Any]:
-        head = np.pad(_kernel(np.asarray(class_embeddings), task), [(0, 1), (0, 0)])
+    def fit(data: TrainingSet, seed: int) -> dict[str, Any]:
+        head = np.pad(_class_kernel(class_embeddings, task), [(0, 1), (0, 0)])
         return {"heads": np.stack([head, 0 * head])}
 
-    return _solved(task, find, finds_children=False)
+    return replace(_head_solver(task, fit), children=None)
 
 
-def _described(row: Any) -> str:
+def _describe_head(row: list[float]) -> str:
+    """Names the head in a row of `state.extra["candidates"]`."""
     ridge, drift, consistency, on_views, form, from_names = row[:6]
-    if np.isinf(ridge):
+    if math.isinf(ridge):
         return "zero-shot"
     terms = {"ridge": ridge, "drift": drift, "RICE": consistency, "share on views": on_views}
-    words = ["whitened roots"] * (form == ROOT).item() + ["from class names"] * bool(from_names)
+    words = ["whitened roots"] * (form == ROOT) + ["from class names"] * bool(from_names)
     return ", ".join(words + [f"{name} {value:.2g}" for name, value in terms.items() if value])
 
 
-def children(state: State) -> tuple[Children, bool]:
-    return state.extra["shortcuts"].found(state.extra["heads"].shape[1] - 1), True
-
-
 def report(state: State, columns: list[str], section: str = "probe") -> dict[str, Any]:
-    """Lists the candidates with their shares and left-out losses, and tells of any shortcut."""
-    rows = [row for row in np.asarray(state.extra["candidates"]) if row[0]]
-    found: list[dict[str, Any]] = [
-        {"head": _described(r), "share": float(r[6]), "loss": float(r[7])} for r in rows
-    ]
-    lines = ["Chosen by the loss on left-out training domains:", " share   loss  head"]
-    for each in sorted(found, key=lambda each: (-each["share"], each["loss"])):
-        lines.append("{share:6.0%} {loss:6.3f}  {head}".format(**each))
-    loss = float(state.extra["left_out_loss"])
-    lines.append(f"       {loss:6.3f}  the model")
-    shortcuts, count = state.extra["shortcuts"], children(state)[0].count
-    if count:
-        is_kept = not shortcuts.projection.size
-        lines.append(projection_note(count, is_kept, "features") + shortcuts.price())
-        lines[-1] += f" To use it anyway, set {section}.keep_shortcuts=true." * (not is_kept)
-    return {
-        "candidates": found,
-        "left_out_loss": loss,
-        "shortcut_directions": count,
-        "shortcut_worth": shortcuts.scores(),
-        "summary": "\n".join(lines),
-    }
+    """Reports the heads with their shares and left-out losses. See `build_report`."""
+    rows = [row for row in state.extra["candidates"].tolist() if row[0]]
+    heads = [{"head": _describe_head(row), "share": row[6], "loss": row[7]} for row in rows]
+    return build_report(state, columns, section, heads, float(state.extra["left_out_loss"]))
 
 
-_spec = functools.partial(SolverSpec, config=ProbeConfig, section="probe")
-_WEIGHTS = ("ridge", "consistency_weight", "drift_weight", "from_class_names")
-
-LINEAR_PROBE = _spec(name="linear-probe", factory=linear_probe, children=children, report=report)
-ZERO_SHOT = _spec(
+LINEAR_PROBE = SolverSpec(
+    name="linear-probe",
+    factory=linear_probe,
+    config=ProbeConfig,
+    section="probe",
+    children=children_of,
+    report=report,
+)
+ZERO_SHOT = SolverSpec(
     name="zero-shot",
     factory=lambda *, config, **others: zero_shot(**others),
-    unread=(*_WEIGHTS, "folds", "keep_shortcuts"),
+    config=ProbeConfig,
+    section="probe",
+    unread=tuple(field.name for field in fields(ProbeConfig)),
     needs_class_names=True,
 )

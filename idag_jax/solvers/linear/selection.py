@@ -1,23 +1,33 @@
 """Chooses or blends linear heads by how they do on training domains that they did not see."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from idag_jax.solvers.folds import with_classes_shared
-from idag_jax.solvers.linear.solver import Floats, Penalties, Rows, balanced, loss, solve
+from idag_jax.core.tasks import Classification, Task
+from idag_jax.solvers.blending import blend_greedily
+from idag_jax.solvers.conformal import fit_conformal
+from idag_jax.solvers.folds import deal, held_out_masks, spread_confined_classes
+from idag_jax.solvers.lbfgs import Status
+from idag_jax.solvers.objective import Penalties, balanced_weights, fit_head
+from idag_jax.solvers.reports import count_statuses
+from idag_jax.solvers.shortcuts import remove_feature_shortcuts
+from idag_jax.solvers.training_set import Floats, TrainingSet
 from idag_jax.solvers.watching import stage
 
 UNIT, ROOT = 0, 1
 """The two forms in which a head reads features: see `forms`."""
 
+RIDGES = (1e-2, 1e-3, 1e-4, 1e-5)
+CANDIDATE_TABLE_SHAPE = (36, 8)
+"""A row holds a head's first four penalties, its form, `from_names`, its share and its loss."""
+
 _RANDOM_FOLDS = 3
-_TOLERANCE = 1e-5  # Enough to compare candidates. The chosen ones are then solved in full.
+_FOLD_TOLERANCE = 1e-5  # Enough to compare candidates. The chosen ones are then solved in full.
 
 
 def forms(x: Any) -> tuple[Any, Any]:
-    """Scales each row to unit length: as it is, and after a signed square root.
+    """Returns each row at unit length in two forms: as it is, and after a signed square root.
 
     A new domain often has weaker features throughout, or a few very strong ones.
     """
@@ -28,38 +38,25 @@ def forms(x: Any) -> tuple[Any, Any]:
     return unit(x), unit(x / (abs(x) ** 0.5).clip(min=1e-12))
 
 
-class Candidate(NamedTuple):
-    """One head. With infinite `ridge` it is its anchor: zero, or the class names' embeddings."""
+class HeadCandidate(NamedTuple):
+    """Describes one head. With infinite `ridge` it is its prior: zero, or the class embeddings."""
 
     penalties: Penalties
     form: int = UNIT
     from_names: bool = False
 
 
-class Choice(NamedTuple):
-    """A blend of candidates, fitted to all the rows."""
-
-    heads: Floats
-    """[forms, features + 1, outputs]. The outputs are the sum over the forms."""
-    shares: Floats
-    """Each candidate's share of the blend."""
-    losses: Floats
-    """Each candidate's loss on left-out rows, and last the blend's."""
-    left_out: Floats
-    """The blend's [rows, outputs], each from the heads that did not see its fold."""
-
-
 class _Basis:
-    """Centred coordinates of total variance 1, in which the solver is quick.
+    """Maps features to centred, uncorrelated coordinates of total variance 1.
 
-    For `UNIT` they are the principal axes. For `ROOT` the directions of more than average variance
-    are whitened, so that the ridge spares the weak ones.
+    L-BFGS is quick in these. For `UNIT` they are the principal axes. For `ROOT` the directions of
+    more than average variance are whitened, so that the ridge spares the weak ones.
     """
 
-    def __init__(self, rows: Rows, form: int) -> None:
+    def __init__(self, data: TrainingSet, form: int) -> None:
         from scipy.linalg import lapack  # Slow to import.
 
-        self.form, x = form, forms(rows.x)[form]
+        self.form, x = form, forms(data.x)[form]
         self.centre = x.mean(0)
         covariance = (x - self.centre).T @ (x - self.centre) / len(x)
         if form == UNIT:
@@ -74,93 +71,94 @@ class _Basis:
     def __call__(self, x: Floats) -> Floats:
         return (forms(x)[self.form] - self.centre) @ self.matrix
 
-    def of_names(self, names: Floats) -> Floats:
+    def from_features(self, kernel: Floats) -> Floats:
         """Expresses a kernel on unit features as a head in the principal axes."""
-        return np.vstack([self.matrix.T @ names * self.spread**2, self.centre @ names])
+        return np.vstack([self.matrix.T @ kernel * self.spread**2, self.centre @ kernel])
 
-    def on_features(self, head: Floats) -> Floats:
+    def to_features(self, head: Floats) -> Floats:
+        """Expresses a head in this basis as one on the features' form."""
         kernel = self.matrix @ head[:-1]
         return np.vstack([kernel, head[-1] - self.centre @ kernel])
 
 
-def _folds(rows: Rows, most: int) -> Any:
-    """Each row's fold: its domain, in groups if there are many. One domain is split evenly."""
-    _, domain = np.unique(rows.domain, return_inverse=True)
-    if domain.max():
-        return with_classes_shared(domain % most, rows.y)
-    return np.argsort(np.argsort(rows.y, kind="stable")) % min(_RANDOM_FOLDS, len(domain))
+def _log_prior(data: TrainingSet, task: Classification) -> Floats:
+    """Returns the bias that gives a head fitted to balanced classes the domains' class shares."""
+    shares = np.bincount(data.y, 1 / np.bincount(data.domain)[data.domain], task.num_classes)
+    shares = np.where(shares > 0, shares * (task.class_weights or 1), 1e-6)
+    # Balancing within domains still gives less weight to a class that some of them lack.
+    fitted = np.bincount(data.y, balanced_weights(data), task.num_classes)
+    return np.log(shares / shares.sum() / np.where(fitted > 0, fitted / fitted.max(), 1))
 
 
-def _loss(outputs: Floats, rows: Rows, weights: Floats) -> float:
-    return loss(outputs if rows.evidence is None else outputs + rows.evidence, rows.y, weights)[0]
+def select_heads(
+    data: TrainingSet,
+    task: Task,
+    candidates: list[HeadCandidate],
+    class_kernel: Floats | None,
+    folds: int,
+    rounds: int,
+    keep_shortcuts: bool,
+) -> dict[str, Any]:
+    """Removes shortcuts, leaves out each fold in turn, blends greedily, and refits on all rows.
 
-
-def _calibrated(outputs: Floats, rows: Rows, weights: Floats) -> tuple[float, float]:
-    """Gives the least loss over a factor on the logits, and that factor."""
-    from scipy.optimize import minimize_scalar  # Slow to import.
-
-    if rows.y.dtype.kind == "f":
-        return _loss(outputs, rows, weights), 1.0
-
-    def at(power: float) -> float:  # The square keeps separable rows from certainty.
-        return _loss(outputs * np.exp(power), rows, weights) + power**2 / len(rows.y)
-
-    found = minimize_scalar(at, bounds=(-4, 4), options={"xatol": 0.02})
-    return _loss(outputs * np.exp(found.x), rows, weights), float(np.exp(found.x))
-
-
-def choose(
-    rows: Rows,
-    candidates: Sequence[Candidate],
-    outputs: int,
-    names: Floats | None = None,
-    folds: int = 4,
-    rounds: int = 1,
-) -> Choice:
-    """Leaves out each fold in turn, blends greedily over `rounds`, and refits on all the rows.
-
-    `names` is the zero-shot kernel, [features, classes]. One round picks the best candidate.
-    Any evidence of the rows is added to the logits in choosing and calibrating too.
+    `class_kernel` is the zero-shot kernel, [features, classes]. One round of blending picks the
+    best candidate. It returns the entries of `state.extra`, whose `heads` has one for each form.
     """
-    bases = {form: _Basis(rows, form) for form in {each.form for each in candidates}}
-    whole = {form: rows.mapped(basis) for form, basis in bases.items()}
-    zero = np.zeros((rows.x.shape[1] + 1, outputs))
+    # The class embeddings are a head on the features as they are, so those are not standardised.
+    standardise = class_kernel is None
+    data, shortcuts, of_shortcuts = remove_feature_shortcuts(data, keep_shortcuts, standardise)
+    if shortcuts.projection.size:
+        # Whitening would magnify what is left of a child, and so win on every training domain.
+        # A blend gets the weakest ridge instead, for the weak directions that whitening spares.
+        candidates = [candidate._replace(form=UNIT) for candidate in candidates]
+        candidates += [HeadCandidate(Penalties(RIDGES[-1]))] * (rounds > 1)
+    bases = {form: _Basis(data, form) for form in {candidate.form for candidate in candidates}}
+    in_basis = {form: data.map_features(basis) for form, basis in bases.items()}
+    zero = np.zeros((data.x.shape[1] + 1, task.num_outputs))
+    of_folds, of_final = list[Status](), list[Status]()
 
-    def fitted(each: Candidate, own: Rows, start: Floats | None, **options: float) -> Floats:
-        has_names = each.from_names and names is not None
-        anchor = bases[each.form].of_names(np.asarray(names)) if has_names else zero
-        if np.isinf(each.penalties.ridge):
-            return anchor
-        start = anchor if start is None else start
-        return solve(own, balanced(own), each.penalties, anchor[:-1], start, **options)
+    def fit(candidate: HeadCandidate, train: TrainingSet, start: Any, is_final: bool) -> Floats:
+        prior = zero
+        if candidate.from_names and class_kernel is not None:
+            prior = bases[candidate.form].from_features(class_kernel)
+        if np.isinf(candidate.penalties.ridge):
+            return prior
+        start, tolerance = prior if start is None else start, 1e-7 if is_final else _FOLD_TOLERANCE
+        head, status = fit_head(train, candidate.penalties, start, prior[:-1], tolerance)
+        (of_final if is_final else of_folds).append(status)
+        return head
 
-    fold, weights = _folds(rows, folds), balanced(rows)
-    left_out = np.zeros((len(candidates), len(rows.y), outputs))
-    for held in (fold == each for each in range(fold.max() + 1) if fold.any()):
-        # Turning the axes tells a head nothing of the rows left out, but whitening would.
-        inner = {ROOT: rows.mapped(_Basis(rows.where(~held), ROOT))} if ROOT in bases else {}
-        parts = {form: (own.where(~held), own.x[held]) for form, own in (whole | inner).items()}
-        latest: dict[Any, Floats] = {}  # Each solve starts from the one before it on its path.
-        for index, each in enumerate(candidates):
-            (own, x), path = parts[each.form], each[1:]
-            with stage(f"fold {fold[held.argmax()] + 1}, head {index + 1} of {len(candidates)}"):
-                head = latest[path] = fitted(each, own, latest.get(path), tolerance=_TOLERANCE)
+    fold = deal(data.domain, data.y, folds if data.domain.any() else _RANDOM_FOLDS, by_size=False)
+    left_out = np.zeros((len(candidates), len(data.y), task.num_outputs))
+    for number, held in enumerate(held_out_masks(spread_confined_classes(fold, data.y)), 1):
+        inputs = dict(in_basis)
+        if ROOT in bases:  # A rotation tells a head nothing of the left-out rows. Whitening would.
+            inputs[ROOT] = data.map_features(_Basis(data.select(~held), ROOT))
+        splits = {form: (rows.select(~held), rows.x[held]) for form, rows in inputs.items()}
+        warm_starts: dict[Any, Floats] = {}  # The last head that differs only in its penalties.
+        for index, candidate in enumerate(candidates):
+            (train, x), path = splits[candidate.form], candidate[1:]
+            with stage(f"fold {number}, head {index + 1} of {len(candidates)}"):
+                head = warm_starts[path] = fit(candidate, train, warm_starts.get(path), False)
             left_out[index, held] = x @ head[:-1].astype(x.dtype) + head[-1]
 
-    losses, factors = np.transpose([_calibrated(each, rows, weights) for each in left_out])
-    left_out *= factors[:, None, None]
-    picks: list[int] = []
-    for _ in range(rounds):
-        total = left_out[picks].sum(0)
-        tried = [_loss((total + each) / (len(picks) + 1), rows, weights) for each in left_out]
-        picks.append(int(np.argmin(tried)))
-    shares = np.bincount(picks, minlength=len(candidates)) / rounds
-    blended, factor = _calibrated(left_out[picks].mean(0), rows, weights)
-
-    heads = np.stack([zero, zero])
-    for index in np.flatnonzero(shares).tolist():
-        form = candidates[index].form
-        with stage("the last fit"):
-            head = bases[form].on_features(fitted(candidates[index], whole[form], None))
-        heads[form] += factor * shares[index] * factors[index] * head
-    return Choice(heads, shares, np.append(losses, blended), factor * left_out[picks].mean(0))
+    blending = blend_greedily(left_out, data, rounds)
+    heads, table = np.stack([zero, zero]), np.zeros(CANDIDATE_TABLE_SHAPE)
+    for index, candidate in enumerate(candidates):
+        (penalties, form, from_names), share = candidate, blending.shares[index]
+        table[index] = *penalties[:4], form, from_names, share, blending.losses[index]
+        if share:
+            with stage("the last fit"):
+                head = fit(candidate, in_basis[form], None, True)
+            heads[form] += blending.weights[index] * bases[form].to_features(head)
+    bias = _log_prior(data, task) if isinstance(task, Classification) else 0
+    heads[UNIT, -1] += bias
+    statuses = count_statuses([of_folds, of_final, blending.statuses, of_shortcuts])
+    return {
+        "heads": heads,
+        "candidates": table,
+        "left_out_loss": blending.losses[-1],
+        "conformal": fit_conformal(blending(left_out) + bias, data.y, data.domain),
+        "shortcuts": shortcuts,
+        "notes": {"statuses": statuses},
+    }

@@ -1,116 +1,50 @@
-"""The linear and additive candidates, solved to their optimum on a table's ramps. NumPy.
-
-    loss + ridge/2 · ‖W‖² + drift/2 · tr(WᵀΣW) + anchor · Σₑ shareₑ · ‖domain e's mean residual‖²
-
-Σ is the covariance of the class means between domains. The last term is anchor regression's
-(Rothenhäusler and others), with γ = 1 + anchor. At γ = 0 each domain has an intercept of its own.
-"""
+"""The linear and additive candidates, solved to their optimum on a table's ramps."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from idag_jax.invariance.covariances import within_domains
-from idag_jax.invariance.heterogeneity import averaging
 from idag_jax.invariance.moments import grouped_moments
 from idag_jax.invariance.parents import steady_columns, stepwise_parents
 from idag_jax.solvers.folds import in_largest_domains
-from idag_jax.solvers.linear.solver import Floats, Rows, drift_factor, loss
+from idag_jax.solvers.lbfgs import Status
+from idag_jax.solvers.objective import Objective, Penalties
 from idag_jax.solvers.tables.ramps import Ramps
-from idag_jax.solvers.watching import tick
+from idag_jax.solvers.training_set import Floats, TrainingSet, is_regression
 
-_MOST_ROWS = 30_000  # More would hardly move so few weights.
-_MOST_FOR_A_GRAPH = 200
-_MOST_TO_DECORRELATE = 1024
-
-
-class Linear(NamedTuple):
-    """One candidate."""
-
-    form: str
-    """"values", "ranks", "curves", or "parents": the ranks of the label's steady parents."""
-    ridge: float
-    """In rows: the penalty's weight is this over their number."""
-    drift: float = 0.0
-    anchor: float = 0.0
-
+_MAX_ROWS = 30_000  # More would hardly move so few weights.
+_MAX_PARENTS_TESTED = 200
+_MAX_DECORRELATED = 1024
 
 CANDIDATES = {
-    "linear, strong ridge": Linear("values", 300),
-    "linear": Linear("values", 10),
-    "linear, weak ridge": Linear("values", 0.3),
-    "linear on ranks, strong ridge": Linear("ranks", 300),
-    "linear on ranks": Linear("ranks", 10),
-    "linear, an intercept for each domain": Linear("values", 30, anchor=-1),
-    "linear, anchor penalty": Linear("values", 30, anchor=4),
-    "linear, drift penalty": Linear("values", 30, drift=3),
-    "linear on the label's parents (iDAG)": Linear("parents", 10),
-    "a curve for each column": Linear("curves", 30),
+    "linear, strong ridge": ("values", Penalties(300)),
+    "linear": ("values", Penalties(10)),
+    "linear, weak ridge": ("values", Penalties(0.3)),
+    "linear on ranks, strong ridge": ("ranks", Penalties(300)),
+    "linear on ranks": ("ranks", Penalties(10)),
+    "linear, an intercept for each domain": ("values", Penalties(30, anchor=-1)),
+    "linear, anchor penalty": ("values", Penalties(30, anchor=4)),
+    "linear, drift penalty": ("values", Penalties(30, drift=3)),
+    "linear on the label's parents (iDAG)": ("parents", Penalties(10)),
+    "a curve for each column": ("curves", Penalties(30)),
 }
+"""Each candidate's inputs and penalties. "parents" are the ranks of the label's stable parents."""
 
 
-def objective(
-    head: Floats, rows: Rows, each: Linear, drift: Floats, members: Floats
-) -> tuple[float, Floats]:
-    """Gives the value and gradient. The head's rows are the kernel, the bias, then the domains'.
-
-    `members` is [domains, rows], and takes the mean over each domain.
-    """
-    width, count = rows.x.shape[1], len(rows.y)
-    kernel, offsets = head[:width], head[width + 1 :]
-    outputs = rows.x @ kernel.astype(rows.x.dtype) + head[width]
-    outputs += offsets[rows.domain] if len(offsets) else 0
-    value, slopes = loss(outputs, rows.y, np.full(count, 1 / count))
-    if each.anchor > 0:
-        is_number = rows.y.dtype.kind == "f"
-        residuals = slopes * count / (2 if is_number else 1)
-        means = members @ residuals
-        value += each.anchor * np.mean(np.sum(means**2, axis=1)[rows.domain])
-        pull = 2 * each.anchor / count * means[rows.domain]
-        if not is_number:
-            chances = residuals + (rows.y[:, None] == np.arange(head.shape[1]))
-            pull = chances * (pull - np.sum(chances * pull, axis=1, keepdims=True))
-        slopes = slopes + pull
-    moved, ridge = drift @ kernel, each.ridge / count
-    value += (ridge * np.sum(kernel**2) + each.drift * np.sum(moved**2)) / 2
-    value += np.sum(head[width:] ** 2) / count / 200  # A class may be absent, or all there is.
-    on_kernel = (slopes.T.astype(rows.x.dtype) @ rows.x).T + ridge * kernel
-    on_offsets = (members @ slopes * np.bincount(rows.domain)[:, None])[: len(offsets)]
-    gradient = np.vstack([on_kernel + each.drift * drift.T @ moved, slopes.sum(0), on_offsets])
-    gradient[width:] += head[width:] / count / 100
-    return value, gradient
+def fit_table_head(data: TrainingSet, penalties: Penalties, outputs: int) -> tuple[Floats, Status]:
+    """Fits a head to equally weighted rows. The ridge is on their summed loss, not their mean."""
+    count, width = data.x.shape
+    # The intercepts need a little ridge, since a class may be absent, or be the only one.
+    penalties = penalties._replace(ridge=penalties.ridge / count, intercept_ridge=0.01 / count)
+    objective = Objective(data, np.full(count, 1 / count), penalties)
+    curvature = 2 if is_regression(data.y) else 0.1
+    return objective.minimize(np.zeros((width + 1, outputs)), curvature, maxiter=100, ftol=1e-6)
 
 
-def solve(rows: Rows, each: Linear, outputs: int) -> Floats:
-    """Gives the [features + 1, outputs] head. It is quickest on centred, uncorrelated features."""
-    from scipy.optimize import minimize  # Slow to import.
-
-    (count, width), sizes = rows.x.shape, np.bincount(rows.domain)
-    members = averaging(rows.domain)
-    drift = drift_factor(rows) if each.drift else np.zeros((0, width))
-    variances = np.append(np.einsum("nf,nf->f", rows.x, rows.x) / count, 1)
-    variances = np.append(variances, sizes / count if each.anchor < 0 else [])
-    curvature = variances * (2 if rows.y.dtype.kind == "f" else 0.1)
-    curvature[:width] += each.ridge / count + each.drift * np.sum(drift**2, 0)
-    scale = 1 / np.sqrt(curvature)[:, None]
-
-    def scaled(flat: Floats) -> tuple[float, Floats]:
-        tick()
-        value, gradient = objective(flat.reshape(-1, outputs) * scale, rows, each, drift, members)
-        return value, (gradient * scale).ravel()
-
-    options = {"maxiter": 100, "ftol": 1e-6}
-    start = np.zeros(len(scale) * outputs)
-    found = minimize(scaled, start, jac=True, method="L-BFGS-B", options=options).x
-    head = found.reshape(-1, outputs) * scale
-    head[width] += head[width + 1 :].mean(0) if each.anchor < 0 else 0
-    return head[: width + 1]
-
-
-def _ranks(ramps: Ramps, basis: Floats, width: int) -> Floats:
-    """Gives the [ramps, features] matrix that adds up each feature's narrow ramps, standardised."""
+def _rank_matrix(ramps: Ramps, basis: Floats, width: int) -> Floats:
+    """Returns the [ramps, features] matrix that sums each feature's narrow ramps, standardised."""
     is_narrow = np.arange(len(ramps.feature)) >= width
     has_narrow = np.isin(ramps.feature, ramps.feature[width:])
     matrix = (ramps.feature[:, None] == np.arange(width)) & (is_narrow == has_narrow)[:, None]
@@ -118,39 +52,39 @@ def _ranks(ramps: Ramps, basis: Floats, width: int) -> Floats:
     return matrix / np.where(has_narrow[:width], (basis @ matrix).std(0) + 1e-6, 1)
 
 
-def _parents(rows: Rows, outputs: int) -> NDArray[np.intp]:
-    """Of very many features, it tries those that follow the label most, and asks more of them."""
-    if not (large := in_largest_domains(rows.domain)).all():
-        domain = np.unique(rows.domain[large], return_inverse=True)[1]
-        rows = Rows(rows.x[large], rows.y[large], domain)
-    label = rows.y[:, None] if rows.y.dtype.kind == "f" else np.eye(outputs)[rows.y]
-    leaning = np.abs(label.T.astype(rows.x.dtype) @ rows.x).max(0)  # The features are centred.
-    tried = np.sort(np.argsort(-leaning)[:_MOST_FOR_A_GRAPH])
-    margin = 2 if len(tried) == len(leaning) else np.sqrt(2 * np.log(len(leaning)))
-    by_domain = grouped_moments(rows.x[:, tried], label, rows.domain, rows.domain.max() + 1)
+def _parents(data: TrainingSet, outputs: int) -> NDArray[np.intp]:
+    """Returns the indices of the label's parents among centred features.
+
+    Of very many features it tests those that covary most with the label, by a stricter margin.
+    """
+    x, y, domain, *_ = data.select(in_largest_domains(data.domain))
+    label = y[:, None] if is_regression(y) else np.eye(outputs)[y]
+    covariance = np.abs(label.T.astype(x.dtype) @ x).max(0)
+    tested = np.sort(np.argsort(-covariance)[:_MAX_PARENTS_TESTED])
+    margin = 2 if len(tested) == x.shape[1] else np.sqrt(2 * np.log(x.shape[1]))
+    by_domain = grouped_moments(x[:, tested], label, domain, domain.max() + 1)
     covariances = within_domains(by_domain.total(0), by_domain.counts, by_domain.means)
-    return tried[stepwise_parents(covariances, steady_columns(by_domain, covariances), margin)]
+    return tested[stepwise_parents(covariances, steady_columns(by_domain, covariances), margin)]
 
 
-def fit_linear(rows: Rows, ramps: Ramps, outputs: int) -> Iterator[Floats]:
-    """Yields each candidate's head on the ramps: [ramps + 1, outputs], with the bias last."""
-    kept = np.random.default_rng(0).permutation(len(rows.y))[:_MOST_ROWS]
-    width, basis = rows.x.shape[1], ramps(rows.x[kept])
-    y, domain = rows.y[kept], np.unique(rows.domain[kept], return_inverse=True)[1]
-    everything, ranks = np.eye(basis.shape[1], dtype=basis.dtype), _ranks(ramps, basis, width)
-    forms = {
-        "values": everything[:, :width],
+def fit_linear(data: TrainingSet, ramps: Ramps, outputs: int) -> Iterator[tuple[Floats, Status]]:
+    """Yields each candidate's head on the ramps, [ramps + 1, outputs], and why its fit stopped."""
+    data = data.select(np.random.default_rng(0).permutation(len(data.y))[:_MAX_ROWS])
+    width, basis = data.x.shape[1], ramps(data.x)
+    identity, ranks = np.eye(basis.shape[1], dtype=basis.dtype), _rank_matrix(ramps, basis, width)
+    matrices = {
+        "values": identity[:, :width],
         "ranks": ranks,
-        "curves": everything,
-        "parents": ranks[:, _parents(Rows(basis @ ranks, y, domain), outputs)],
+        "curves": identity,
+        "parents": ranks[:, _parents(data._replace(x=basis @ ranks), outputs)],
     }
     inputs = {}
-    for name, matrix in forms.items():
-        x = basis if matrix is everything else basis @ matrix
-        if matrix.shape[1] <= _MOST_TO_DECORRELATE:  # Turning the axes leaves the ridge alone.
+    for form, matrix in matrices.items():
+        x = basis if matrix is identity else basis @ matrix
+        if matrix.shape[1] <= _MAX_DECORRELATED:  # A rotation leaves the ridge alone.
             axes = np.linalg.eigh(x.T @ x)[1]
-            forms[name], x = matrix @ axes, x @ axes
-        inputs[name] = Rows(x, y, domain)
-    for each in CANDIDATES.values():
-        head = solve(inputs[each.form], each, outputs)
-        yield np.vstack([forms[each.form] @ head[:-1], head[-1]]).astype(np.float32)
+            matrices[form], x = matrix @ axes, x @ axes
+        inputs[form] = data._replace(x=x)
+    for form, penalties in CANDIDATES.values():
+        head, status = fit_table_head(inputs[form], penalties, outputs)
+        yield np.vstack([matrices[form] @ head[:-1], head[-1]]).astype(np.float32), status

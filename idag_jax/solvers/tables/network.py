@@ -9,22 +9,22 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from idag_jax.solvers.linear.solver import Rows
 from idag_jax.solvers.tables.ramps import Ramps
+from idag_jax.solvers.training_set import TrainingSet, is_regression
 from idag_jax.solvers.watching import tick
 
 _MEMBERS = 4
 _WIDTH = 64
 _BATCH = 128
-_RATE = 1e-2
-_DECAY = 0.3
+_LEARNING_RATE = 1e-2
+_WEIGHT_DECAY = 0.3
 _FULL_EPOCHS_UP_TO = 10_000  # Rows. Past this, the steps grow with their square root.
-_STEPS_IN_A_CALL = 50
+_STEPS_PER_CALL = 50
 _PADDING = 32  # Folds have slightly different numbers of ramps. Padded, they share a program.
 
 
 class Networks(NamedTuple):
-    """Holds the members' weights. Each bias is the last row of its matrix."""
+    """Holds the weights of an ensemble of networks. Each bias is the last row of its matrix."""
 
     first: Float[Array, "members ramps+1 width"]
     second: Float[Array, "members width+1 width"]
@@ -52,24 +52,29 @@ def _train(state: Any, ramps: Ramps, x: Array, y: Array, rates: Array) -> Any:
             return jnp.square(outputs[..., 0] - y).mean()
         return -jnp.mean(jax.nn.log_softmax(outputs) * jax.nn.one_hot(y, outputs.shape[-1]))
 
-    def step(state: Any, given: Any) -> tuple[Any, None]:
-        (networks, moments), (x, y, rate) = state, given
-        moves, moments = _ADAM.update(jax.grad(loss)(networks, x, y), moments)
-        networks = jax.tree.map(lambda w, move: w - rate * (move + _DECAY * w), networks, moves)
+    def step(state: Any, inputs: Any) -> tuple[Any, None]:
+        (networks, moments), (x, y, rate) = state, inputs
+        updates, moments = _ADAM.update(jax.grad(loss)(networks, x, y), moments)
+        networks = jax.tree.map(lambda w, u: w - rate * (u + _WEIGHT_DECAY * w), networks, updates)
         return (networks, moments), None
 
     return jax.lax.scan(step, state, (x, y, rates))[0]
 
 
 def fit_networks(
-    rows: Rows, ramps: Ramps, outputs: int, epochs: float, seed: int, stop: Event | None = None
+    data: TrainingSet,
+    ramps: Ramps,
+    outputs: int,
+    epochs: float,
+    seed: int,
+    stop: Event | None = None,
 ) -> Networks:
-    """Trains for a fixed time, as a validation set from the same domains would say little.
+    """Trains the ensemble for a fixed number of epochs, or until another thread sets `stop`.
 
-    Another thread sets `stop` when it no longer wants the result.
+    There is no early stopping, since a validation set from the same domains would say little.
     """
-    rng, count, size = np.random.default_rng(seed), len(rows.y), len(ramps.feature)
-    padded = Ramps(*(np.pad(each, (0, -size % _PADDING)) for each in ramps))
+    rng, count, size = np.random.default_rng(seed), len(data.y), len(ramps.feature)
+    padded = Ramps(*(np.pad(field, (0, -size % _PADDING)) for field in ramps))
 
     def layer(inputs: int, width: int, scale: float) -> Any:
         weights = rng.normal(0, scale / np.sqrt(inputs), (_MEMBERS, inputs + 1, width))
@@ -79,18 +84,18 @@ def fit_networks(
         layer(len(padded.feature), _WIDTH, 1), layer(_WIDTH, _WIDTH, 1), layer(_WIDTH, outputs, 0.1)
     )
     epochs *= min(1, (_FULL_EPOCHS_UP_TO / count) ** 0.5)
-    calls = int(np.ceil(epochs * count / _BATCH / _STEPS_IN_A_CALL))
-    shape = (calls, _STEPS_IN_A_CALL, _BATCH)
+    calls = int(np.ceil(epochs * count / _BATCH / _STEPS_PER_CALL))
+    shape = (calls, _STEPS_PER_CALL, _BATCH)
     order = np.concatenate([rng.permutation(count) for _ in range(np.prod(shape) // count + 1)])
-    progress = np.linspace(0, 1, calls * _STEPS_IN_A_CALL + 2)[1:-1].reshape(calls, -1)
-    rates = _RATE * np.minimum(progress / 0.1, (1 - progress) / 0.9).astype(np.float32)
-    y = rows.y.astype(np.float32 if rows.y.dtype.kind == "f" else np.int32)
+    progress = np.linspace(0, 1, calls * _STEPS_PER_CALL + 2)[1:-1].reshape(calls, -1)
+    rates = _LEARNING_RATE * np.minimum(progress / 0.1, (1 - progress) / 0.9).astype(np.float32)
+    y = data.y.astype(np.float32 if is_regression(data.y) else np.int32)
     zeros = jax.tree.map(np.zeros_like, networks)
     state = networks, optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros)
-    for own, rate in zip(order[: np.prod(shape)].reshape(shape), rates, strict=True):
+    for rows, rate in zip(order[: np.prod(shape)].reshape(shape), rates, strict=True):
         if stop and stop.is_set():
             break
         tick()
-        state = jax.block_until_ready(_train(state, padded, rows.x[own], y[own], rate))
+        state = jax.block_until_ready(_train(state, padded, data.x[rows], y[rows], rate))
     first, second, last = map(np.asarray, state[0])
     return Networks(np.delete(first, np.s_[size:-1], axis=1), second, last)  # type: ignore[arg-type]

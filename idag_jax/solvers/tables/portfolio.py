@@ -1,5 +1,6 @@
-"""Every candidate, fitted to one set of rows; and a blend of them, as arrays that predict."""
+"""Fits all of a table's candidate models, and stores a blend of them as arrays that predict."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Iterator
@@ -11,17 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from idag_jax.solvers.linear.solver import Floats, Rows
 from idag_jax.solvers.tables import linear, trees
 from idag_jax.solvers.tables.network import Networks, fit_networks
 from idag_jax.solvers.tables.ramps import Ramps, fit_ramps
-from idag_jax.solvers.tables.trees import Boosted, Forest, forest_of
-from idag_jax.solvers.threads import is_small, threads_again
+from idag_jax.solvers.tables.trees import BoostedTrees, Forest, join_trees
+from idag_jax.solvers.threads import is_small, limit_threads
+from idag_jax.solvers.training_set import Floats, TrainingSet, is_regression
 from idag_jax.solvers.watching import stage
 
 _EPOCHS = {"networks, briefly trained": 6, "networks": 25}
 _ROWS_AT_ONCE = 8192
-_LEAST_ROWS = 60  # With fewer, networks and trees are not worth their time.
+_MIN_ROWS = 60  # With fewer, networks and trees are not worth their time.
+_EMPTY = np.zeros(0, np.float32)
 
 NAMES = (
     "the mean",
@@ -36,13 +38,13 @@ PRIOR = np.array([2, *[0.6] * (len(linear.CANDIDATES) - 1), 1, 2, 2, 0.5, 0.5, 1
 
 
 class Blend(NamedTuple):
-    """Holds a weighted sum of candidates. The linear ones add up to one head."""
+    """Holds a weighted sum of candidates. A part that it does not use has empty arrays."""
 
-    ramps: Ramps
-    head: Any
-    """[ramps + 1, outputs]"""
-    networks: Networks
-    forest: Forest
+    ramps: Ramps = Ramps(*[_EMPTY] * len(Ramps._fields))
+    head: Any = _EMPTY
+    """[ramps + 1, outputs]: the sum of the linear candidates."""
+    networks: Networks = Networks(*[_EMPTY] * len(Networks._fields))  # type: ignore[arg-type]
+    forest: Forest = Forest(*[_EMPTY] * len(Forest._fields))
 
     def __call__(self, x: Float[Array, "rows features"]) -> Float[Array, "rows outputs"]:
         if not self.head.size:
@@ -55,43 +57,38 @@ class Blend(NamedTuple):
             return outputs + self.forest(x) if self.forest.root.size else outputs
 
 
-def empty(kind: Any) -> Any:
-    """Gives one of the tuples above with no values, as an unsolved state holds it."""
-    if kind is Blend:
-        return Blend(empty(Ramps), np.zeros(0, "f"), empty(Networks), empty(Forest))
-    return kind(*[np.zeros(0, np.float32)] * len(kind._fields))
-
-
 class Portfolio:
-    """Fits every candidate. The mean stands in for those at the end that the rows do not suit."""
+    """Fits every candidate. The mean stands in for networks and trees that the rows do not suit."""
 
-    def __init__(self, rows: Rows, outputs: int, seed: int) -> None:
-        self.ramps = fit_ramps(rows.x)
+    def __init__(self, data: TrainingSet, outputs: int, seed: int) -> None:
+        self.ramps, y, small = fit_ramps(data.x), data.y, is_small(data.x.size)
         mean = np.zeros((len(self.ramps.feature) + 1, outputs), np.float32)
-        if rows.y.dtype.kind == "f":
-            mean[-1] = rows.y.mean()
+        if is_regression(y):
+            mean[-1] = y.mean()
         else:
-            mean[-1] = np.log(np.bincount(rows.y, minlength=outputs) + 0.01) - np.log(len(rows.y))
-        enough = len(rows.y) >= _LEAST_ROWS and np.ptp(rows.y) > 0
-        grows = enough and outputs <= trees.MOST_CLASSES
-        stop = threading.Event()
-        train = functools.partial(fit_networks, rows, self.ramps, outputs, seed=seed, stop=stop)
-        with ThreadPoolExecutor(1) as beside:  # A small table's other fits leave a core free.
-            mapping: Any = beside.map if is_small(rows.x.size) else map
-            try:
-                networks = mapping(train, _EPOCHS.values() if enough else ())
-                with stage("linear models"):
-                    self.heads = np.stack([mean, *linear.fit_linear(rows, self.ramps, outputs)])
-                self.boosted = []
-                for deep in (False, True) if grows else ():
-                    with stage("boosted trees"), threads_again(rows.x.size):
-                        self.boosted.append(Boosted(rows, outputs, deep, seed))
-                with stage("networks"):
-                    self.networks = list(networks)
-            finally:
-                stop.set()  # After a signal or an error, the other thread is not waited for long.
+            mean[-1] = np.log(np.bincount(y, minlength=outputs) + 0.01) - np.log(len(y))
+        enough, stop = len(y) >= _MIN_ROWS and np.ptp(y) > 0, threading.Event()
+        train = functools.partial(fit_networks, data, self.ramps, outputs, seed=seed, stop=stop)
+        with ThreadPoolExecutor(1) as background, contextlib.ExitStack() as on_exit:
+            on_exit.callback(stop.set)  # After a signal or an error, the thread must not go on.
+            mapping: Any = background.map if small else map  # Small fits leave a core free.
+            networks = mapping(train, _EPOCHS.values() if enough else ())
+            with stage("linear models"):
+                heads, self.statuses = zip(
+                    *linear.fit_linear(data, self.ramps, outputs), strict=True
+                )
+            self.heads, self.boosted = np.stack([mean, *heads]), []
+            for deep in (False, True) if enough and outputs <= trees.MAX_CLASSES else ():
+                # A long fit gives up the cores that other jobs have taken since it began.
+                threads = (
+                    contextlib.nullcontext() if small else limit_threads(data.x.size, "openmp")
+                )
+                with threads, stage("boosted trees"):
+                    self.boosted.append(BoostedTrees(data, outputs, deep, seed))
+            with stage("networks"):
+                self.networks = list(networks)
 
-    def _each(self, x: Floats) -> Iterator[Floats]:
+    def _fitted_outputs(self, x: Floats) -> Iterator[Floats]:
         basis = self.ramps(x)
         yield from basis @ self.heads[:, :-1] + self.heads[:, -1:]
         yield from (networks(basis).mean(0) for networks in self.networks)
@@ -99,33 +96,30 @@ class Portfolio:
             yield from boosted.outputs(x)
 
     def outputs(self, x: Floats) -> Floats:
-        """Gives [candidates, rows, outputs]."""
-        found = np.tile(self.heads[0, -1], (len(NAMES), len(x), 1))
+        """Returns every candidate's outputs, [candidates, rows, outputs]."""
+        result = np.tile(self.heads[0, -1], (len(NAMES), len(x), 1))
         for rows in (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(x), _ROWS_AT_ONCE)):
-            for index, own in enumerate(self._each(x[rows])):
-                found[index, rows] = own
-        return found
+            for candidate, outputs in enumerate(self._fitted_outputs(x[rows])):
+                result[candidate, rows] = outputs
+        return result
 
     def blend(self, weights: Floats, bias: Floats) -> Blend:
-        """Gives the model whose outputs are `bias` plus the weighted sum of the candidates'."""
+        """Returns the model whose outputs are `bias` plus the weighted sum of the candidates'."""
         counts = len(self.heads), len(self.networks), len(self.boosted) * len(trees.STAGES)
         of_heads, of_networks, of_trees, unfitted = np.split(weights, np.cumsum(counts))
         head = np.tensordot(of_heads, self.heads, 1)
         head[-1] += bias + unfitted.sum() * self.heads[0, -1]
-        grown = []
+        all_trees = []
         for boosted, shares in zip(self.boosted, of_trees.reshape(2, -1), strict=False):
-            own, start = boosted.blended(shares)
-            grown += own
-            head[-1] += start
-        used = [
-            each._replace(last=each.last * np.float32(weight / len(each.last)))
-            for each, weight in zip(self.networks, of_networks, strict=True)
+            weighted_trees, tree_bias = boosted.weighted_sum(shares)
+            all_trees += weighted_trees
+            head[-1] += tree_bias
+        ensembles = [
+            networks._replace(last=networks.last * np.float32(weight / len(networks.last)))
+            for networks, weight in zip(self.networks, of_networks, strict=True)
             if weight
         ]
-        networks = jax.tree.map(lambda *each: np.concatenate(each), *used) if used else None
-        return Blend(
-            self.ramps,
-            head.astype(np.float32),
-            networks or empty(Networks),
-            forest_of(grown) if grown else empty(Forest),
-        )
+        blend = Blend(self.ramps, head.astype(np.float32))
+        if ensembles:
+            blend = blend._replace(networks=jax.tree.map(lambda *a: np.concatenate(a), *ensembles))
+        return blend._replace(forest=join_trees(all_trees)) if all_trees else blend

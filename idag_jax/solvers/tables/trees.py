@@ -1,6 +1,5 @@
 """The boosted-tree candidates: grown by scikit-learn, and kept as arrays that JAX can run."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from idag_jax.solvers.linear.solver import Floats, Rows
+from idag_jax.solvers.training_set import Floats, TrainingSet, is_regression
 
 DEPTH = 8
-MOST_CLASSES = 30
+MAX_CLASSES = 30
 STAGES = {", stopped early": 0.15, ", stopped midway": 0.4, "": 1.0}
-"""By the end of its name, the share of the rounds that a candidate takes."""
+"""The share of the boosting rounds that each candidate takes, by the ending of its name."""
 
 
 class Forest(NamedTuple):
@@ -39,8 +38,8 @@ class Forest(NamedTuple):
         return jnp.matmul(value[node], weight, precision="highest")
 
 
-def forest_of(trees: list[tuple[Any, Floats]]) -> Forest:
-    """Joins scikit-learn's arrays of nodes, each with its tree's weights."""
+def join_trees(trees: list[tuple[Any, Floats]]) -> Forest:
+    """Joins scikit-learn's arrays of nodes, each with its tree's weights, into a `Forest`."""
     sizes = [len(nodes) for nodes, _ in trees]
     nodes, root = np.concatenate([nodes for nodes, _ in trees]), np.cumsum([0, *sizes[:-1]])
     left, right = (
@@ -60,20 +59,20 @@ def forest_of(trees: list[tuple[Any, Floats]]) -> Forest:
     )
 
 
-class Boosted:
-    """One run of boosting. Stopping it early, midway or at its end makes three candidates."""
+class BoostedTrees:
+    """Fits gradient-boosted trees. Stopping early, midway or at the end makes three candidates."""
 
-    def __init__(self, rows: Rows, outputs: int, deep: bool, seed: int) -> None:
+    def __init__(self, data: TrainingSet, outputs: int, deep: bool, seed: int) -> None:
         from sklearn import ensemble  # Slow to import.
 
-        count, is_number = len(rows.y), rows.y.dtype.kind == "f"
-        present = np.arange(1) if is_number else np.unique(rows.y)
+        count, regression = len(data.y), is_regression(data.y)
+        present = np.arange(1) if regression else np.unique(data.y)
         rounds = (200 if deep and count > 3000 else 100) // (2 if len(present) > 2 else 1)
         self.stages = [round(rounds * share) for share in STAGES.values()]
         # A class that these rows lack gets no tree. With two classes, one tree serves both.
         self.weights = np.eye(outputs)[present[-1:] if len(present) == 2 else present]
         self.absent = np.where(np.isin(np.arange(outputs), present), 0, -np.log(100 * count))
-        kind = "Regressor" if is_number else "Classifier"
+        kind = "Regressor" if regression else "Classifier"
         self.model = getattr(ensemble, f"HistGradientBoosting{kind}")(
             learning_rate=(0.08 if deep else 0.12) * (2 if len(present) > 2 else 1),
             max_iter=rounds,
@@ -81,11 +80,11 @@ class Boosted:
             max_leaf_nodes=int(np.clip(count // 100, 6, 40)),
             min_samples_leaf=int(np.clip(count // 20, 1, 20)),
             l2_regularization=3.0,
-            max_features=min(2 / np.sqrt(rows.x.shape[1]), 0.7),
+            max_features=min(2 / np.sqrt(data.x.shape[1]), 0.7),
             max_bins=255 if count > 5000 else 63,
             early_stopping=False,
             random_state=seed,
-        ).fit(rows.x, rows.y)
+        ).fit(data.x, data.y)
 
     def outputs(self, x: Floats) -> Iterator[Floats]:
         """Yields each stage's [rows, outputs]."""
@@ -94,15 +93,15 @@ class Boosted:
             if done in self.stages:
                 yield raw.reshape(len(x), -1) @ self.weights + self.absent
 
-    def blended(self, shares: Floats) -> tuple[list[tuple[Any, Floats]], Floats]:
-        """Gives the trees and the bias of a weighted sum of the stages, for `forest_of`."""
+    def weighted_sum(self, shares: Floats) -> tuple[list[tuple[Any, Floats]], Floats]:
+        """Returns the trees and the bias of a weighted sum of the stages, for `join_trees`."""
         factors = (np.arange(self.stages[-1])[:, None] < self.stages) @ shares
         # scikit-learn has no public view of these. A test holds the result to its predictions.
         grown, start = self.model._predictors, self.model._baseline_prediction.ravel()
-        trees = (
-            [(tree.nodes, factor * row) for tree, row in zip(own, self.weights, strict=True)]
-            for own, factor in zip(grown, factors, strict=True)
+        trees = [
+            (tree.nodes, factor * weight)
+            for of_round, factor in zip(grown, factors, strict=True)
+            for tree, weight in zip(of_round, self.weights, strict=True)
             if factor
-        )
-        bias = shares.sum() * (start @ self.weights + self.absent)
-        return list(itertools.chain.from_iterable(trees)), bias
+        ]
+        return trees, shares.sum() * (start @ self.weights + self.absent)

@@ -1,7 +1,5 @@
 """The solved heads, against scikit-learn, finite differences and RICE's own loss."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -13,14 +11,8 @@ import rice_jax
 from idag_jax import Classification, ProbeConfig, Regression, fit
 from idag_jax.solvers.auto import SPEC as AUTO
 from idag_jax.solvers.linear.heads import LINEAR_PROBE
-from idag_jax.solvers.linear.solver import (
-    Penalties,
-    Rows,
-    balanced,
-    drift_factor,
-    objective,
-    solve,
-)
+from idag_jax.solvers.objective import Objective, Penalties, balanced_weights, fit_head
+from idag_jax.solvers.training_set import TrainingSet
 from tests.support import assert_trees_equal
 
 TASK = Classification(3)
@@ -41,31 +33,30 @@ def rows_of(batch):
     x, views = batch["x"].reshape(-1, 6).astype(float), batch["views"].reshape(-1, 2, 6)
     having = [np.flatnonzero(each) for each in batch["view_mask"].reshape(-1, 2).T]
     own = tuple((rows, views[rows, at].astype(float)) for at, rows in enumerate(having))
-    return Rows(x, batch["y"].ravel(), np.tile(np.arange(3), len(batch["y"])), own)
+    return TrainingSet(x, batch["y"].ravel(), np.tile(np.arange(3), len(batch["y"])), own)
 
 
 def test_the_optimum_is_scikit_learns():
-    rows, zero = rows_of(batch_of()), np.zeros((6, 3))
-    weights = balanced(rows)
+    rows, zero = rows_of(batch_of()), np.zeros((7, 3))
+    weights = balanced_weights(rows)
     np.testing.assert_allclose(np.bincount(3 * rows.domain + rows.y, weights), 1 / 9)
     truth = LogisticRegression(C=100, tol=1e-10).fit(rows.x, rows.y, weights)
-    head = solve(rows, weights, Penalties(0.01), zero, tolerance=1e-14)
+    head, _ = fit_head(rows, Penalties(0.01), zero, tolerance=1e-14)
     np.testing.assert_allclose(head[:-1], truth.coef_.T, atol=1e-4)
 
-    rows = dataclasses.replace(rows, y=rows.x[:, 0] ** 2)
-    truth = Ridge(0.05).fit(rows.x, rows.y, balanced(rows))
-    head = solve(rows, balanced(rows), Penalties(0.1), zero[:, :1], tolerance=1e-14)
+    rows = rows._replace(y=rows.x[:, 0] ** 2)
+    truth = Ridge(0.05).fit(rows.x, rows.y, balanced_weights(rows))
+    head, _ = fit_head(rows, Penalties(0.1), zero[:, :1], tolerance=1e-14)
     np.testing.assert_allclose(head[:, 0], [*truth.coef_, truth.intercept_], atol=1e-4)
 
 
 def test_the_gradient_is_right_and_the_consistency_is_eq_7():
     batch, rng = batch_of(10), np.random.default_rng(0)
-    rows, head, anchor = rows_of(batch), rng.normal(size=(7, 3)), rng.normal(size=(6, 3))
+    rows, head, prior = rows_of(batch), rng.normal(size=(7, 3)), rng.normal(size=(6, 3))
     even = np.full(30, 1 / 30)
 
     def at(flat, *weights):
-        penalties = Penalties(*weights)
-        return objective(flat.reshape(7, 3), rows, even, penalties, anchor, drift_factor(rows))
+        return Objective(rows, even, Penalties(*weights), prior)(flat.reshape(7, 3))
 
     numeric = approx_fprime(head.ravel(), lambda flat: at(flat, 0.1, 2, 0.3, 0.4)[0])
     np.testing.assert_allclose(at(head, 0.1, 2, 0.3, 0.4)[1].ravel(), numeric, atol=1e-4)
@@ -79,7 +70,7 @@ def test_drift_and_consistency_each_take_weight_off_the_shifting_feature():
     rows = rows_of(batch_of(200))
 
     def reliance(*weights):
-        head = solve(rows, balanced(rows), Penalties(1e-3, *weights), np.zeros((6, 3)))
+        head, _ = fit_head(rows, Penalties(1e-3, *weights), np.zeros((7, 3)))
         return np.linalg.norm(head[3]) / np.linalg.norm(head[0])
 
     assert max(reliance(100), reliance(0, 0.3)) < reliance() / 2
@@ -104,7 +95,7 @@ def test_folds_groups_the_domains():
     assert left_out_loss(2) != left_out_loss(3) == left_out_loss(4)
 
 
-def test_a_view_that_lies_gets_no_share():
+def test_a_view_that_changes_the_label_gets_no_share():
     batch = batch_of(200)
     batch["views"] = batch["views"][..., [1, 2, 0, 3, 4, 5]]
     heads = AUTO.report(fit(idag_jax.auto(task=TASK), [batch]).state, [])["candidates"]

@@ -12,11 +12,10 @@ from idag_jax import AutoConfig, Classification, ProbeConfig
 from idag_jax.invariance import find_children
 from idag_jax.invariance.heterogeneity import heterogeneity
 from idag_jax.solvers.auto import SPEC as AUTO
-from idag_jax.solvers.folds import with_classes_shared
+from idag_jax.solvers.folds import spread_confined_classes
 from idag_jax.solvers.linear.heads import LINEAR_PROBE
-from idag_jax.solvers.linear.solver import Rows
-from idag_jax.solvers.shortcuts import evidence_of
-from idag_jax.solvers.tables.shortcuts import find_shortcuts
+from idag_jax.solvers.shortcuts import child_evidence, find_table_shortcuts
+from idag_jax.solvers.training_set import TrainingSet
 from tests.support import assert_trees_equal
 
 TASK = Classification(3)
@@ -88,7 +87,7 @@ def test_a_copys_evidence_is_its_log_odds_in_each_domain():
     x = np.column_stack([shape, colour]) @ [[1.0, 1.0], [1.0, -1.0]] + 0.05 * rng.normal(
         size=(6000, 2)
     )
-    evidence = evidence_of(find_children(x, y, domain), Rows(x, y, domain))
+    evidence, _ = child_evidence(find_children(x, y, domain), TrainingSet(x, y, domain))
     odds = (evidence[:, 1] - evidence[:, 0]) * (2 * colour - 1)
     found = [odds[domain == each].mean() for each in (0, 1)]
     np.testing.assert_allclose(found, np.log([19, 3]), rtol=0.15)
@@ -107,8 +106,8 @@ def test_effects_that_share_their_noise_are_dropped_as_columns():
     planted = planted_graph(1500, np.random.default_rng(100))
     x, effects = planted.latents[:, :3].reshape(-1, 16), planted.roles == "effect"
     x[:, effects] += 0.7 * np.random.default_rng(0).normal(size=(len(x), 1))
-    rows = Rows(x.astype("f"), planted.y[:, :3].ravel(), np.arange(len(x)) % 3)
-    dropped, shortcuts = find_shortcuts(rows, np.arange(16))
+    rows = TrainingSet(x.astype("f"), planted.y[:, :3].ravel(), np.arange(len(x)) % 3)
+    dropped, shortcuts = find_table_shortcuts(rows, np.arange(16))
     np.testing.assert_array_equal(dropped, effects)
     assert shortcuts.children.count == 2 and not shortcuts.projection.size
 
@@ -118,11 +117,11 @@ def test_a_dropped_column_is_a_child_with_its_strengths():
     cause, error, noise = rng.normal(size=(3, 6000))
     y = (cause + error) / np.sqrt(2)
     x = np.column_stack([cause, 10 * ((1 + domain) * y + noise)]).astype("f")
-    dropped, shortcuts = find_shortcuts(Rows(x, y, domain), np.arange(2))
+    dropped, shortcuts = find_table_shortcuts(TrainingSet(x, y, domain), np.arange(2))
     assert dropped.tolist() == [False, True]
     assert shortcuts.children.loadings.tolist() == [[0], [1]]
     np.testing.assert_allclose(shortcuts.children.strengths[:, 0], [1, 2, 3], rtol=0.07)
-    assert shortcuts.scores()["without"] == pytest.approx(0.5, abs=0.03)
+    assert shortcuts.worth[1] == pytest.approx(0.5, abs=0.03)
 
 
 @pytest.mark.parametrize("strays", [0, 2])
@@ -140,11 +139,11 @@ def test_a_class_of_one_domain_is_learned(name, strays):
     assert accuracy(algorithm, state, unseen, new) > 0.98
 
 
-def test_only_a_class_of_one_fold_is_dealt_out():
+def test_only_a_class_of_one_fold_is_spread_over_the_folds():
     fold, y = np.repeat([0, 1, 2], [900, 30, 30]), np.arange(960) % 2
-    np.testing.assert_array_equal(with_classes_shared(fold, y), fold)
+    np.testing.assert_array_equal(spread_confined_classes(fold, y), fold)
     y[-9:] = 2
-    shared = with_classes_shared(fold, y)
+    shared = spread_confined_classes(fold, y)
     np.testing.assert_array_equal(shared[:-9], fold[:-9])
     assert np.bincount(shared[-9:]).tolist() == [3, 3, 3]
 

@@ -1,18 +1,56 @@
-"""Solving shows its stages, stops at a signal, and leaves other jobs their cores."""
+"""Solving shows its stages, says why it stopped, stops at a signal, and shares the cores."""
 
 import dataclasses
 import signal
 
+import jax
 import numpy as np
 import pytest
+from scipy.optimize import rosen, rosen_der
 
 import idag_jax
-from idag_jax.solvers import threads
+from idag_jax.solvers import objective, threads
+from idag_jax.solvers.auto import SPEC as AUTO
+from idag_jax.solvers.lbfgs import Status, lbfgs
 from idag_jax.solvers.watching import watched
 
 TASK = idag_jax.Classification(2)
 X = np.random.default_rng(0).normal(size=(16, 3, 2)).astype(np.float32)
 BATCH = {"x": X, "y": (X[..., 0] > 0).astype(np.int32)}
+
+
+@pytest.mark.parametrize(
+    ("sign", "iterations", "expected"),
+    [
+        (1, 100, Status.CONVERGED),
+        (1, 2, Status.ITERATION_LIMIT),
+        (-1, 100, Status.LINE_SEARCH_FAILED),
+    ],
+)
+def test_lbfgs_says_why_it_stopped(sign, iterations, expected):
+    point, status = lbfgs(
+        lambda x: (rosen(x), sign * rosen_der(x)), np.zeros(2), maxiter=iterations
+    )
+    assert status is expected
+    assert np.allclose(point, 1, atol=1e-3) == (status is Status.CONVERGED)
+
+
+@pytest.mark.parametrize(("options", "seed"), [({"columns": [0, 1]}, 101), ({}, 0)])
+def test_the_report_names_the_solves_that_did_not_converge(monkeypatch, options, seed):
+    def report(seed):  # A table's fits are cached by their seed, so no other test may use these.
+        solver = idag_jax.auto(task=TASK, **options)
+        return AUTO.report(solver.solve(solver.init(jax.random.key(seed), BATCH), BATCH), [])
+
+    converged = report(seed)
+    assert converged["unconverged"] == [] and "converge" not in converged["summary"]
+    monkeypatch.setattr(objective, "lbfgs", lambda *args, **_: lbfgs(*args, maxiter=1))
+    stopped = report(seed + 1)
+    folds, final = stopped["unconverged"]
+    assert (folds["stage"], final["stage"]) == ("fits on folds", "final fits")
+    assert final["reason"] == "iteration limit" and 0 < final["count"] <= final["of"]
+    assert (
+        f"Did not converge: {folds['count']} of {folds['of']} fits on folds" in stopped["summary"]
+    )
 
 
 def test_a_signal_does_not_wait_for_the_solver(tmp_path):

@@ -6,20 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
-from scipy.sparse import csr_array
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 
 import idag_jax
 from idag_jax import Classification, Regression
-from idag_jax.solvers.conformal import calibrate
+from idag_jax.solvers.blending import blend_near_prior
+from idag_jax.solvers.conformal import fit_conformal
 from idag_jax.solvers.folds import deal
-from idag_jax.solvers.linear.solver import Rows, drift_factor
+from idag_jax.solvers.objective import Objective, Penalties
+from idag_jax.solvers.shortcuts import find_table_shortcuts
 from idag_jax.solvers.tables import linear
-from idag_jax.solvers.tables.blending import weigh
 from idag_jax.solvers.tables.portfolio import NAMES, Portfolio
 from idag_jax.solvers.tables.ramps import fit_ramps
-from idag_jax.solvers.tables.shortcuts import find_shortcuts
+from idag_jax.solvers.training_set import TrainingSet
 
 
 def sites(count=600, classes=0, seed=0, domains=3):
@@ -29,7 +29,7 @@ def sites(count=600, classes=0, seed=0, domains=3):
     x = rng.normal(size=(count, 3)) * (1 + domain[:, None] / 4) + domain[:, None] / 3
     y = x[:, 0] - x[:, 1] + rng.logistic(size=count) / 2
     y = np.searchsorted(np.linspace(-3, 3, classes + 1)[1:-1], y) if classes else y / y.std()
-    return Rows(x.astype("f"), y, domain)
+    return TrainingSet(x.astype("f"), y, domain)
 
 
 def solved(rows, classes=0, **config):
@@ -43,7 +43,7 @@ def solved(rows, classes=0, **config):
 
 def test_the_ridge_is_scikit_learns():
     rows = sites(classes=3)
-    head = linear.solve(rows, linear.Linear("values", 20), 3)
+    head, _ = linear.fit_table_head(rows, Penalties(20), 3)
     theirs = LogisticRegression(C=1 / 20, tol=1e-8).fit(rows.x, rows.y)
     ours = softmax(rows.x @ head[:-1] + head[-1], axis=1)
     np.testing.assert_allclose(ours, theirs.predict_proba(rows.x), atol=3e-3)
@@ -58,21 +58,19 @@ def test_the_anchor_penalty_is_anchor_regression(gamma):
     means = np.stack([table[rows.domain == each].mean(0) for each in range(3)])[rows.domain]
     table += (np.sqrt(gamma) - 1) * means
     expected = np.linalg.lstsq(table[:, :-1], table[:, -1])[0]
-    head = linear.solve(Rows(rows.x, y, rows.domain), linear.Linear("values", 0, 0, gamma - 1), 1)
+    head, _ = linear.fit_table_head(rows._replace(y=y), Penalties(0, anchor=gamma - 1), 1)
     np.testing.assert_allclose(head[:3, 0], expected[:3], atol=5e-3)
 
 
 @pytest.mark.parametrize("classes", [0, 3])
 @pytest.mark.parametrize("anchor", [-1, 2])
 def test_the_linear_gradient_matches_finite_differences(classes, anchor):
-    rows = sites(60, classes).mapped(np.float64)
-    members = csr_array((np.arange(3)[:, None] == rows.domain) / 20)
-    rest = rows, linear.Linear("values", 3, 2, anchor), drift_factor(rows), members
+    rows = sites(60, classes).map_features(np.float64)
+    penalties = Penalties(0.05, drift=2, anchor=anchor, intercept_ridge=0.01)
+    objective = Objective(rows, np.full(60, 1 / 60), penalties)
     head = np.random.default_rng(0).normal(size=(4 + 3 * (anchor < 0), classes or 1))
-    slopes = approx_fprime(
-        head.ravel(), lambda h: linear.objective(h.reshape(head.shape), *rest)[0]
-    )
-    np.testing.assert_allclose(linear.objective(head, *rest)[1].ravel(), slopes, atol=1e-5)
+    slopes = approx_fprime(head.ravel(), lambda h: objective(h.reshape(head.shape))[0])
+    np.testing.assert_allclose(objective(head)[1].ravel(), slopes, atol=1e-5)
 
 
 @given(st.integers(0, 99), st.floats(1e3, 1e30), st.integers(1, 6))
@@ -103,7 +101,7 @@ def test_the_blend_finds_the_good_candidate_and_calibrates_it():
     odds = rng.normal(0, 2, 6000)
     y, domain = (rng.random(6000) < expit(odds)).astype(int), np.arange(6000) % 3
     outputs = np.stack([2 * odds, rng.normal(0, 2, 6000), -odds])[..., None] * [0, 1]
-    found = weigh(outputs, y, domain, np.ones(3))
+    found = blend_near_prior(outputs, TrainingSet(odds[:, None], y, domain), np.ones(3))
     blended = softmax(np.tensordot(found.weights, outputs, 1) + found.bias, axis=1)[:, 1]
     assert found.shares[0] > 0.6 and np.abs(blended - expit(odds)).mean() < 0.03
 
@@ -119,7 +117,7 @@ def test_leaving_out_a_fold_keeps_the_other_folds(sizes, most):
 
 
 def with_column(rows, column):
-    return Rows(np.column_stack([rows.x, column]).astype("f"), rows.y, rows.domain)
+    return TrainingSet(np.column_stack([rows.x, column]).astype("f"), rows.y, rows.domain)
 
 
 def echo(rows, strengths, seed=1):
@@ -133,7 +131,7 @@ def test_only_an_effect_of_differing_strength_is_a_shortcut(classes, seed):
     rows = sites(1500, classes, seed)
 
     def found(column):
-        return find_shortcuts(with_column(rows, column), np.arange(4))[0].tolist()
+        return find_table_shortcuts(with_column(rows, column), np.arange(4))[0].tolist()
 
     assert found(echo(rows, [1, 2, 3], seed + 9)) == [False, False, False, True]
     assert found(echo(rows, [2, -1, 1], seed + 9)) == [False, False, False, True]
@@ -144,15 +142,15 @@ def test_only_an_effect_of_differing_strength_is_a_shortcut(classes, seed):
 def test_a_cause_is_kept_though_its_effect_differs_by_domain():
     rows = sites(3000)
     cause = np.random.default_rng(1).normal(size=3000)
-    rows = Rows(rows.x, rows.y + (1 + rows.domain) * cause, rows.domain)
-    assert not find_shortcuts(with_column(rows, cause), np.arange(4))[0].any()
+    rows = TrainingSet(rows.x, rows.y + (1 + rows.domain) * cause, rows.domain)
+    assert not find_table_shortcuts(with_column(rows, cause), np.arange(4))[0].any()
 
 
 def test_a_category_that_echoes_the_label_goes_as_a_whole():
     rows = sites(3000, 2)
     agrees = np.random.default_rng(1).random(3000) < np.array([0.75, 0.85, 0.95])[rows.domain]
     colour = np.eye(2)[(rows.y == agrees).astype(int)]
-    found, _ = find_shortcuts(with_column(rows, colour), np.array([0, 1, 2, 3, 3]))
+    found, _ = find_table_shortcuts(with_column(rows, colour), np.array([0, 1, 2, 3, 3]))
     assert found.tolist() == [False, False, False, True, True]
 
 
@@ -170,7 +168,7 @@ def test_it_learns_a_product_that_no_linear_model_can():
         return rows.x[:, 0] * (rows.x[:, 1] > 0.3) - rows.x[:, 0] / 2.0
 
     rows, new = sites(), sites(seed=5)
-    _, predict = solved(Rows(rows.x, product(rows).astype(float), rows.domain))
+    _, predict = solved(TrainingSet(rows.x, product(rows).astype(float), rows.domain))
     assert np.mean((predict(new.x)[:, 0] - product(new)) ** 2) < 0.15 * product(new).var()
 
 
@@ -181,13 +179,13 @@ def test_it_learns_a_product_that_no_linear_model_can():
 )
 def test_the_least_data_gives_finite_outputs(y, domain):
     x = np.column_stack([y, np.ones(len(y))]).astype("f")
-    _, predict = solved(Rows(x, np.array(y), np.array(domain)), max(y) + 1)
+    _, predict = solved(TrainingSet(x, np.array(y), np.array(domain)), max(y) + 1)
     assert np.isfinite(predict(x)).all()
 
 
 def test_the_conformal_limit_is_the_usual_order_statistic():
     errors = np.arange(1.0, 100)
-    found = calibrate(np.zeros((99, 1)), errors, np.zeros(99, int))
+    found = fit_conformal(np.zeros((99, 1)), errors, np.zeros(99, int))
     (low, high), (_, beyond) = (found.intervals(np.zeros((1, 1)), p)[0] for p in (0.895, 0.995))
     assert (low, high, beyond) == (pytest.approx(-90), pytest.approx(90), np.inf)
 
@@ -196,12 +194,12 @@ def test_sets_and_intervals_cover_and_domains_count_equally():
     rng = np.random.default_rng(0)
     domain, logits = (np.arange(20_000) < 2000).astype(int), rng.normal(0, 1.5, (20_000, 5))
     y = (logits + rng.gumbel(size=logits.shape) * (1 + domain[:, None])).argmax(1)
-    inside = calibrate(logits, y, domain).sets(logits, 0.9)[np.arange(len(y)), y]
+    inside = fit_conformal(logits, y, domain).sets(logits, 0.9)[np.arange(len(y)), y]
     assert np.mean([inside[domain == d].mean() for d in (0, 1)]) == pytest.approx(0.9, abs=0.005)
 
     said = rng.uniform(1, 10, (20_000, 1))
     y = said[:, 0] * rng.normal(1, 0.2, 20_000)
-    low, high = calibrate(said, y, 0 * domain).intervals(said, 0.9).T
+    low, high = fit_conformal(said, y, 0 * domain).intervals(said, 0.9).T
     for part in (said[:, 0] < 4, said[:, 0] > 7):  # The width follows the noise.
         assert ((low <= y) & (y <= high))[part].mean() == pytest.approx(0.9, abs=0.03)
 
@@ -209,4 +207,7 @@ def test_sets_and_intervals_cover_and_domains_count_equally():
 def test_a_few_parents_are_found_among_very_many_columns():
     rows = sites(300)
     wide = with_column(rows, np.random.default_rng(1).normal(size=(300, 1000)))
-    assert linear._parents(wide.mapped(lambda x: (x - x.mean(0)) / x.std(0)), 1).tolist() == [0, 1]
+    assert linear._parents(wide.map_features(lambda x: (x - x.mean(0)) / x.std(0)), 1).tolist() == [
+        0,
+        1,
+    ]

@@ -18,41 +18,40 @@ from idag_data import InputError
 from idag_data.pipeline.passes import input_batches
 from idag_jax import Solver, State
 from idag_jax.solvers.conformal import left_out_errors
-from idag_jax.solvers.folds import deal, have_both_classes
+from idag_jax.solvers.folds import deal, domains_have_both_classes
 from idag_jax.solvers.near_copies import copies_of, copy_groups
-from idag_jax.solvers.threads import threads_for
+from idag_jax.solvers.threads import limit_threads
 from idag_jax.training import scores
 from idag_jax.training.evaluate import predict_all
 
 COVERAGE = 0.9
-LEAST_ROWS = 20
-"""A smaller site trains, but is left out of means and of the worst."""
+MIN_SITE_ROWS = 20
+"""A smaller site is trained on, but does not count toward the mean or the worst score."""
 
 _FOLDS = 4
 
 
-def outputs_of(algorithm: Solver, state: State, x: NDArray[Any]) -> NDArray[np.float64]:
-    found = predict_all(algorithm.predict, state, input_batches(x), least_rows=256)
-    return found.astype(float)
-
-
-class Fold(NamedTuple):
-    """Holds a model, and the rows that it never saw."""
+class FoldModel(NamedTuple):
+    """Holds a solved model, and a mask of the rows that it never saw."""
 
     held: NDArray[np.bool_]
-    algorithm: Solver
+    solver: Solver
     state: State
+
+    def outputs(self, x: NDArray[Any]) -> NDArray[np.float64]:
+        outputs = predict_all(self.solver.predict, self.state, input_batches(x), least_rows=256)
+        return outputs.astype(float)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Holds all the training rows, encoded, and the method that is to be judged on them."""
+    """Holds all the training rows, encoded, and the method to cross-validate on them."""
 
     batch: dict[str, NDArray[Any]]
     """As `Solver.solve` takes it."""
     sites: Sequence[str]
     origins: Sequence[str]
-    """For a table, the column behind each feature."""
+    """For a table, the column that each feature comes from."""
     fitted: Preprocessing
     model: ModelSettings
     seed: int
@@ -60,6 +59,7 @@ class Problem:
 
     @classmethod
     def of(cls, data: EncodedData, model: ModelSettings, seed: int, names: Any = None) -> "Problem":
+        """Gathers the training split. `names` are the class names' embeddings, if any."""
         batch = jax.tree.map(lambda *parts: np.concatenate(parts), *data.full_pass(views=True))
         batch.setdefault("domain", np.indices(batch["mask"].shape)[1])
         fitted = data.preprocessing
@@ -75,8 +75,22 @@ class Problem:
         """Each row's group of copies and near-copies, unless chance explains them."""
         return copy_groups(self.rows[0], self.rows[1], self.origins or None)
 
-    def trains(self, held: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Marks the rows that train when a fold is left out: the others, but for its copies."""
+    @functools.cached_property
+    def fold(self) -> NDArray[np.intp]:
+        """Each row's outer fold."""
+        _, y, domain = self.rows
+        return deal(domain, y, getattr(self.model.config, "folds", _FOLDS), self.copies)
+
+    @functools.cached_property
+    def score(self) -> str:
+        """The name of the score by which models are compared."""
+        (_, y, domain), classes = self.rows, self.fitted.classes
+        if len(classes) == 2 and domains_have_both_classes(y, domain):
+            return "auc"
+        return "accuracy" if classes else "rmse"
+
+    def training_rows(self, held: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Marks the rows that are neither in a left-out fold, nor copies of its rows."""
         rest = ~held & ~copies_of(held, self.copies)
         if not rest.any():
             raise InputError(
@@ -86,37 +100,25 @@ class Problem:
         return rest
 
     def copy_counts(self) -> dict[str, int]:
-        """Counts the rows that have a copy, and those that some fold did not train on for it."""
+        """Counts the rows that have a copy, and those dropped from some fold's training for it."""
         if self.copies is None:
             return {"rows": 0, "dropped": 0}
-        dropped = [copies_of(self.fold == each, self.copies) for each in np.unique(self.fold)]
+        dropped = [copies_of(self.fold == number, self.copies) for number in np.unique(self.fold)]
         rows = np.bincount(self.copies)[self.copies] > 1
         return {"rows": int(rows.sum()), "dropped": int(np.any(dropped, axis=0).sum())}
 
-    @functools.cached_property
-    def fold(self) -> NDArray[np.intp]:
-        _, y, domain = self.rows
-        return deal(domain, y, getattr(self.model.config, "folds", _FOLDS), self.copies)
-
-    @functools.cached_property
-    def score(self) -> str:
-        (_, y, domain), classes = self.rows, self.fitted.classes
-        if len(classes) == 2 and have_both_classes(y, domain):
-            return "auc"
-        return "accuracy" if classes else "rmse"
-
-    def folds(self) -> Iterator[Fold]:
-        """Solves without each fold. With one fold fewer inside, many of the fits are repeats."""
+    def fold_models(self) -> Iterator[FoldModel]:
+        """Solves the model without each fold in turn."""
         model, count = self.model, int(self.fold.max()) + 1
-        if hasattr(model.config, "folds"):
+        if hasattr(model.config, "folds"):  # With one fold fewer inside, many fits are reused.
             inner = dataclasses.replace(model.config, folds=max(count - 1, 2))
             model = dataclasses.replace(model, config=inner)
-        algorithm = model.build_solver(self.fitted.task, self.class_embeddings, self.origins)
-        first = algorithm.init(jax.random.key(self.seed), {"x": self.batch["x"][:1]})
-        for held in (self.fold == each for each in range(count)):
+        solver = model.build_solver(self.fitted.task, self.class_embeddings, self.origins)
+        unsolved = solver.init(jax.random.key(self.seed), {"x": self.batch["x"][:1]})
+        for held in (self.fold == number for number in range(count)):
             mask = self.batch["mask"].copy()
-            mask[self.batch["mask"]] = self.trains(held)
-            yield Fold(held, algorithm, algorithm.solve(first, self.batch | {"mask": mask}))
+            mask[self.batch["mask"]] = self.training_rows(held)
+            yield FoldModel(held, solver, solver.solve(unsolved, self.batch | {"mask": mask}))
 
 
 class LeftOut(NamedTuple):
@@ -126,33 +128,39 @@ class LeftOut(NamedTuple):
     """By name: the method first, then the references."""
     covered: NDArray[np.float64]
     """1 where the label was in its set or interval, and NaN if the method gives none."""
-    folds: list[Fold]
+    folds: list[FoldModel]
 
 
 def leave_out(
-    problem: Problem, advance: Callable[[int, str], None], shown: NDArray[Any] | None = None
+    problem: Problem, advance: Callable[[int, str], None], test_x: NDArray[Any] | None = None
 ) -> LeftOut:
-    """`shown` stands in for x wherever a row is predicted, and not trained on."""
+    """Predicts each fold by the method and by the references, fitted to the other folds.
+
+    `advance` is told how many folds are done. `test_x` replaces x in predicting, if it is given.
+    """
     (x, y, _), width = problem.rows, problem.fitted.task.num_outputs
-    found = LeftOut({}, np.full(len(y), np.nan), [])
-    for fold in problem.folds():
-        held, new = fold.held, (x if shown is None else shown)[fold.held]
-        own = outputs_of(fold.algorithm, fold.state, new)
-        seen = problem.trains(held)
-        with threads_for(x.size):
-            others = reference_outputs(
-                x[seen], y[seen], new, width, bool(problem.origins), problem.seed
-            )
-        for name, outputs in ({problem.model.spec.name: own} | others).items():
-            found.outputs.setdefault(name, np.zeros((len(y), width)))[held] = outputs
+    result, is_table = LeftOut({}, np.full(len(y), np.nan), []), bool(problem.origins)
+    for fold in problem.fold_models():
+        held, new = fold.held, (x if test_x is None else test_x)[fold.held]
+        outputs, train = fold.outputs(new), problem.training_rows(held)
+        with limit_threads(x.size, "openmp"):
+            references = reference_outputs(x[train], y[train], new, width, is_table, problem.seed)
+        for name, values in ({problem.model.spec.name: outputs} | references).items():
+            result.outputs.setdefault(name, np.zeros((len(y), width)))[held] = values
         if (conformal := left_out_errors(fold.state)) and problem.fitted.classes:
-            found.covered[held] = conformal.sets(own, COVERAGE)[np.arange(len(own)), y[held]]
+            result.covered[held] = conformal.sets(outputs, COVERAGE)[np.arange(len(new)), y[held]]
         elif conformal:
-            lower, upper = conformal.intervals(own, COVERAGE).T
-            found.covered[held] = (lower <= y[held]) & (y[held] <= upper)
-        found.folds.append(fold)
-        advance(len(found.folds), "")
-    return found
+            lower, upper = conformal.intervals(outputs, COVERAGE).T
+            result.covered[held] = (lower <= y[held]) & (y[held] <= upper)
+        result.folds.append(fold)
+        advance(len(result.folds), "")
+    return result
+
+
+def rows_by_site(domain: NDArray[Any], sites: int) -> list[NDArray[np.intp]]:
+    """Returns the indices of each site's rows."""
+    ends = np.cumsum(np.bincount(domain, minlength=sites))
+    return np.split(np.argsort(domain, kind="stable"), ends[:-1])
 
 
 def by_site(problem: Problem, left_out: LeftOut) -> list[dict[str, Any]]:
@@ -160,22 +168,16 @@ def by_site(problem: Problem, left_out: LeftOut) -> list[dict[str, Any]]:
     (_, y, domain), names, units = problem.rows, problem.sites, problem.fitted.in_units
     if len(names) == 1:
         domain, names = problem.fold, [f"part {n + 1}" for n in range(problem.fold.max() + 1)]
-    found: list[dict[str, Any]] = []
-    ends = np.cumsum(np.bincount(domain, minlength=len(names)))
-    for name, own in zip(names, np.split(np.argsort(domain, kind="stable"), ends), strict=False):
+    sites: list[dict[str, Any]] = []
+    for name, rows in zip(names, rows_by_site(domain, len(names)), strict=True):
+        task, labels = problem.fitted.task, units(y[rows])
         values = {
-            model: scores.scores(problem.fitted.task, units(outputs[own]), units(y[own]))
+            model: scores.scores(task, units(outputs[rows]), labels)[problem.score]
             for model, outputs in left_out.outputs.items()
         }
-        found.append(
-            {
-                "site": name,
-                "rows": len(own),
-                "scores": {model: each[problem.score] for model, each in values.items()},
-                "covered": float(left_out.covered[own].mean()),
-            }
-        )
-    defined = [each for each in found if np.isfinite([*each["scores"].values()]).all()]
-    counted = [each for each in defined if each["rows"] >= LEAST_ROWS] or defined
-    counted_sites = {each["site"] for each in counted}
-    return [each | {"counted": each["site"] in counted_sites} for each in found]
+        covered = float(left_out.covered[rows].mean())
+        sites.append({"site": name, "rows": len(rows), "scores": values, "covered": covered})
+    scored = [site for site in sites if np.isfinite([*site["scores"].values()]).all()]
+    large = [site for site in scored if site["rows"] >= MIN_SITE_ROWS]
+    counted = {site["site"] for site in large or scored}
+    return [site | {"counted": site["site"] in counted} for site in sites]

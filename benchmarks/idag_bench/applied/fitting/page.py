@@ -12,54 +12,56 @@ from idag_bench.applied.fitting.findings import Findings
 from idag_bench.output.markup import grid, page, picture
 from idag_bench.output.table import Score, Table
 
-_MOST_SITES_NAMED = 45
+_MAX_SITES_SHOWN = 45
 _LONGEST_NAME = 28
 _COLOURS = {SIGN: "C3", STRENGTH: "C1"}
 
 
-def _short(names: list[str]) -> list[str]:
+def _shorten(names: list[str]) -> list[str]:
     return [n if len(n) <= _LONGEST_NAME else n[: _LONGEST_NAME - 1] + "…" for n in names]
 
 
-def _scores(found: Findings) -> Figure:
-    sites = sorted(found["sites"], key=lambda each: -each["rows"])[:_MOST_SITES_NAMED]
+def _scores_figure(findings: Findings) -> Figure:
+    sites = sorted(findings["sites"], key=lambda site: -site["rows"])[:_MAX_SITES_SHOWN]
     figure = Figure(figsize=(12, max(3.6, 1 + 0.2 * len(sites))), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     styles = zip(sites[0]["scores"], "o|sx", ("C0", "grey", "C2", "C1"), strict=True)
     for name, marker, colour in styles:
-        values = np.array([each["scores"][name] for each in sites], float)
+        values = np.array([site["scores"][name] for site in sites], float)
         left.plot(values, range(len(sites)), marker, color=colour, label=name, alpha=0.8)
-    left.set_yticks(range(len(sites)), _short([s["site"] for s in sites]), parse_math=False, size=8)
+    names = _shorten([site["site"] for site in sites])
+    left.set_yticks(range(len(sites)), names, parse_math=False, size=8)
     left.set(title="Each site, when it was left out", ylim=(len(sites) - 0.5, -0.5))
-    left.set_xlabel(Score(found["score"], []).title.removesuffix(" in %"))
+    left.set_xlabel(Score(findings["score"], []).title.removesuffix(" in %"))
     left.grid(axis="y", alpha=0.3)
     figure.legend(loc="outside lower left", ncols=4, frameon=False)
-    said, seen = np.transpose(found["reliability"])
-    right.plot(*[[min(*said, *seen), max(*said, *seen)]] * 2, ":", color="grey")
-    right.plot(said, seen, "o-")
+    predicted, observed = np.transpose(findings["reliability"])
+    right.plot(*[[min(*predicted, *observed), max(*predicted, *observed)]] * 2, ":", color="grey")
+    right.plot(predicted, observed, "o-")
     words = {"rmse": "label", "auc": "share of the second class", "accuracy": "share right"}
     right.set(title="Calibration on left-out rows", xlabel="predicted")
-    right.set_ylabel(f"observed {words[found['score']]}")
+    right.set_ylabel(f"observed {words[findings['score']]}")
     return figure
 
 
-def _columns(found: Findings) -> Figure:
-    columns = tables.leading_columns(found)
+def _columns_figure(findings: Findings) -> Figure:
+    columns = tables.leading_columns(findings)
     figure = Figure(figsize=(12, 1.2 + 0.35 * len(columns)), layout="constrained")
     bars, slopes = figure.subplots(1, 2, sharey=True, width_ratios=(2, 3))
-    colours = [_COLOURS.get(each["behaviour"], "C0") for each in columns]
-    bars.barh(range(len(columns)), [100 * each["importance"] for each in columns], color=colours)
-    bars.set_yticks(range(len(columns)), _short([c["column"] for c in columns]), parse_math=False)
+    colours = [_COLOURS.get(column["behaviour"], "C0") for column in columns]
+    percents = [100 * column["importance"] for column in columns]
+    bars.barh(range(len(columns)), percents, color=colours)
+    bars.set_yticks(range(len(columns)), _shorten([c["column"] for c in columns]), parse_math=False)
     bars.set(title="Importance, %", ylim=(len(columns) - 0.5, -0.5))
-    for row, (each, colour) in enumerate(zip(columns, colours, strict=True)):
-        values, errors = np.reshape([*each["slopes"].values()], (-1, 2)).T
+    for row, (column, colour) in enumerate(zip(columns, colours, strict=True)):
+        values, errors = np.reshape([*column["slopes"].values()], (-1, 2)).T
         places = row + np.linspace(-0.3, 0.3, len(values))
         slopes.errorbar(values, places, xerr=1.96 * errors, fmt=".", color=colour, lw=0.5)
-        if len(found["classes"]) > 2 and len(values):
+        if len(findings["classes"]) > 2 and len(values):
             place = {"transform": slopes.get_yaxis_transform(), "va": "center", "size": 8}
-            slopes.text(1.01, row, *_short([each["class"]]), parse_math=False, **place)
-    if found["classes"]:
-        slopes.set_xlabel(f"log odds of {tables.slope_class(found)}", parse_math=False)
+            slopes.text(1.01, row, *_shorten([column["class"]]), parse_math=False, **place)
+    if findings["classes"]:
+        slopes.set_xlabel(f"log odds of {tables.slope_class(findings)}", parse_math=False)
     slopes.axvline(0, color="grey", linestyle=":")
     slopes.set_title("Each site's slope and 95% interval. Orange: changes strength; red: sign")
     return figure
@@ -70,22 +72,24 @@ def _table(table: Table) -> str:
     return grid(table.header, table.rows, table.text_columns) + "".join(notes)
 
 
-def _folded(table: Table) -> str:
+def _collapsed_table(table: Table) -> str:
     inside = grid(table.header, table.rows, table.text_columns)
     return f"<details><summary>{escape(table.title)}</summary>{inside}</details>"
 
 
-def html(found: Findings) -> str:
-    summary = tables.summary_table(found)
-    parts = [_table(summary), picture(_scores(found), "Scores by site, and calibration")]
-    parts.append(_folded(tables.sites_table(found)))
-    if tables.leading_columns(found):
-        parts += ["<h2>The columns</h2>", _table(tables.columns_table(found))]
-        parts.append(picture(_columns(found), "The columns' importance, and their slopes by site"))
-    if found["columns"]:
-        parts.append(_folded(tables.columns_table(found, every=True)))
-    if found["choice"]:
-        parts += ["<h2>The final model</h2>", f"<pre>{escape(found['choice'])}</pre>"]
-    if found.get("explanation"):
-        parts += ["<h2>What the final model learned</h2>", *sections(found["explanation"])]
+def html(findings: Findings) -> str:
+    """Returns the page, with its plots embedded."""
+    summary = tables.summary_table(findings)
+    parts = [_table(summary), picture(_scores_figure(findings), "Scores by site, and calibration")]
+    parts.append(_collapsed_table(tables.sites_table(findings)))
+    if tables.leading_columns(findings):
+        parts += ["<h2>The columns</h2>", _table(tables.columns_table(findings))]
+        caption = "The columns' importance, and their slopes by site"
+        parts.append(picture(_columns_figure(findings), caption))
+    if findings["columns"]:
+        parts.append(_collapsed_table(tables.columns_table(findings, every=True)))
+    if findings["choice"]:
+        parts += ["<h2>The final model</h2>", f"<pre>{escape(findings['choice'])}</pre>"]
+    if findings.get("explanation"):
+        parts += ["<h2>What the final model learned</h2>", *sections(findings["explanation"])]
     return page(summary.title, parts)

@@ -1,4 +1,4 @@
-"""What a user would otherwise fit: the mean, and two of scikit-learn's models at their defaults."""
+"""The reference models of `idag fit`: the mean, and two of scikit-learn's at their defaults."""
 
 import warnings
 from typing import Any
@@ -37,16 +37,16 @@ def _models(x: NDArray[Any], y: NDArray[Any], is_table: bool, seed: int) -> dict
 def reference_outputs(
     x: NDArray[Any], y: NDArray[Any], new: NDArray[Any], outputs: int, is_table: bool, seed: int
 ) -> dict[str, NDArray[Any]]:
-    """Fits each to x and y, and gives its logits or targets for the `new` rows."""
-    models, found = _models(x, y, is_table, seed), {}
+    """Fits each reference to x and y, and returns its logits or targets for the `new` rows."""
+    models, predictions = _models(x, y, is_table, seed), {}
     for name, model in models.items():
         model = model if np.ptp(y) else models[MEAN]
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             model.fit(x.astype(float), y)
         if y.dtype.kind == "f":
-            found[name] = model.predict(new)[:, None]
+            predictions[name] = model.predict(new)[:, None]
         else:
-            chances = np.zeros((len(new), outputs))
-            chances[:, model.classes_] = model.predict_proba(new)
-            found[name] = np.log(chances + 1e-30)
-    return found
+            probabilities = np.zeros((len(new), outputs))
+            probabilities[:, model.classes_] = model.predict_proba(new)
+            predictions[name] = np.log(probabilities + 1e-30)
+    return predictions

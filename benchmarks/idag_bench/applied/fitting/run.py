@@ -1,4 +1,4 @@
-"""Trains the final model, judges its method on outer folds, and writes the findings."""
+"""Trains the final model, cross-validates its method on outer folds, and writes the findings."""
 
 from pathlib import Path
 from typing import Any
@@ -27,23 +27,24 @@ from idag_data import Dataset, InputError
 from idag_data.pipeline.splits import roles
 
 _BINS = 10
-_LEAST_ROWS = 8
+_MIN_ROWS = 8
 
 
 def _reliability(problem: Problem, left_out: LeftOut) -> list[list[float]]:
-    """Gives the mean prediction and the mean outcome, in bins of equally many left-out rows."""
+    """Returns the mean prediction and the mean outcome, in bins of equally many left-out rows."""
     outputs, y = next(iter(left_out.outputs.values())), problem.rows[1]
     if problem.score == "rmse":
-        said, seen = problem.fitted.in_units(outputs[:, 0]), problem.fitted.in_units(y)
+        predicted, observed = problem.fitted.in_units(outputs[:, 0]), problem.fitted.in_units(y)
     elif problem.score == "auc":
-        said, seen = softmax(outputs, axis=1)[:, 1], y
+        predicted, observed = softmax(outputs, axis=1)[:, 1], y
     else:
-        said, seen = softmax(outputs, axis=1).max(1), outputs.argmax(1) == y
-    bins = np.array_split(np.argsort(said, kind="stable"), min(_BINS, len(y)))
-    return [[float(said[own].mean()), float(seen[own].mean())] for own in bins]
+        predicted, observed = softmax(outputs, axis=1).max(1), outputs.argmax(1) == y
+    bins = np.array_split(np.argsort(predicted, kind="stable"), min(_BINS, len(y)))
+    return [[float(predicted[rows].mean()), float(observed[rows].mean())] for rows in bins]
 
 
 def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
+    """Runs the outer cross-validation, and returns the contents of fit.json."""
     count, report = int(problem.fold.max()) + 1, result.get(problem.model.spec.section) or {}
     with solving("left-out folds", parts=count) as advance:
         left_out = leave_out(problem, advance)
@@ -69,13 +70,16 @@ def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_page(folder: RunFolder) -> None:
-    """In a folder that is not yet a run, even a page of ours is the report of something else."""
+    """Checks that the page may be written. Outside a run folder, any page there is another's."""
     is_run = RUN in kinds_in(folder.path)
     check_file(folder.page, "fit", lambda path: is_run and is_page_of(path, ""))
 
 
 def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
-    """Gives the run's result. Whatever an earlier call has finished is not done again."""
+    """Trains the model, writes fit.json and report.html, and returns the run's result.
+
+    Whatever an earlier call has finished is not done again.
+    """
     spec = config.components.algorithm
     if not config.components.solver:
         raise InputError(
@@ -83,9 +87,9 @@ def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
             "Train it with `idag train`, or compare it on held-out domains with `idag sweep`."
         )
     trained, _ = roles(dataset, config.test_domain, config.train_domains)
-    if (rows := sum(len(dataset.domains[name]) for name in trained)) < _LEAST_ROWS:
+    if (rows := sum(len(dataset.domains[name]) for name in trained)) < _MIN_ROWS:
         raise InputError(
-            f"`idag fit` needs {_LEAST_ROWS} rows or more to leave some out, not {rows}."
+            f"`idag fit` needs {_MIN_ROWS} rows or more to leave some out, not {rows}."
         )
     workspace, folder = Workspace(), RunFolder(out)
     folder.check_destination(config, data_folders(config.data, dataset))
@@ -98,7 +102,7 @@ def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
             names = data.prompts and data.prompts.class_embeddings
             problem = Problem.of(encoded, ModelSettings.of(config), config.seed, names)
             findings = _findings(problem, result)
-            model = open_run(out, [each.value for each in config.components.plugins.values()])
+            model = open_run(out, [plugin.value for plugin in config.components.plugins.values()])
             write_json(folder.findings, findings | {"explanation": measure(model, folder, dataset)})
         _check_page(folder)
         write_text(folder.page, html(read_findings(folder)))
