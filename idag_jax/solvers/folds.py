@@ -32,9 +32,8 @@ def deal(
     """
     _, number, sizes = np.unique(domain, return_inverse=True, return_counts=True)
     if len(sizes) > 1:
-        return (
-            np.argsort(np.argsort(-sizes, kind="stable"))[number] if by_size else number
-        ) % count
+        rank = np.argsort(np.argsort(-sizes, kind="stable"))
+        return (rank[number] if by_size else number) % count
     if copies is not None:
         _, first, group = np.unique(copies, return_index=True, return_inverse=True)
         return deal(domain[first], y[first], count)[group]

@@ -78,9 +78,8 @@ def _split_tight_classes(groups: _Groups, y: Labels) -> _Groups:
     if is_regression(y):
         return groups
     size, class_size = (np.bincount(number)[number] for number in (groups.near, renumber(y)))
-    is_class = np.isin(
-        groups.near, groups.near[(size >= _MIN_CLASS_SIZE) & (2 * size > class_size)]
-    )
+    tight = groups.near[(size >= _MIN_CLASS_SIZE) & (2 * size > class_size)]
+    is_class = np.isin(groups.near, tight)
     return groups._replace(near=renumber(np.where(is_class, len(y) + groups.equal, groups.near)))
 
 

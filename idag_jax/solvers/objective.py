@@ -38,9 +38,8 @@ def _cells(data: TrainingSet) -> tuple[Any, Any, Any]:
     """
     classes = data.y > np.median(data.y) if is_regression(data.y) else data.y
     count = classes.max() + 1
-    codes, cell, sizes = np.unique(
-        data.domain * count + classes, return_inverse=True, return_counts=True
-    )
+    keys = data.domain * count + classes
+    codes, cell, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     return codes % count, cell, sizes
 
 

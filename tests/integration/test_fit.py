@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 import idag_bench
 from idag_bench.applied.fitting import columns
 from idag_bench.applied.fitting.findings import summary_table
+from idag_jax.solvers.lbfgs import Status
 from tests.support import HOSTILE, clinics
 
 
@@ -97,6 +98,12 @@ def test_a_winning_reference_is_named_and_small_sites_do_not_count():
 )
 def test_slopes_are_compared_with_their_noise(slopes, expected):
     assert columns.compare_slopes(np.array(slopes), np.full(len(slopes), 0.01)) == expected
+
+
+def test_a_slope_says_whether_newtons_method_converged():
+    x, noise, other = np.random.default_rng(0).normal(size=(3, 20_000))
+    assert columns._slope(x, other, 1.0 * (x > noise), True)[2] is Status.CONVERGED
+    assert columns._slope(x, other, 1.0 * (x > 0), True)[2] is Status.ITERATION_LIMIT
 
 
 def test_sets_cover_new_rows(idag):

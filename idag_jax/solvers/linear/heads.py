@@ -60,9 +60,7 @@ def _probe_candidates(config: ProbeConfig, has_views: bool, has_names: bool) -> 
         raise ValueError("consistency_weight needs views.")
     settings = config.consistency_weight, config.drift_weight, config.ridge
     paths = (0.0, 0.1, 0.5) if has_views else (0.0,), (0.0, 1.0, 10.0), RIDGES
-    axes = (
-        path if value is None else (value,) for value, path in zip(settings, paths, strict=True)
-    )
+    axes = (path if at is None else (at,) for at, path in zip(settings, paths, strict=True))
     grid = (Penalties(ridge, drift, rice) for rice, drift, ridge in itertools.product(*axes))
     return [HeadCandidate(penalties, UNIT, config.from_class_names) for penalties in grid]
 

@@ -1,10 +1,10 @@
 """Fits all of a table's candidate models, and stores a blend of them as arrays that predict."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -69,20 +69,17 @@ class Portfolio:
             mean[-1] = np.log(np.bincount(y, minlength=outputs) + 0.01) - np.log(len(y))
         enough, stop = len(y) >= _MIN_ROWS and np.ptp(y) > 0, threading.Event()
         train = functools.partial(fit_networks, data, self.ramps, outputs, seed=seed, stop=stop)
-        with ThreadPoolExecutor(1) as background, contextlib.ExitStack() as on_exit:
+        with ThreadPoolExecutor(1) as background, ExitStack() as on_exit:
             on_exit.callback(stop.set)  # After a signal or an error, the thread must not go on.
             mapping: Any = background.map if small else map  # Small fits leave a core free.
             networks = mapping(train, _EPOCHS.values() if enough else ())
             with stage("linear models"):
-                heads, self.statuses = zip(
-                    *linear.fit_linear(data, self.ramps, outputs), strict=True
-                )
+                fits = linear.fit_linear(data, self.ramps, outputs)
+                heads, self.statuses = zip(*fits, strict=True)
             self.heads, self.boosted = np.stack([mean, *heads]), []
             for deep in (False, True) if enough and outputs <= trees.MAX_CLASSES else ():
                 # A long fit gives up the cores that other jobs have taken since it began.
-                threads = (
-                    contextlib.nullcontext() if small else limit_threads(data.x.size, "openmp")
-                )
+                threads = nullcontext() if small else limit_threads(data.x.size, "openmp")
                 with threads, stage("boosted trees"):
                     self.boosted.append(BoostedTrees(data, outputs, deep, seed))
             with stage("networks"):

@@ -103,6 +103,7 @@ def test_a_view_that_changes_the_label_gets_no_share():
     assert [each["share"] for each in heads if "RICE" in each["head"]] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_auto_trusts_good_class_names_and_not_bad_ones():
     few = [{name: batch_of(2, seed)[name] for name in "xy"} for seed in range(100, 110)]
     new = batch_of(200, seed=1)
@@ -110,7 +111,8 @@ def test_auto_trusts_good_class_names_and_not_bad_ones():
     def accuracy(batches, names):
         algorithm = idag_jax.auto(task=TASK, class_embeddings=names)
         states = (algorithm.solve(algorithm.init(jax.random.key(0), b), b) for b in batches)
-        predicted = [algorithm.predict(state, new["x"][:, 1]).argmax(1) for state in states]
+        predict = jax.jit(algorithm.predict)
+        predicted = [np.argmax(predict(state, new["x"][:, 1]), 1) for state in states]
         return np.mean(np.array(predicted) == new["y"][:, 1])
 
     assert accuracy(few, 10 * np.eye(3, 6)) > accuracy(few, None) + 0.1

@@ -37,7 +37,7 @@ def accuracy(algorithm, state, x, y):
     return np.mean(jax.jit(algorithm.predict)(state, x.astype("f")).argmax(1) == y)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", ["auto", "probe", pytest.param("table", marks=pytest.mark.slow)])
 def test_mixed_effects_are_projected_out_unless_kept(name):
     x, y, best = flipping_effects([0.7, 2.5, -2], 1200, np.random.default_rng(100))
     spec, scores = LINEAR_PROBE if name == "probe" else AUTO, {}
@@ -125,7 +125,7 @@ def test_a_dropped_column_is_a_child_with_its_strengths():
 
 
 @pytest.mark.parametrize("strays", [0, 2])
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", ["auto", "probe", pytest.param("table", marks=pytest.mark.slow)])
 def test_a_class_of_one_domain_is_learned(name, strays):
     rng = np.random.default_rng(100)
     y = rng.integers(2, size=(200, 2)) * [1, 2]

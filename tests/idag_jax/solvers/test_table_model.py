@@ -154,7 +154,8 @@ def test_a_category_that_echoes_the_label_goes_as_a_whole():
     assert found.tolist() == [False, False, False, True, True]
 
 
-def test_it_survives_a_shortcut_that_reverses_unless_told_to_keep_it():
+@pytest.mark.slow
+def test_auto_survives_a_shortcut_that_reverses_unless_told_to_keep_it():
     rows, new = sites(), sites(seed=5)
     trained, x = with_column(rows, echo(rows, [1, 2, 3])), with_column(new, echo(new, [-2] * 3)).x
     for keep, (least, most) in ((False, (0.4, 0.55)), (True, (0.8, 9))):
@@ -163,7 +164,8 @@ def test_it_survives_a_shortcut_that_reverses_unless_told_to_keep_it():
         assert least < np.sqrt(np.mean((predict(x)[:, 0] - new.y) ** 2)) < most
 
 
-def test_it_learns_a_product_that_no_linear_model_can():
+@pytest.mark.slow
+def test_auto_learns_a_product_that_no_linear_model_can():
     def product(rows):
         return rows.x[:, 0] * (rows.x[:, 1] > 0.3) - rows.x[:, 0] / 2.0
 
