@@ -135,7 +135,7 @@ class Objective:
         for gap, (rows, _), viewed in zip(gaps, views, view_outputs, strict=True):
             gap[rows] = viewed - outputs[rows]
         distances = np.sqrt(np.sum(gaps**2, axis=-1) + 1e-12)
-        strengths = penalties.consistency * weights / max(weights @ (counts > 0), 1e-30)
+        strengths = penalties.consistency * weights / np.maximum(weights @ (counts > 0), 1e-30)
         gradient: Any = 0
         for view, ((rows, x), viewed) in enumerate(zip(views, view_outputs, strict=True)):
             shares = penalties.on_views * weights[rows] / counts[rows]

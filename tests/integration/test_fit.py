@@ -128,6 +128,7 @@ def test_predict_names_the_columns_that_are_unlike_every_site(idag):
         model(new[:1].assign(turns=50))
 
 
+@pytest.mark.slow
 def test_outliers_and_skew_do_not_wreck_a_regression(idag):
     def prices(seed):
         rng = np.random.default_rng(seed)
@@ -150,7 +151,8 @@ def test_one_site_is_split_at_random_and_the_report_says_so(idag):
     assert "4 random parts of it, and say nothing of another site" in outcome.out
 
 
-def test_a_sweep_takes_it_beside_a_trained_method():
+@pytest.mark.slow
+def test_a_sweep_takes_auto_beside_a_trained_method():
     options = {"label": "ill", "domain": "site", "test_domain": "a", "draws": 1, "seeds": 1}
     table = idag_bench.sweep(clinics(75), algorithm=["auto", "erm"], steps=2, out="both", **options)
     assert table.loc["auto", "a"] > 0.6
@@ -167,11 +169,12 @@ def test_a_sweep_takes_it_beside_a_trained_method():
         (["predict", "run", "clinics.csv", "--coverage=.9", "--class-shares=1=.5"], "only one"),
     ],
 )
-def test_a_mistake_gets_a_sentence(idag, arguments, words):
+def test_a_bad_option_is_refused_in_one_sentence(idag, arguments, words):
     outcome = idag(*arguments)
     assert outcome.code == 1 and words in outcome.err and not Path("no").exists()
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_on_a_list_of_tables(idag):
     clinics(150).drop(columns=["echo", "turns"]).to_csv("small.csv", index=False)
     files = '[files]\n"small.csv" = { label = "ill", domain = "site" }'
@@ -192,6 +195,7 @@ def test_a_label_of_too_many_classes_is_refused_before_any_work(idag):
     assert outcome.code == 1 and "at most 200 classes, not 300" in outcome.err
 
 
+@pytest.mark.slow
 def test_sites_of_one_class_each_are_scored_by_accuracy():
     frame = clinics(48).assign(site=lambda f: 2 * (f.index % 4) + f.ill)
     idag_bench.fit(frame, label="ill", domain="site", out="patients")
