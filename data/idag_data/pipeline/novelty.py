@@ -2,20 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from idag_data.dataset import Rows
 from idag_data.errors import listed
-from idag_data.pipeline.encoding import Encoding
 from idag_data.tables.formats import TableRows
 
 _CUTS = np.linspace(0, 1, 9)
 _MIN_GAP = 0.4  # Between two cumulative distributions. For normals, a shift of one deviation.
 _NOISE = 1.7  # Over √rows, the gap that chance passes once in 150 times.
 _MIN_ROWS = 20  # A smaller domain would be unlike the others by chance.
+
+
+class _Encoding(Protocol):
+    """The part of the pipeline's `Encoding` that is used here."""
+
+    @property
+    def columns(self) -> tuple[Any, ...]: ...
+
+    def __call__(self, x: Rows) -> Rows: ...
 
 
 def _cdf(x: NDArray[Any], cuts: NDArray[Any]) -> NDArray[np.float64]:
@@ -35,9 +43,9 @@ class Profile(NamedTuple):
 class Surprises:
     """Encodes a model's inputs, a part at a time, and collects those unlike training's."""
 
-    def __init__(self, encoding: Encoding, profile: Profile | None) -> None:
+    def __init__(self, encoding: _Encoding, profile: Profile | None) -> None:
         self._encoding, self._profile = encoding, profile
-        self._values: dict[str, dict[Any, None]] = {name: {} for name in encoding.kinds}
+        self._values: dict[str, dict[Any, None]] = {c.name: {} for c in encoding.columns}
         self._rows = 0
         self._counts_below: Any = 0.0
         self._far = Counter[tuple[int, ...]]()
@@ -66,7 +74,8 @@ class Surprises:
                 yield column.notice(values)
         if not (self._profile and self._rows):
             return
-        names, shares = np.array(self._encoding.origins), self._counts_below / self._rows
+        names = np.array([c.name for c in self._encoding.columns for _ in c.features])
+        shares = self._counts_below / self._rows
         gaps = np.maximum(self._profile.least - shares, shares - self._profile.most).max(0)
         shifted = gaps > _MIN_GAP + _NOISE / np.sqrt(self._rows)
         if shifted.any():
