@@ -17,6 +17,7 @@ from idag_jax.core.descent import Descent
 from idag_jax.core.meshes import for_any_mesh
 from idag_jax.core.model import Backbone, Featurizer, init_linear
 from idag_jax.core.optimizer import coupled_adam, injected
+from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Head, Outcome, Shared, evaluated, first_hyper
 from idag_jax.core.tasks import Classification, Task
 
@@ -131,6 +132,14 @@ class Method:
         Add them with `dataclasses.replace`.
         """
         return algorithm
+
+    @classmethod
+    def spec(cls, name: str, config: type, **fields: Any) -> AlgorithmSpec:
+        """Returns the method's `AlgorithmSpec`, with any further `fields` such as `search`.
+
+        The spec is `batchable`, so the method must read its `float` settings from `state.hyper`.
+        """
+        return AlgorithmSpec(name=name, factory=cls.build, config=config, batchable=True, **fields)
 
     @classmethod
     def build(

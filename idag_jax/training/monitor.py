@@ -221,11 +221,9 @@ class Monitor:
             return
         step = int(state.step)
         if self.selected is not None and self._saved_step < self.selection.step < step:
-            self.checkpoints.save(
-                self.layout.gathered(self.selected), self.selection, domains=self.domains
-            )
+            self.checkpoints.save(self.selected, self.selection, domains=self.domains)
         keep = self.selection.step, self._saved_step, self._saved_selection.step
-        self.checkpoints.save(state, self.selection, keep, self.domains)
+        self.checkpoints.save(self.layout.spread(state), self.selection, keep, self.domains)
         self._saved_step, self._saved_selection = step, self.selection
 
     def result(self, state: State) -> FitResult:

@@ -12,7 +12,6 @@ from idag_jax.core.contract import Batch, Metrics, State
 from idag_jax.core.descent import Descent, pooled
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +41,4 @@ class AndMask(Method):
         return descent.apply(state, batch, jax.tree.map(masked, gradients), report), report.metrics
 
 
-SPEC = AlgorithmSpec(
-    name="andmask",
-    factory=AndMask.build,
-    config=AndMaskConfig,
-    search={"threshold": "uniform(0.5, 1)"},
-    batchable=True,
-)
+SPEC = AndMask.spec("andmask", AndMaskConfig, search={"threshold": "uniform(0.5, 1)"})

@@ -20,7 +20,6 @@ from idag_jax.core.descent import pooled
 from idag_jax.core.method import Method
 from idag_jax.core.model import init_linear
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Head, Outcome, evaluated
 
 _MOMENTUM = 0.9
@@ -78,4 +77,4 @@ class Arm(Method):
         return dataclasses.replace(algorithm, adapt=self.adapt)
 
 
-SPEC = AlgorithmSpec(name="arm", factory=Arm.build, config=ArmConfig, batchable=True)
+SPEC = Arm.spec("arm", ArmConfig)

@@ -16,7 +16,6 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Head, Outcome
 
 _SLOWEST_RATE = 0.01  # Of the features' moving mean and variance.
@@ -68,10 +67,4 @@ class Dfr(Method):
         return Outcome(state.params["classifier"], penalty, extra, {"balanced": balanced})
 
 
-SPEC = AlgorithmSpec(
-    name="dfr",
-    factory=Dfr.build,
-    config=DfrConfig,
-    search={"l1_weight": "log10(-4, -1)"},
-    batchable=True,
-)
+SPEC = Dfr.spec("dfr", DfrConfig, search={"l1_weight": "log10(-4, -1)"})

@@ -12,7 +12,6 @@ from idag_jax.algorithms.baselines._distances import variance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 _HALVINGS = 24
@@ -63,14 +62,12 @@ class Eqrm(Method):
         return Outcome(head, is_on * excess, state.extra, {"quantile": risk}, restart, rate=rate)
 
 
-SPEC = AlgorithmSpec(
-    name="eqrm",
-    factory=Eqrm.build,
-    config=EqrmConfig,
+SPEC = Eqrm.spec(
+    "eqrm",
+    EqrmConfig,
     search={
         "quantile": "uniform(0.5, 0.99)",
         "anneal_steps": "log10(2.5, 3.5)",
         "late_rate": "log10(-2.7, -0.7)",
     },
-    batchable=True,
 )

@@ -12,7 +12,6 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Metrics, State
 from idag_jax.core.descent import Descent, domains_of, pooled
 from idag_jax.core.method import Method
-from idag_jax.core.spec import AlgorithmSpec
 
 _MOST_UNROLLED = 8  # On a CPU, a convolution's gradient is far slower inside a loop.
 
@@ -50,10 +49,4 @@ class Fish(Method):
         return after.replace(params=params), pooled(metrics, domains_of(batch, order))
 
 
-SPEC = AlgorithmSpec(
-    name="fish",
-    factory=Fish.build,
-    config=FishConfig,
-    search={"meta_rate": [0.05, 0.1, 0.5]},
-    batchable=True,
-)
+SPEC = Fish.spec("fish", FishConfig, search={"meta_rate": [0.05, 0.1, 0.5]})

@@ -12,7 +12,6 @@ from idag_jax.core.config import check_shares
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
@@ -58,15 +57,13 @@ class Fishr(Method):
         return outcome._replace(extra={"variances": variances})
 
 
-SPEC = AlgorithmSpec(
-    name="fishr",
-    factory=Fishr.build,
-    config=FishrConfig,
+SPEC = Fishr.spec(
+    "fishr",
+    FishrConfig,
     search={
         "penalty_weight": "log10(1, 4)",
         "anneal_steps": "uniform(0, 5000)",
         "momentum": "uniform(0.9, 0.99)",
     },
     least_batch_size=2,
-    batchable=True,
 )

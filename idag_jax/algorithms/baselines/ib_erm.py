@@ -9,7 +9,7 @@ from idag_jax.algorithms.baselines._distances import variance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES
 from idag_jax.core.step import Features, Outcome
 
 
@@ -29,12 +29,6 @@ class IbErm(Method):
         return annealed_outcome(state, spread(features, batch["mask"]), "spread", first_weight=0)
 
 
-SPEC = AlgorithmSpec(
-    name="ib-erm",
-    factory=IbErm.build,
-    config=IbErmConfig,
-    defaults=TRAINS_FEATURES,
-    search=SEARCH,
-    least_batch_size=2,
-    batchable=True,
+SPEC = IbErm.spec(
+    "ib-erm", IbErmConfig, defaults=TRAINS_FEATURES, search=SEARCH, least_batch_size=2
 )

@@ -7,7 +7,7 @@ from idag_jax.algorithms.baselines.ib_erm import spread
 from idag_jax.algorithms.baselines.irm import IrmConfig, invariance
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
-from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES
 from idag_jax.core.step import Features, Outcome
 
 
@@ -31,12 +31,10 @@ class IbIrm(Method):
         )
 
 
-SPEC = AlgorithmSpec(
-    name="ib-irm",
-    factory=IbIrm.build,
-    config=IbIrmConfig,
+SPEC = IbIrm.spec(
+    "ib-irm",
+    IbIrmConfig,
     defaults=TRAINS_FEATURES,
     search=SEARCH | {"spread_weight": "log10(-1, 5)", "spread_anneal_steps": "log10(0, 4)"},
     least_batch_size=2,
-    batchable=True,
 )

@@ -11,7 +11,6 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Metrics, State
 from idag_jax.core.descent import Descent, Report, pooled
 from idag_jax.core.method import Method
-from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +38,4 @@ class Iga(Method):
         return descent.apply(state, batch, gradients, report), report.metrics
 
 
-SPEC = AlgorithmSpec(
-    name="iga",
-    factory=Iga.build,
-    config=IgaConfig,
-    search={"penalty_weight": "log10(1, 5)"},
-    batchable=True,
-)
+SPEC = Iga.spec("iga", IgaConfig, search={"penalty_weight": "log10(1, 5)"})

@@ -16,7 +16,6 @@ from idag_jax.core.contract import Batch, Metrics, State
 from idag_jax.core.descent import Descent
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome, features_in_use
 
 
@@ -67,10 +66,6 @@ class Jtt(Method):
         return self.config.first_steps
 
 
-SPEC = AlgorithmSpec(
-    name="jtt",
-    factory=Jtt.build,
-    config=JttConfig,
-    search={"first_steps": [100, 200, 400], "upweight": [5.0, 20.0, 50.0, 100.0]},
-    batchable=True,
+SPEC = Jtt.spec(
+    "jtt", JttConfig, search={"first_steps": [100, 200, 400], "upweight": [5.0, 20.0, 50.0, 100.0]}
 )

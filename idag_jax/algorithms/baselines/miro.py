@@ -15,7 +15,6 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome, copy_of_network, features_in_use
 
 _FIRST_VARIANCE, _LEAST_VARIANCE = 0.1, 1e-5
@@ -49,10 +48,4 @@ class Miro(Method):
         return Outcome(self.head(state), penalty, state.extra, {"surprise": log_loss})
 
 
-SPEC = AlgorithmSpec(
-    name="miro",
-    factory=Miro.build,
-    config=MiroConfig,
-    search={"penalty_weight": [1.0, 0.1, 0.01, 0.001]},
-    batchable=True,
-)
+SPEC = Miro.spec("miro", MiroConfig, search={"penalty_weight": [1.0, 0.1, 0.01, 0.001]})

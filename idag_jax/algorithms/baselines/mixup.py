@@ -11,7 +11,6 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Inputs, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
@@ -56,10 +55,4 @@ class Mixup(Method):
         return Outcome(head, 0.0, state.extra, {}, supervised=mixed)
 
 
-SPEC = AlgorithmSpec(
-    name="mixup",
-    factory=Mixup.build,
-    config=MixupConfig,
-    search={"alpha": "log10(-1, 1)"},
-    batchable=True,
-)
+SPEC = Mixup.spec("mixup", MixupConfig, search={"alpha": "log10(-1, 1)"})

@@ -11,7 +11,6 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Metrics, State
 from idag_jax.core.descent import Descent, Report, domains_of
 from idag_jax.core.method import Method
-from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +49,4 @@ class Mldg(Method):
         return descent.apply(state, batch, gradients, report), report.metrics
 
 
-SPEC = AlgorithmSpec(
-    name="mldg",
-    factory=Mldg.build,
-    config=MldgConfig,
-    search={"meta_weight": "log10(-1, 1)"},
-    batchable=True,
-)
+SPEC = Mldg.spec("mldg", MldgConfig, search={"meta_weight": "log10(-1, 1)"})

@@ -10,7 +10,7 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES
 from idag_jax.core.step import Features, Outcome
 
 
@@ -32,11 +32,6 @@ class Mmd(Method):
         return Outcome(self.head(state), penalty, state.extra, {"mismatch": mismatch})
 
 
-SPEC = AlgorithmSpec(
-    name="mmd",
-    factory=Mmd.build,
-    config=MmdConfig,
-    defaults=TRAINS_FEATURES,
-    search={"penalty_weight": "log10(-1, 1)"},
-    batchable=True,
+SPEC = Mmd.spec(
+    "mmd", MmdConfig, defaults=TRAINS_FEATURES, search={"penalty_weight": "log10(-1, 1)"}
 )

@@ -9,7 +9,6 @@ from idag_jax.algorithms.baselines._distances import GAMMAS, squared_mmds, varia
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
@@ -41,10 +40,9 @@ class Rdm(Method):
         return Outcome(head, is_on * penalty, state.extra, terms, restart, rate=rate)
 
 
-SPEC = AlgorithmSpec(
-    name="rdm",
-    factory=Rdm.build,
-    config=RdmConfig,
+SPEC = Rdm.spec(
+    "rdm",
+    RdmConfig,
     search={
         "penalty_weight": "uniform(0.1, 10)",
         "anneal_steps": "uniform(800, 2700)",
@@ -52,5 +50,4 @@ SPEC = AlgorithmSpec(
         "late_rate": "uniform(0.16, 0.4)",
     },
     least_batch_size=2,
-    batchable=True,
 )

@@ -10,7 +10,6 @@ from idag_jax.core.config import ErmConfig, check_shares
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
@@ -52,10 +51,6 @@ class Rsc(Method):
         return Outcome(head, 0.0, state.extra, {}, supervised=masked_mean(losses, mask))
 
 
-SPEC = AlgorithmSpec(
-    name="rsc",
-    factory=Rsc.build,
-    config=RscConfig,
-    search={"feature_share": "uniform(0, 0.5)", "batch_share": "uniform(0, 0.5)"},
-    batchable=True,
+SPEC = Rsc.spec(
+    "rsc", RscConfig, search={"feature_share": "uniform(0, 0.5)", "batch_share": "uniform(0, 0.5)"}
 )

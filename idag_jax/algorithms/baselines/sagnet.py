@@ -12,7 +12,7 @@ from idag_jax.core.config import ErmConfig, check_shares
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES
 from idag_jax.core.step import Features, Outcome
 
 
@@ -72,11 +72,6 @@ class SagNet(Method):
         return Outcome(head, penalty, state.extra, terms, supervised=supervised)
 
 
-SPEC = AlgorithmSpec(
-    name="sagnet",
-    factory=SagNet.build,
-    config=SagNetConfig,
-    defaults=TRAINS_FEATURES,
-    search={"penalty_weight": "log10(-2, 1)"},
-    batchable=True,
+SPEC = SagNet.spec(
+    "sagnet", SagNetConfig, defaults=TRAINS_FEATURES, search={"penalty_weight": "log10(-2, 1)"}
 )

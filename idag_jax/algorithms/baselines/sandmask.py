@@ -7,7 +7,6 @@ from jaxtyping import Array
 
 from idag_jax.algorithms.baselines import andmask
 from idag_jax.core.contract import State
-from idag_jax.core.spec import AlgorithmSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +24,6 @@ class SandMask(andmask.AndMask):
         return jnp.tanh(state.hyper["sharpness"] * excess / (spread + 1e-20))
 
 
-SPEC = AlgorithmSpec(
-    name="sandmask",
-    factory=SandMask.build,
-    config=SandMaskConfig,
-    search={"threshold": "uniform(0, 1)", "sharpness": "log10(-3, 5)"},
-    batchable=True,
+SPEC = SandMask.spec(
+    "sandmask", SandMaskConfig, search={"threshold": "uniform(0, 1)", "sharpness": "log10(-3, 5)"}
 )

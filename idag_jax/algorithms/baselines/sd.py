@@ -8,7 +8,6 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Outcome
 
 
@@ -27,10 +26,4 @@ class Sd(Method):
         return Outcome(head, state.hyper["penalty_weight"] * size, state.extra, {"size": size})
 
 
-SPEC = AlgorithmSpec(
-    name="sd",
-    factory=Sd.build,
-    config=SdConfig,
-    search={"penalty_weight": "log10(-5, -1)"},
-    batchable=True,
-)
+SPEC = Sd.spec("sd", SdConfig, search={"penalty_weight": "log10(-5, -1)"})

@@ -13,7 +13,7 @@ from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import init_linear
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.spec import TRAINS_FEATURES, AlgorithmSpec
+from idag_jax.core.spec import TRAINS_FEATURES
 from idag_jax.core.step import Features, Outcome
 
 _WIDEST = 2048
@@ -77,11 +77,4 @@ class SelfReg(Method):
         return Outcome(head, jnp.minimum(risk, 1) * penalty, state.extra, terms)
 
 
-SPEC = AlgorithmSpec(
-    name="selfreg",
-    factory=SelfReg.build,
-    config=SelfRegConfig,
-    defaults=TRAINS_FEATURES,
-    least_batch_size=2,
-    batchable=True,
-)
+SPEC = SelfReg.spec("selfreg", SelfRegConfig, defaults=TRAINS_FEATURES, least_batch_size=2)

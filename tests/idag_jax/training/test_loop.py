@@ -100,7 +100,7 @@ def test_unusable_checkpoints_are_explained(tmp_path):
     wider = idag_jax.erm(MLP((9,)), task=Classification(CLASSES))
     with pytest.raises(CheckpointError, match="another model"):
         fit(wider, stream(), steps=3, checkpoint_dir=tmp_path)
-    shutil.rmtree(tmp_path / "2" / "d")
+    shutil.rmtree(tmp_path / "2/default/d")
     with pytest.raises(CheckpointError, match="damaged"):
         fit(ERM, stream(), steps=3, checkpoint_dir=tmp_path)
 
