@@ -48,6 +48,7 @@ def test_average_from_gives_the_steps_mean_and_head_first_delays_the_backbone(id
     assert [result["test_loss"], result["last"]["test_loss"]] == pytest.approx([scored] * 2)
 
 
+@pytest.mark.slow
 def test_diwa_is_the_mean_of_the_draws_and_follows_the_sweep_as_it_grows(idag):
     batched = (*SWEEP, "--average-from=5", "--batching=on")
     outcome = idag(*batched, "--draws=2", "--diwa=uniform", "--diwa=greedy")

@@ -1,11 +1,13 @@
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 from idag_bench.settings.parsing import read_toml
 from idag_bench.settings.registry import ALGORITHMS
+from idag_bench.studies.reproduce import leaderboard
 from idag_bench.studies.reproduce.leaderboard import read_benchmarks, study_of
 from idag_bench.studies.reproduce.preset import PRESETS, Changes
 from tests.support import write_hospitals
@@ -34,7 +36,9 @@ def root(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_tables_column_is_the_error_over_erms(idag, root):
+def test_a_tables_column_is_the_error_over_erms(idag, root, monkeypatch):
+    monkeypatch.setattr(leaderboard, "_TIMED_STEPS", 2)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests reuse the programs.
     flags = ["--data-dir", root, "--out", root / "out", "--method=sd", "--method=rsc"]
     outcome = idag("reproduce", root / "mine.toml", *flags, "--set=sd.penalty_weight=100")
     assert outcome.code == 0, outcome.err

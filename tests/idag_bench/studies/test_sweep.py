@@ -37,6 +37,7 @@ def results():
     return [(trial, folder.result(trial)) for trial in folder.trials()]
 
 
+@pytest.mark.slow
 def test_a_batched_trial_is_the_run_that_train_gives(sweep, idag, tmp_path):
     outcome = sweep(
         "--algorithm=vrex", "--draws=3", "--batching=on", "--swad", "--keep-weights=all"
@@ -51,6 +52,7 @@ def test_a_batched_trial_is_the_run_that_train_gives(sweep, idag, tmp_path):
     assert idag("predict", f"sweep/{trial.folder}", "patients.csv").code == 0
 
 
+@pytest.mark.slow
 def test_shards_share_the_work_and_only_what_is_missing_is_done(sweep, tmp_path):
     def run(*arguments):
         return sweep("--algorithm=erm", "--seeds=2", "--draws=2", *arguments)
