@@ -121,6 +121,7 @@ def test_categories_under_other_names_are_a_duplicate(discover, frame):
     assert "'code': it duplicates 'ward'" in discover(table="w.csv").err
 
 
+@pytest.mark.slow
 def test_no_set_of_parents_passes_on_the_heart_disease_table(idag, shared, tmp_path):
     outcome = idag(
         *("discover", shared / "tables/heart-disease.csv", "--out", tmp_path, "--bootstrap", 0),

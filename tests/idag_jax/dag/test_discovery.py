@@ -78,6 +78,7 @@ def test_the_invariance_score_finds_the_true_parent(setting, standardised):
     assert graph.settled[LABEL, CAUSE] == cause_shifts
 
 
+@pytest.mark.slow
 def test_the_targets_parents_are_found_in_random_graphs_with_shifted_domains():
     for seed in range(5):
         rng = np.random.default_rng(seed)
@@ -118,6 +119,7 @@ def test_an_edge_private_to_one_domain_drops_out():
 
 
 @pytest.mark.parametrize("kind", ["random", "scale-free"])
+@pytest.mark.slow
 def test_thirty_nodes_are_recovered_from_raw_and_standardised_data(kind):
     X, A = linear_data(30, kind=kind)
     assert dag.compare(learn_dag(X, score="least-squares").adjacency, A).hamming_distance <= 1
@@ -132,7 +134,7 @@ def test_units_do_not_change_the_default_graph(seed):
     np.testing.assert_allclose(rescaled / units[:, None] * units, learn_dag(X).adjacency, rtol=1e-6)
 
 
-@pytest.mark.parametrize("search", [True, False])
+@pytest.mark.parametrize("search", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_every_graph_is_acyclic_and_the_input_untouched(search):
     X = np.round(10 * linear_data(rows=60)[0]).astype(np.int16)
     X.flags.writeable = False

@@ -22,6 +22,7 @@ def test_a_treatment_that_one_site_never_gives_stays_a_parent():
 
 @pytest.mark.parametrize("target", [1, None])
 @pytest.mark.parametrize("shifted", ["cause", "intercept"])
+@pytest.mark.slow
 def test_a_rare_outcome_keeps_its_cause_where_its_rate_differs(shifted, target):
     site, kept = np.repeat([0, 1, 2], 1000), 0
     shift = np.array([-2.5, -1, 1])[site]
