@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -30,12 +31,17 @@ class Forest(NamedTuple):
     """[trees, outputs]: what a tree's leaf adds to each output."""
 
     def __call__(self, x: Float[Array, "rows features"]) -> Float[Array, "rows outputs"]:
-        feature, threshold, left, right, value, root, weight = map(jnp.asarray, self)
-        node = jnp.broadcast_to(root, (x.shape[0], len(root)))
+        node = jnp.broadcast_to(self.root, (x.shape[0], len(self.root)))
         for _ in range(DEPTH):
-            above = jnp.take_along_axis(x, feature[node], axis=1) > threshold[node]
-            node = jnp.where(above, right[node], left[node])
-        return jnp.matmul(value[node], weight, precision="highest")
+            node = _descend(self, x, node)
+        return jnp.matmul(jnp.asarray(self.value)[node], self.weight, precision="highest")
+
+
+@jax.jit  # So that it is traced once, and not for every level.
+def _descend(forest: Forest, x: Array, node: Array) -> Array:
+    """Moves each row one level down each tree, from its [rows, trees] nodes."""
+    above = jnp.take_along_axis(x, forest.feature[node], axis=1) > forest.threshold[node]
+    return jnp.where(above, forest.right[node], forest.left[node])
 
 
 def join_trees(trees: list[tuple[Any, Floats]]) -> Forest:
