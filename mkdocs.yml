@@ -1,17 +1,45 @@
 # `make docs` builds the manual and the API reference into site/.
-# There is no `nav`, so every page under docs/ appears, under its first heading.
 site_name: idag-jax
 strict: true
 use_directory_urls: false # The pages open from disk, with no server.
 
+nav:
+  - Start:
+      - Overview: index.md
+      - choosing.md
+  - Guides to the command:
+      - your-data.md
+      - training.md
+      - tables.md
+      - shortcuts.md
+      - trained-model.md
+      - studies.md
+      - discovery.md
+      - scaling.md
+  - Guides to the library:
+      - api.md
+      - dag-layer.md
+      - examples.md
+  - Results:
+      - results.md
+  - Reference:
+      - methods.md
+      - settings.md
+      - formats.md
+      - reference/index.md
+      - Changelog: changelog.md
+
+not_in_nav: reference/*.md # The reference's index links to them.
+
 theme:
-  name: readthedocs
+  name: readthedocs # To search from disk, Material loads a script from another host.
   highlightjs: false # It would load from another host.
   navigation_depth: 2
 
 validation:
   absolute_links: warn
   anchors: warn
+  omitted_files: warn
   unrecognized_links: warn
 
 exclude_docs: |

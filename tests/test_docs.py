@@ -1,15 +1,18 @@
 """The manual's examples run, and its tables keep up with the code."""
 
 import re
+import runpy
 import shlex
 
 import pytest
 
 from idag_bench.settings.components import components_of
-from idag_bench.settings.registry import ALGORITHMS
+from idag_bench.settings.registry import ALGORITHMS, BASELINES
 from tests.support import ROOT, TINY_GAN, sets, write_hospitals, write_pictures
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+SETTINGS = ROOT / "docs" / "settings.md"
+WRITE_SETTINGS = "docs/reference/write_settings.py"
 SHORT = {
     "train": sets(steps=2, batch_size=2, image_size=32),
     "sweep": ["--steps=2", "--draws=1", "--seeds=1", "--test-domain=sketch", "--set=image_size=32"],
@@ -56,12 +59,34 @@ def test_examples_run(page, workspace, idag):
 
 def test_every_setting_is_documented():
     keys = {key for name in ALGORITHMS for key in components_of({"algorithm": name}).kinds}
-    text = (ROOT / "docs" / "training.md").read_text()
-    for row in (ROOT / "docs" / "baselines.md").read_text().splitlines():
-        name, *words = re.findall(r"`([\w-]+)`", row) or [""]
-        text += "".join(f"`{name.replace('-', '_')}.{word}`" for word in words)
+    listed = set(re.findall(r"^\| `([\w.]+)`", SETTINGS.read_text(), re.MULTILINE))
     inherited = (".supervised_weight", ".bottleneck")
-    assert [key for key in keys if f"`{key}`" not in text and not key.endswith(inherited)] == []
+    assert [key for key in keys - listed if not key.endswith(inherited)] == []
+
+
+def test_the_settings_page_is_up_to_date():
+    expected = runpy.run_path(str(ROOT / WRITE_SETTINGS))["page"]()
+    assert SETTINGS.read_text() == expected, f"docs/settings.md is stale: python {WRITE_SETTINGS}"
+
+
+def test_every_algorithm_is_described():
+    baselines, others = (
+        (ROOT / "docs" / name).read_text() for name in ("methods.md", "choosing.md")
+    )
+    for name in ALGORITHMS:
+        assert f"`{name}`" in (baselines if name in BASELINES else others)
+
+
+def test_the_readme_lists_the_pages_in_the_order_of_the_site():
+    manual = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    listed = re.findall(r"^\| \[.*\]\(docs/(\S+)\)", manual, re.MULTILINE)
+    assert listed == re.findall(r"^ +- (\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_cited_source_paths_exist(page):
+    paths = re.findall(r"`((?:idag_jax|rice_jax|benchmarks|data|docs)/[\w/.]+)`", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

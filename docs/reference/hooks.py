@@ -8,6 +8,8 @@ import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
+_TOP_LEVEL_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
+
 
 class Examples(griffe.Extension):
     """Renames `Example:` to `Examples:`, the only heading under which `>>>` is shown as code."""
@@ -18,10 +20,11 @@ class Examples(griffe.Extension):
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    """Adds the README as the front page, with its links made relative to docs/."""
-    readme = Path(config.config_file_path).with_name("README.md").read_text(encoding="utf-8")
-    front = File.generated(config, "index.md", content=readme.replace("](docs/", "]("))
-    return Files([front, *files])
+    """Adds the README and the changelog as pages, with their links made relative to docs/."""
+    for name, page in _TOP_LEVEL_PAGES.items():
+        text = Path(config.config_file_path).with_name(name).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
+    return files
 
 
 def _entries(match: re.Match[str]) -> str:
@@ -32,10 +35,12 @@ def _entries(match: re.Match[str]) -> str:
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    """Expands `<!-- all: PACKAGE -->`, and points links to the README at the front page.
+    """Expands `<!-- all: PACKAGE -->`, and points links to top-level files at their pages.
 
     Each name is given where it is defined. To mkdocstrings, `idag_jax.dag.acyclicity` would mean
     the module and not the function.
     """
     markdown = re.sub(r"<!-- all: (\S+) -->", _entries, markdown)
-    return markdown.replace("../README.md", "index.md")
+    for name, page in _TOP_LEVEL_PAGES.items():
+        markdown = re.sub(rf"\]\((\.\./)?{name}", f"]({page}", markdown)
+    return markdown
