@@ -22,7 +22,7 @@ from idag_bench.settings.components import components_of
 from idag_bench.settings.parsing import flatten
 from idag_bench.settings.registry import ALGORITHMS, BASELINES
 from idag_bench.studies.sweeps.study import SweepConfig
-from idag_jax.core.spec import KINDS_OF_DATA, Component
+from idag_jax.core.spec import FROZEN_BOTTLENECK, KINDS_OF_DATA, Component
 from rice_jax.cyclegan import CycleGanConfig
 
 PAGE = Path(__file__).parents[1] / "settings.md"
@@ -73,6 +73,10 @@ def as_typed(value: Any) -> str:
     return f"`{value}`" if isinstance(value, str) else str(value)
 
 
+def assignment(key: str, value: Any) -> str:
+    return f"`{key}={re.sub('[` ]', '', as_typed(value))}`"
+
+
 def by_kind(values: Mapping[str, Any], name: str) -> list[str]:
     """Returns a field's entries in a spec's `defaults` or `search`: the common one comes first."""
     kinds_with: dict[str, list[str]] = {}
@@ -106,7 +110,7 @@ def rows_of(config: type, prefix: str = "", part: Component | None = None) -> di
         meaning = texts.get(name, "")
         for option in (types[name], *typing.get_args(types[name])):
             words = typing.get_args(option) if typing.get_origin(option) is typing.Literal else ()
-            if not all(word.isalpha() and f'"{word}"' in meaning for word in words):
+            if not all(f'"{word}"' in meaning for word in words):
                 meaning += f" Takes {as_typed(words)}."
         rows[name] = [f"`{prefix}{name}`", "; ".join(defaults), "; ".join(search), meaning.strip()]
     return rows
@@ -120,11 +124,11 @@ def rows_of_part(part: Component) -> dict[str, list[str]]:
     return rows_of(part.config, f"{part.section}.", part)
 
 
-def differences(part: Component, model: Component) -> list[list[str]]:
+def differences(part: Component, model: Component) -> dict[str, list[str]]:
     """Returns the part's rows, without the fields that it shares unchanged with `model`."""
     shared = rows_of_part(model)
     rows = rows_of_part(part).items()
-    return [row for name, row in rows if name not in shared or row[1:3] != shared[name][1:3]]
+    return {name: row for name, row in rows if row[1:3] != shared.get(name, [])[1:3]}
 
 
 def run_sections() -> Iterable[str]:
@@ -150,27 +154,44 @@ def run_sections() -> Iterable[str]:
 
 
 def algorithm_sections() -> Iterable[str]:
-    parts = {name: components_of({"algorithm": name}) for name in ALGORITHMS}
-    erm = parts["erm"].algorithm
-    first_with_section = {erm.section: erm}
+    """Yields a section for each algorithm but the baselines. Shared keys are listed once."""
+    erm = components_of({"algorithm": "erm"}).algorithm
+    listed = {erm.section: erm}
     yield "## Algorithms"
     for name in (name for name in ALGORITHMS if name not in BASELINES):
-        spec, view_loss = parts[name].algorithm, parts[name].view_loss
-        yield f"### `{name}`"
-        for part in filter(None, [spec, view_loss]):
-            if model := first_with_section.get(part.section):
-                unread = [f"`{field}`" for field in model.fields if field not in part.fields]
-                but = f", except {', '.join(unread)}" if unread else ""
-                yield f"It reads the `{part.section}.*` keys{but}."
-                rows = differences(part, model)
+        components = components_of({"algorithm": name})
+        notes, rows = [], []
+        for part in (part for part in (components.algorithm, components.view_loss) if part):
+            if not part.fields:
+                notes.append("It has no settings.")
+            elif earlier := listed.get(part.section):
+                unread = [f"`{field}`" for field in earlier.fields if field not in part.fields]
+                exceptions = f", except {', '.join(unread)}" if unread else ""
+                notes.append(f"It reads the `{part.section}.*` keys{exceptions}.")
+                rows += differences(part, earlier).values()
             else:
-                first_with_section[part.section] = part
-                rows = list(rows_of_part(part).values())
-            yield settings_table(rows) if rows else "" if model else "It has no settings."
+                listed[part.section] = part
+                rows += rows_of_part(part).values()
+        yield f"### `{name}`"
+        yield " ".join(notes)
+        yield settings_table(rows) if rows else ""
+
+
+def baseline_section() -> Iterable[str]:
+    specs = {name: components_of({"algorithm": name}).algorithm for name in BASELINES}
+    rows, with_bottleneck = list(rows_of_part(specs["erm"]).values()), []
+    for name, spec in specs.items():
+        own_rows = differences(spec, specs["erm"])
+        if spec.defaults == {"frozen": {"bottleneck": FROZEN_BOTTLENECK}}:
+            with_bottleneck.append(name)
+            del own_rows["bottleneck"]
+        rows += own_rows.values()
     yield "## Baselines"
-    yield "Every baseline has ERM's keys under its own name, as in `irm.bottleneck`."
-    others = (differences(parts[name].algorithm, erm) for name in BASELINES)
-    yield settings_table(itertools.chain(rows_of_part(erm).values(), *others))
+    yield (
+        "Every baseline also has ERM's keys under its own name, as in `irm.bottleneck`. On frozen "
+        f"features, `bottleneck` is {FROZEN_BOTTLENECK} for {as_typed(with_bottleneck)}."
+    )
+    yield settings_table(rows)
 
 
 def command_sections() -> Iterable[str]:
@@ -179,24 +200,25 @@ def command_sections() -> Iterable[str]:
     for data, values in tomllib.loads(defaults).items():
         kinds = {f"{data}, {kind}": values[kind] for kind in KINDS_OF_DATA if kind in values}
         for title, settings in (kinds or {data: values}).items():
-            by_data[title] = [f"`{key}` {as_typed(v)}" for key, v in flatten(settings).items()]
+            by_data[title] = [assignment(*item) for item in flatten(settings).items()]
     yield "## Defaults for each kind of data"
     yield DATA_DEFAULTS
-    yield table(["data", "defaults"], ([data, "; ".join(keys)] for data, keys in by_data.items()))
+    yield table(["data", "defaults"], ([data, ", ".join(keys)] for data, keys in by_data.items()))
     yield "## `idag sweep`"
     yield "These go under `[sweep]` in [a study's file](studies.md#a-study-in-a-file)."
     yield settings_table(rows_of(SweepConfig).values())
     yield "## `idag views`"
-    yield "These are the defaults of `--size paper`. See [learned views](training.md#learned-views)."
+    yield "[Learned views](training.md#learned-views) have these defaults with `--size paper`."
     cyclegan = rows_of(CycleGanConfig, "cyclegan.")
     yield settings_table([*rows_of(ViewsConfig).values(), *cyclegan.values()])
     small = dataclasses.asdict(CycleGanConfig.small()).items()
-    changed = [f"`{key}` {as_typed(v)}" for key, v in small if v != getattr(CycleGanConfig, key)]
-    yield f"`--size small` changes these `cyclegan.*` keys: {'; '.join(changed)}."
+    changed = [assignment(key, v) for key, v in small if v != getattr(CycleGanConfig, key)]
+    yield f"`--size small` changes these `cyclegan.*` keys: {', '.join(changed)}."
 
 
 def page() -> str:
-    parts = [INTRODUCTION, *run_sections(), *algorithm_sections(), *command_sections()]
+    parts = [INTRODUCTION, *run_sections(), *algorithm_sections()]
+    parts += [*baseline_section(), *command_sections()]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
