@@ -1,4 +1,4 @@
-"""RICE, Algorithm 1, as an extra loss that joins any algorithm."""
+"""RICE, Algorithm 1, as an extra loss that can be added to any algorithm."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from idag_jax import Algorithm, erm
-from idag_jax.core.batches import leading_shape, where_rows
+from idag_jax.core.batches import flat_rows, leading_shape, where_rows
 from idag_jax.core.config import check_fields
 from idag_jax.core.contract import Batch, ExtraLoss, Forward, Hyper, Inputs, Metrics
 from idag_jax.core.model import Backbone
@@ -19,7 +19,7 @@ from idag_jax.core.tasks import Task
 from rice_jax.consistency import consistency_loss
 
 Transformation = Callable[[PRNGKeyArray, Inputs], Inputs]
-"""From a key and x, [batch, domain, ...], to one view of that shape or several on a new axis 2."""
+"""Maps a key and x, [batch, domain, ...], to one view of that shape or several on a new axis 2."""
 
 _SHARE_OF_VIEWS = {"inputs": 0.0, "both": 0.5, "views": 1.0}
 
@@ -40,8 +40,11 @@ class RiceConfig:
             worst view through a backward pass.
 
     Example:
-        >>> rice_jax.RiceConfig(consistency_weight=1.0, supervise="inputs").supervise
-        'inputs'
+        >>> config = rice_jax.RiceConfig(consistency_weight=1.0, supervise="inputs")
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> algorithm = rice_jax.rice(backbone, task=task, config=config, views=lambda key, x: -x)
+        >>> int(idag_jax.fit(algorithm, [batch]).state.step)
+        1
     """
 
     consistency_weight: float = 0.5
@@ -55,14 +58,15 @@ class RiceConfig:
         check_fields(self)
 
 
-def _with_view_axis(made: Inputs, x: Inputs) -> Inputs:
-    is_one = jax.tree.map(jnp.ndim, made) == jax.tree.map(jnp.ndim, x)
-    return jax.tree.map(lambda leaf: leaf[:, :, None], made) if is_one else made
+def _with_view_axis(views: Inputs, x: Inputs) -> Inputs:
+    """Adds axis 2 to a transformation's result if it is a single view."""
+    is_single = jax.tree.map(jnp.ndim, views) == jax.tree.map(jnp.ndim, x)
+    return jax.tree.map(lambda leaf: leaf[:, :, None], views) if is_single else views
 
 
 def _check_views(views: Inputs, x: Inputs) -> None:
-    of_examples = jax.tree.map(lambda leaf: leaf.shape[:2] + leaf.shape[3:], views)
-    if of_examples != (expected := jax.tree.map(jnp.shape, x)):
+    example_shapes = jax.tree.map(lambda leaf: leaf.shape[:2] + leaf.shape[3:], views)
+    if example_shapes != (expected := jax.tree.map(jnp.shape, x)):
         raise ValueError(
             f"Views must be [batch, domain, views, ...] like x, {expected}, "
             f"not {jax.tree.map(jnp.shape, views)}."
@@ -71,6 +75,8 @@ def _check_views(views: Inputs, x: Inputs) -> None:
 
 @dataclass(frozen=True)
 class _RiceLoss:
+    """Computes RICE's term of the loss. It is an `ExtraLoss`."""
+
     task: Task
     config: RiceConfig
     transformations: tuple[Transformation, ...]
@@ -78,15 +84,15 @@ class _RiceLoss:
     @property
     def hyper(self) -> dict[str, float]:
         share = _SHARE_OF_VIEWS[self.config.supervise]
-        numbers = {
+        hyper = {
             "consistency_weight": self.config.consistency_weight,
             "sharpness": self.config.sharpness,
             "view_supervised_weight": share,
         }
-        return numbers | {"supervised_weight": 1 - share} if share else numbers
+        return hyper | {"supervised_weight": 1 - share} if share else hyper
 
-    def views(self, batch: Batch, key: PRNGKeyArray) -> tuple[Inputs, Array]:
-        """Stacks the batch's own views and the transformations', with a mask of the real ones."""
+    def with_views(self, batch: Batch, key: PRNGKeyArray) -> Batch:
+        """Returns the batch with its own and the computed views in `views` and `view_mask`."""
         x = batch["x"]
         groups = [(batch["views"], batch.get("view_mask", True))] if "views" in batch else []
         for index, transform in enumerate(self.transformations):
@@ -99,76 +105,73 @@ class _RiceLoss:
             masks.append(jnp.broadcast_to(jnp.asarray(mask, bool), leading_shape(views, 3)))
         present = jnp.concatenate(masks, axis=2) & batch["mask"][..., None]
 
-        def stacked(own: Array, *views: Array) -> Array:
-            # The example stands in for a view that it lacks, so padding reaches no batch statistic.
-            return where_rows(present, jnp.concatenate(views, axis=2), own[:, :, None])
+        def stacked(inputs: Array, *views: Array) -> Array:
+            # A missing view is replaced by the example, so padding reaches no batch statistic.
+            return where_rows(present, jnp.concatenate(views, axis=2), inputs[:, :, None])
 
-        return jax.tree.map(stacked, x, *(views for views, _ in groups)), present
+        views = jax.tree.map(stacked, x, *(views for views, _ in groups))
+        return {**batch, "views": views, "view_mask": present}
 
     def terms(
         self, outputs: Array, view_outputs: Array, present: Array, batch: Batch, hyper: Hyper
     ) -> tuple[Scalar, Scalar]:
         """Computes the consistency loss, and the task's loss on the views."""
         consistency = consistency_loss(
-            jax.lax.collapse(outputs, 0, 2),
-            jax.lax.collapse(view_outputs, 0, 2),
+            flat_rows(outputs),
+            flat_rows(view_outputs),
             mask=batch["mask"].ravel(),
-            view_mask=jax.lax.collapse(present, 0, 2),
+            view_mask=flat_rows(present),
             squared=self.config.squared,
             maximum=self.config.maximum,
             sharpness=hyper["sharpness"],
         )
-        # Each example counts once however many views it has; one with none is its own view.
+        # Each example has equal weight, however many views it has. With none, it is used itself.
         losses = jax.vmap(self.task.loss, in_axes=(2, None), out_axes=2)(view_outputs, batch["y"])
         counted = present | ~present.any(2, keepdims=True)
         return consistency, masked_mean(jnp.mean(losses, axis=2, where=counted), batch["mask"])
 
     def terms_in_fixed_memory(
-        self,
-        forward: Forward,
-        views: Inputs,
-        present: Array,
-        batch: Batch,
-        key: PRNGKeyArray,
-        hyper: Hyper,
+        self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
     ) -> tuple[Scalar, Scalar]:
-        """Computes `terms` one view at a time, and repeats only the views that need a gradient.
+        """Computes `terms` one view at a time, and recomputes only the views that need a gradient.
 
         The maximum's gradient is the worst view's. The supervised term keeps its value, and takes
-        its gradient from one random view of each example, which is right on average.
+        its gradient from one random view of each example, which is unbiased.
         """
-        outputs = forward(batch["x"])
+        outputs, views, present = forward(batch["x"]), batch["views"], batch["view_mask"]
 
-        def on_view(at: Array) -> Array:
-            return jax.lax.stop_gradient(forward(jax.tree.map(lambda leaf: leaf[:, :, at], views)))
+        def view_output(index: Array) -> Array:
+            view = jax.tree.map(lambda leaf: leaf[:, :, index], views)
+            return jax.lax.stop_gradient(forward(view))
 
-        seen = jnp.moveaxis(jax.lax.map(on_view, jnp.arange(present.shape[2])), 0, 2)
+        view_outputs = jnp.moveaxis(jax.lax.map(view_output, jnp.arange(present.shape[2])), 0, 2)
 
-        def terms_of_highest(scores: Array) -> tuple[Scalar, Scalar]:
-            at = jnp.argmax(jnp.where(present, scores, -1), axis=2)
-            pick = jax.vmap(jax.vmap(lambda own, at: own[at]))
-            chosen = jax.tree.map(lambda leaf: pick(leaf, at), views)
+        def terms_of_top_view(scores: Array) -> tuple[Scalar, Scalar]:
+            index = jnp.argmax(jnp.where(present, scores, -1), axis=2)
+            pick = jax.vmap(jax.vmap(lambda row, index: row[index]))
+            chosen = jax.tree.map(lambda leaf: pick(leaf, index), views)
             real = present.any(2, keepdims=True)
             return self.terms(outputs, forward(chosen)[:, :, None], real, batch, hyper)
 
-        consistency, _ = terms_of_highest(jnp.square(seen - outputs[:, :, None]).sum(-1))
-        _, supervised = self.terms(outputs, seen, present, batch, hyper)
+        consistency, _ = terms_of_top_view(jnp.square(view_outputs - outputs[:, :, None]).sum(-1))
+        _, supervised = self.terms(outputs, view_outputs, present, batch, hyper)
         if self.config.supervise != "inputs":
-            _, sampled = terms_of_highest(jax.random.uniform(key, present.shape))
+            _, sampled = terms_of_top_view(jax.random.uniform(key, present.shape))
             supervised += sampled - jax.lax.stop_gradient(sampled)
         return consistency, supervised
 
     def __call__(
         self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
     ) -> tuple[Scalar, Metrics]:
-        views, present = self.views(batch, key)
+        batch = self.with_views(batch, key)
+        present = batch["view_mask"]
         if self.config.maximum == "example" and present.shape[2] > self.config.all_views_up_to:
             key = jax.random.fold_in(key, len(self.transformations))
-            terms = self.terms_in_fixed_memory(forward, views, present, batch, key, hyper)
+            consistency, supervised = self.terms_in_fixed_memory(forward, batch, key, hyper)
         else:
-            view_outputs = jax.vmap(forward, in_axes=2, out_axes=2)(views)
-            terms = self.terms(forward(batch["x"]), view_outputs, present, batch, hyper)
-        consistency, supervised = terms
+            view_outputs = jax.vmap(forward, in_axes=2, out_axes=2)(batch["views"])
+            outputs = forward(batch["x"])
+            consistency, supervised = self.terms(outputs, view_outputs, present, batch, hyper)
         total = hyper["consistency_weight"] * consistency
         total += hyper["view_supervised_weight"] * supervised
         return total, {"consistency": consistency, "view_supervised": supervised}
@@ -195,9 +198,11 @@ def rice_loss(
         A function `(forward, batch, key, hyper) → (loss, metrics)`.
 
     Example:
-        >>> backbone, task = idag_jax.backbones.ConvNet(), idag_jax.Classification(2)
-        >>> term = rice_jax.rice_loss(task=task, views=rice_jax.transforms.grey)
-        >>> algorithm = idag_jax.idag(backbone, task=task, extra_losses=[term])
+        >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
+        >>> term = rice_jax.rice_loss(task=task, views=lambda key, x: x.at[..., -1].set(0))
+        >>> algorithm = idag_jax.coral(backbone, task=task, extra_losses=[term])
+        >>> "consistency" in idag_jax.fit(algorithm, [batch], log_every=1).history[0]
+        True
     """
     return _RiceLoss(task, config or RiceConfig(), (views,) if callable(views) else tuple(views))
 
@@ -230,7 +235,10 @@ def rice(
         ...     return x.at[..., -1].add(jax.random.normal(key, x.shape[:2]))
         >>> backbone, task = idag_jax.backbones.MLP((8,)), idag_jax.Classification(2)
         >>> algorithm = rice_jax.rice(backbone, task=task, views=jitter_last_column)
+        >>> state = idag_jax.fit(algorithm, [batch]).state
+        >>> algorithm.predict(state, batch["x"][:, 0]).shape
+        (8, 2)
     """
-    own = rice_loss(task=task, config=config, views=views)
-    shared["extra_losses"] = (own, *shared.get("extra_losses", ()))
+    term = rice_loss(task=task, config=config, views=views)
+    shared["extra_losses"] = (term, *shared.get("extra_losses", ()))
     return erm(backbone, task=task, **shared)

@@ -1,4 +1,4 @@
-"""RICE's regulariser."""
+"""RICE's consistency loss, on plain arrays."""
 
 from typing import Literal
 
@@ -42,21 +42,21 @@ def consistency_loss(
         >>> round(float(rice_jax.consistency_loss(outputs, view_outputs)), 3)
         5.0
     """
-    own, views = jnp.asarray(outputs), jnp.asarray(view_outputs)
-    if own.ndim != 2 or views.ndim != 3 or views.shape[::2] != own.shape:
+    anchor, views = jnp.asarray(outputs), jnp.asarray(view_outputs)
+    if anchor.ndim != 2 or views.ndim != 3 or views.shape[::2] != anchor.shape:
         raise ValueError(
             f"Expected outputs [batch, k] and view_outputs [batch, views, k], "
-            f"not {own.shape} and {views.shape}."
+            f"not {anchor.shape} and {views.shape}."
         )
     if maximum not in ("example", "batch"):
-        raise ValueError(f"maximum is one of example, batch, not {maximum!r}.")
-    real = jnp.ones(len(own), bool) if mask is None else jnp.asarray(mask, bool)
+        raise ValueError(f"maximum must be 'example' or 'batch', not {maximum!r}.")
+    real = jnp.ones(len(anchor), bool) if mask is None else jnp.asarray(mask, bool)
     present = jnp.broadcast_to(real[:, None], views.shape[:2])
     if view_mask is not None:
         present &= jnp.asarray(view_mask, bool)
 
-    gaps = jnp.where(present[..., None], views - own[:, None], 0.0)
-    distances = jnp.sum(jnp.square(gaps), axis=-1) if squared else norm(gaps)
+    differences = jnp.where(present[..., None], views - anchor[:, None], 0.0)
+    distances = jnp.sum(jnp.square(differences), axis=-1) if squared else norm(differences)
     if maximum == "example":
         return masked_mean(jnp.max(distances, axis=1, initial=0), real)
     means = jax.vmap(masked_mean, in_axes=1)(distances, present)

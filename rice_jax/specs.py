@@ -1,4 +1,4 @@
-"""RICE for the command and the sweeps: on ERM, on iDAG, and as plain augmentation."""
+"""RICE's specs for the command and the sweeps: added to ERM, to iDAG, or as augmentation."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,15 +10,15 @@ from idag_jax.core.spec import Component
 from rice_jax.algorithm import RiceConfig, rice_loss
 
 
-def _augmentation(*, config: RiceConfig, **others: Any) -> ExtraLoss:
-    return rice_loss(config=replace(config, consistency_weight=0.0), **others)
+def _augmentation(*, config: RiceConfig, **options: Any) -> ExtraLoss:
+    return rice_loss(config=replace(config, consistency_weight=0.0), **options)
 
 
 _CONSISTENCY = Component(
     name="rice",
     factory=rice_loss,
     config=RiceConfig,
-    # A frozen backbone cannot learn to see past a view, so a view gets less say.
+    # A frozen backbone cannot learn invariance to the views, so they get less weight.
     defaults={"frozen": {"supervise": "inputs", "consistency_weight": 0.1}},
     search={"consistency_weight": "log10(-1, 0)"},
 )

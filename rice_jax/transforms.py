@@ -4,6 +4,7 @@ Images are [batch, domain, height, width, channels], with values from 0 to 1. A 
 causally invariant only if the label does not depend on what it changes: that is for you to judge.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float, PRNGKeyArray
+
+from idag_jax.training.pixels import LUMA_WEIGHTS
 
 __all__ = [
     "colour_statistics",
@@ -27,11 +30,10 @@ __all__ = [
 
 Images = Float[Array, "batch domain height width channels"]
 
-_PIXELS = (2, 3)
-_NEIGHBOURS = ((0, -2), (2, None))
+_PIXEL_AXES = (2, 3)
 
 
-def _images(x: Images) -> Images:
+def _checked(x: Images) -> Images:
     if x.ndim != 5:
         raise ValueError(
             f"This view takes images, [batch, domain, height, width, channels], not {x.shape}."
@@ -40,11 +42,11 @@ def _images(x: Images) -> Images:
 
 
 def _luma(x: Images) -> Images:
-    weights = (0.299, 0.587, 0.114) if x.shape[-1] == 3 else [1 / x.shape[-1]] * x.shape[-1]
+    weights = LUMA_WEIGHTS if x.shape[-1] == 3 else [1 / x.shape[-1]] * x.shape[-1]
     return jnp.sum(x * jnp.array(weights, x.dtype), axis=-1, keepdims=True)
 
 
-def _donors(key: PRNGKeyArray, x: Images) -> Images:
+def _partners(key: PRNGKeyArray, x: Images) -> Images:
     """Pairs each image with one from another domain, or from the same if there is only one."""
     axis = 1 if x.shape[1] > 1 else 0
     return jnp.roll(x, jax.random.randint(key, (), 1, max(x.shape[axis], 2)), axis)
@@ -61,11 +63,11 @@ def grey(key: PRNGKeyArray, x: Images) -> Images:
         Images of the shape of `x`.
 
     Example:
-        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
-        >>> rice_jax.transforms.grey(jax.random.key(0), x).shape
-        (1, 2, 8, 8, 3)
+        >>> red = jnp.array([1.0, 0.0, 0.0]).reshape(1, 1, 1, 1, 3)
+        >>> print(rice_jax.transforms.grey(jax.random.key(0), red).ravel())
+        [0.299 0.299 0.299]
     """
-    return jnp.broadcast_to(_luma(_images(x)), x.shape)
+    return jnp.broadcast_to(_luma(_checked(x)), x.shape)
 
 
 def recolour(key: PRNGKeyArray, x: Images) -> Images:
@@ -85,12 +87,12 @@ def recolour(key: PRNGKeyArray, x: Images) -> Images:
         >>> rice_jax.transforms.recolour(jax.random.key(0), x).shape
         (1, 2, 8, 8, 3)
     """
-    turn = jax.random.orthogonal(key, _images(x).shape[-1], x.shape[:2]).astype(x.dtype)
-    return jnp.clip(0.5 + jnp.einsum("bdhwc,bdck->bdhwk", x - 0.5, turn), 0, 1)
+    Q = jax.random.orthogonal(key, _checked(x).shape[-1], x.shape[:2]).astype(x.dtype)
+    return jnp.clip(0.5 + jnp.einsum("bdhwc,bdck->bdhwk", x - 0.5, Q), 0, 1)
 
 
 def colour_statistics(key: PRNGKeyArray, x: Images) -> Images:
-    """Gives each channel the mean and the spread that it has in an image of another domain.
+    """Gives each channel the mean and standard deviation that it has in an image of another domain.
 
     Args:
         key: A random key.
@@ -100,15 +102,15 @@ def colour_statistics(key: PRNGKeyArray, x: Images) -> Images:
         Images of the shape of `x`.
 
     Example:
-        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
-        >>> rice_jax.transforms.colour_statistics(jax.random.key(0), x).shape
-        (1, 2, 8, 8, 3)
+        >>> dark_and_light = jnp.array([0.25, 0.75]).reshape(1, 2, 1, 1, 1)
+        >>> print(rice_jax.transforms.colour_statistics(jax.random.key(0), dark_and_light).ravel())
+        [0.75 0.25]
     """
-    donor = _donors(key, _images(x))
-    spread = jnp.maximum(x.std(_PIXELS, keepdims=True), 1e-3)
-    standard = (x - x.mean(_PIXELS, keepdims=True)) / spread
-    moved = standard * donor.std(_PIXELS, keepdims=True) + donor.mean(_PIXELS, keepdims=True)
-    return jnp.clip(moved, 0, 1)
+    partner = _partners(key, _checked(x))
+    mean = functools.partial(jnp.mean, axis=_PIXEL_AXES, keepdims=True)
+    std = functools.partial(jnp.std, axis=_PIXEL_AXES, keepdims=True)
+    standardised = (x - mean(x)) / jnp.maximum(std(x), 1e-3)
+    return jnp.clip(standardised * std(partner) + mean(partner), 0, 1)
 
 
 def fourier(key: PRNGKeyArray, x: Images, band: float = 0.05) -> Images:
@@ -119,7 +121,7 @@ def fourier(key: PRNGKeyArray, x: Images, band: float = 0.05) -> Images:
     Args:
         key: A random key.
         x: Images, [batch, domain, height, width, channels], from 0 to 1.
-        band: The highest frequency taken, in cycles a pixel. 0.5 takes all of them.
+        band: The highest frequency taken, in cycles per pixel. 0.5 takes all of them.
 
     Returns:
         Images of the shape of `x`.
@@ -129,11 +131,13 @@ def fourier(key: PRNGKeyArray, x: Images, band: float = 0.05) -> Images:
         >>> rice_jax.transforms.fourier(jax.random.key(0), x, band=0.2).shape
         (1, 2, 8, 8, 3)
     """
-    height, width = _images(x).shape[2:4]
-    own, donor = (jnp.fft.rfft2(each, axes=_PIXELS) for each in (x, _donors(key, x)))
+    height, width = _checked(x).shape[2:4]
+    spectrum, partner = (jnp.fft.rfft2(z, axes=_PIXEL_AXES) for z in (x, _partners(key, x)))
     low = np.outer(np.abs(np.fft.fftfreq(height)) <= band, np.fft.rfftfreq(width) <= band)
-    mixed = jnp.where(low[..., None], jnp.abs(donor) * jnp.exp(1j * jnp.angle(own)), own)
-    return jnp.clip(jnp.fft.irfft2(mixed, (height, width), _PIXELS), 0, 1).astype(x.dtype)
+    mixed = jnp.where(
+        low[..., None], jnp.abs(partner) * jnp.exp(1j * jnp.angle(spectrum)), spectrum
+    )
+    return jnp.clip(jnp.fft.irfft2(mixed, (height, width), _PIXEL_AXES), 0, 1).astype(x.dtype)
 
 
 def edges(key: PRNGKeyArray, x: Images) -> Images:
@@ -147,18 +151,20 @@ def edges(key: PRNGKeyArray, x: Images) -> Images:
         Images of the shape of `x`.
 
     Example:
-        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
-        >>> rice_jax.transforms.edges(jax.random.key(0), x).shape
-        (1, 2, 8, 8, 3)
+        >>> x = jnp.zeros((1, 1, 8, 8, 1)).at[:, :, :, 4:].set(1)  # The right half is white.
+        >>> outlines = rice_jax.transforms.edges(jax.random.key(0), x)
+        >>> np.flatnonzero(outlines[0, 0, 0] < 0.5).tolist()
+        [3, 4]
     """
-    smooth = _luma(_images(x))
-    for axis in _PIXELS * (min(x.shape[2:4]) // 64):
-        padded = jnp.pad(smooth, [(int(each == axis),) * 2 for each in range(5)], "edge")
-        before, after = (jax.lax.slice_in_dim(padded, i, j, axis=axis) for i, j in _NEIGHBOURS)
+    smooth = _luma(_checked(x))
+    for axis in _PIXEL_AXES * (min(x.shape[2:4]) // 64):
+        padded = jnp.pad(smooth, [(int(i == axis),) * 2 for i in range(5)], "edge")
+        before = jax.lax.slice_in_dim(padded, 0, -2, axis=axis)
+        after = jax.lax.slice_in_dim(padded, 2, None, axis=axis)
         smooth = (before + 2 * smooth + after) / 4
-    slope = jnp.hypot(*jnp.gradient(smooth, axis=_PIXELS))
-    typical = jnp.sqrt(jnp.mean(slope**2, _PIXELS, keepdims=True))
-    return jnp.broadcast_to(jnp.clip(2 - slope / jnp.maximum(typical, 1e-3) / 1.1, 0, 1), x.shape)
+    slope = jnp.hypot(*jnp.gradient(smooth, axis=_PIXEL_AXES))
+    rms_slope = jnp.sqrt(jnp.mean(slope**2, _PIXEL_AXES, keepdims=True))
+    return jnp.broadcast_to(jnp.clip(2 - slope / jnp.maximum(rms_slope, 1e-3) / 1.1, 0, 1), x.shape)
 
 
 def flip(key: PRNGKeyArray, x: Images) -> Images:
@@ -176,7 +182,7 @@ def flip(key: PRNGKeyArray, x: Images) -> Images:
         >>> rice_jax.transforms.flip(jax.random.key(0), x).squeeze().tolist()
         [[1.0, 0.0], [0.5, 0.5]]
     """
-    return _images(x)[:, :, :, ::-1]
+    return _checked(x)[:, :, :, ::-1]
 
 
 def flip_vertical(key: PRNGKeyArray, x: Images) -> Images:
@@ -194,7 +200,7 @@ def flip_vertical(key: PRNGKeyArray, x: Images) -> Images:
         >>> rice_jax.transforms.flip_vertical(jax.random.key(0), x).squeeze().tolist()
         [[0.5, 0.5], [0.0, 1.0]]
     """
-    return _images(x)[:, :, ::-1]
+    return _checked(x)[:, :, ::-1]
 
 
 def quarter_turn(key: PRNGKeyArray, x: Images) -> Images:
@@ -212,10 +218,11 @@ def quarter_turn(key: PRNGKeyArray, x: Images) -> Images:
         >>> rice_jax.transforms.quarter_turn(jax.random.key(0), x).shape
         (1, 2, 8, 8, 3)
     """
-    if _images(x).shape[2] != x.shape[3]:
+    if _checked(x).shape[2] != x.shape[3]:
         raise ValueError(f"A quarter turn needs square images, not {x.shape[2]}×{x.shape[3]}.")
     turns = jax.random.randint(key, (*x.shape[:2], 1, 1, 1), 0, 3)
-    return jnp.select([turns == k for k in range(3)], [jnp.rot90(x, k, _PIXELS) for k in (1, 2, 3)])
+    rotated = [jnp.rot90(x, k, _PIXEL_AXES) for k in (1, 2, 3)]
+    return jnp.select([turns == k for k in range(3)], rotated)
 
 
 def rotate(key: PRNGKeyArray, x: Images, degrees: float = 30.0) -> Images:
@@ -234,7 +241,7 @@ def rotate(key: PRNGKeyArray, x: Images, degrees: float = 30.0) -> Images:
         >>> rice_jax.transforms.rotate(jax.random.key(0), x, degrees=10.0).shape
         (1, 2, 8, 8, 3)
     """
-    centre = (np.array(_images(x).shape[2:4])[:, None, None] - 1) / 2
+    centre = (np.array(_checked(x).shape[2:4])[:, None, None] - 1) / 2
     down, across = (np.indices(x.shape[2:4]) - centre).astype(x.dtype)
     angles = np.deg2rad(degrees) * jax.random.uniform(key, x.shape[:2], x.dtype, -1, 1)
 

@@ -6,11 +6,12 @@ import zlib
 
 import jax
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.backbones.siglip import TextTower
-from idag_jax.backbones.weights import torch_name
+from idag_jax.backbones.weights import WeightsError, find_weights, torch_name
 
 TINY = {
     "resnet18": PUBLISHED["resnet18"].network.clone(blocks=(1, 1), width=4),
@@ -69,7 +70,7 @@ def _encoder_config(network):
         "hidden_size": network.width,
         "num_hidden_layers": network.depth,
         "num_attention_heads": network.heads,
-        "intermediate_size": network.mlp_width or 4 * network.width,
+        "intermediate_size": network.hidden_width,
     }
 
 
@@ -87,9 +88,9 @@ def write_tiny_config(name, folder):
 
 
 def write_tiny_weights(name, path):
-    """SigLIP also gets its text tower, and a config.json and tokenizer.json beside `path`."""
+    """Writes made-up weights. SigLIP also gets a text tower, config.json and tokenizer.json."""
     tensors = _tensors(name, TINY[name], np.zeros((1, 64, 64, 3), "f"))
-    if PUBLISHED[name].text_tower:
+    if PUBLISHED[name].family == "siglip":
         tensors |= _tensors(name, TINY_TEXT, np.zeros((1, TINY_TEXT.length), int))
         tensors |= {"logit_scale": np.log([10], dtype="f"), "logit_bias": np.float32([-10])}
         write_tiny_config(name, path.parent)
@@ -98,8 +99,16 @@ def write_tiny_weights(name, path):
     return path
 
 
+def published_weights_or_skip(name):
+    """Returns the real weights' file. Only its absence skips: a file that does not load fails."""
+    try:
+        return find_weights(PUBLISHED[name].repository)
+    except WeightsError:
+        pytest.skip(f"needs {PUBLISHED[name].repository} in the Hugging Face cache")
+
+
 def pattern(size):
-    """A picture with edges and colours, given by a formula."""
+    """Returns a batch of one deterministic image, with edges and colours."""
     row, column, channel = np.ogrid[:size, :size, :3]
     waves = np.sin(row * (channel + 1) / 7) * np.cos(column / (3 + channel)) + (row > column)
     return ((waves[None] + 1) / 3).astype(np.float32)

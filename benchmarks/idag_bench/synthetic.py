@@ -70,9 +70,8 @@ def random_dag(
     else:
         for node in range(1, nodes):  # Each new node is caused by two that are well connected.
             degree = 1 + (edges.sum(0) + edges.sum(1))[:node]
-            edges[node, rng.choice(node, min(node, 2), replace=False, p=degree / degree.sum())] = (
-                True
-            )
+            causes = rng.choice(node, min(node, 2), replace=False, p=degree / degree.sum())
+            edges[node, causes] = True
     weights = edges * rng.uniform(0.5, 2, edges.shape) * rng.choice([-1, 1], edges.shape)
     order = rng.permutation(nodes)
     return weights[np.ix_(order, order)]
@@ -87,7 +86,7 @@ def shifted_domains(A: Floats, target: int, rows: int, rng: np.random.Generator)
     """Samples a linear DAG in three domains, between which the target's mechanism stays the same.
 
     Each row solves `v = Av + noise`. In the second and third domains, about half of the other
-    nodes get another mean and noise level.
+    nodes get a different mean and noise level.
 
     Args:
         A: [n, n], where `A[i, j]` is the effect of node j on node i.
@@ -106,11 +105,10 @@ def shifted_domains(A: Floats, target: int, rows: int, rng: np.random.Generator)
     """
     parts = [sample(A, rng.standard_normal((rows, len(A))))]
     for _ in range(2):
-        moved = (rng.random(len(A)) < 0.5) & (np.arange(len(A)) != target)
-        spread = np.where(moved, 2 ** rng.uniform(-1, 1, len(A)), 1)
-        parts.append(
-            sample(A, rng.normal(moved * rng.standard_normal(len(A)), spread, (rows, len(A))))
-        )
+        shifted = (rng.random(len(A)) < 0.5) & (np.arange(len(A)) != target)
+        spread = np.where(shifted, 2 ** rng.uniform(-1, 1, len(A)), 1)
+        mean = shifted * rng.standard_normal(len(A))
+        parts.append(sample(A, rng.normal(mean, spread, (rows, len(A)))))
     return np.concatenate(parts), np.repeat(np.arange(3), rows)
 
 
@@ -165,7 +163,7 @@ class Planted(NamedTuple):
     y: NDArray[np.integer]
     """[rows, domain]"""
     roles: NDArray[np.str_]
-    """Each latent's: "parent", "indirect cause", "effect" or "noise"."""
+    """The role of each latent: "parent", "indirect cause", "effect" or "noise"."""
     edges: Floats
     """[16, 16]: entry [i, j] is the effect of latent j on latent i. Only causes have any."""
     mixing: Floats
@@ -184,8 +182,8 @@ def planted_graph(
     """Simulates a label with six causes, four effects and six unrelated latents, in any order.
 
     Four causes are the label's parents, and the other two each cause two of those. The causes and
-    the unrelated latents have another mean and spread in each domain. After the training domains
-    comes an unseen one, where two effects are reversed and the other two vanish.
+    the unrelated latents have a different mean and spread in each domain. After the training
+    domains comes an unseen one, where two effects are reversed and the other two vanish.
 
     Args:
         rows: The number of rows from each domain.

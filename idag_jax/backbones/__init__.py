@@ -1,4 +1,4 @@
-"""Flax modules from inputs to features. Any other module serves as well."""
+"""Networks that map inputs to features. Any other Flax module can be a backbone too."""
 
 from idag_jax.backbones.convnet import ConvNet
 from idag_jax.backbones.micro_batches import in_micro_batches

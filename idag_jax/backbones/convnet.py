@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from idag_jax.backbones.convolution import WIDE, convolution
+from idag_jax.backbones.convolution import WIDE_CHANNELS, convolution
 
 
 class ConvNet(nn.Module):
@@ -15,8 +15,8 @@ class ConvNet(nn.Module):
 
     It applies 3×3 convolutions, with a pooling after the first and third, and then a global
     average. With widths (200, 400, 600, 800) and no normalisation it is RICE's network. Only
-    images under 28 pixels are padded, and never in the first layer, where a black frame would undo
-    the instance norm.
+    images under 28 pixels are padded, and never in the first layer, where a black border would
+    distort the instance norm's statistics.
 
     Attributes:
         widths: The number of channels of each convolution.
@@ -38,8 +38,11 @@ class ConvNet(nn.Module):
 
     @property
     def steps_per_dispatch(self) -> int:
-        """Narrow layers are matrix products on a CPU, so their steps can run in a loop."""
-        return 10 if max(self.widths[:-1], default=0) < WIDE else 1
+        """The number of training steps to run in one compiled loop.
+
+        A loop only pays for narrow layers, which a CPU computes as matrix products.
+        """
+        return 10 if max(self.widths[:-1], default=0) < WIDE_CHANNELS else 1
 
     @nn.compact
     def __call__(
@@ -60,10 +63,11 @@ class ConvNet(nn.Module):
 
 
 def _max_pool(x: Array) -> Array:
-    """Pools 2×2 windows by selection, whose gradient is far cheaper on CPUs than a window's.
+    """Takes the maximum of each 2×2 window.
 
-    Not `max`: its gradient counts the entries equal to the maximum, and when XLA recomputes them
-    with other rounding it divides by zero.
+    It uses `where`, whose gradient is far cheaper on a CPU than that of `nn.max_pool`. `jnp.max`
+    is unsafe: its gradient divides by the number of entries equal to the maximum, which is zero if
+    XLA recomputes them with different rounding.
     """
     rows, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]

@@ -1,7 +1,8 @@
-"""A convolution that, on a CPU, uses matrix products wherever XLA's own is slower.
+"""A convolution that uses matrix products on a CPU, wherever XLA's own convolution is slower.
 
-That is throughout a small layer; in any layer for the kernel's gradient, which XLA takes two to
-eight times as long over as the forward pass; and, in training, for 3×3 kernels by Winograd's way.
+There are three such cases: all of a small layer; the kernel's gradient in any layer, for which XLA
+takes two to eight times as long as for the forward pass; and 3×3 kernels during training, which use
+Winograd's algorithm.
 """
 
 import functools
@@ -19,9 +20,16 @@ from idag_jax.backbones.winograd import convolve_3x3
 Images = Float[Array, "rows height width channels"]
 Kernel = Float[Array, "down across channels outputs"]
 
-WIDE, _LARGE = 64, 5  # In channels, and in a kernel's side.
-_FEWEST_PIXELS = 256
+WIDE_CHANNELS = 64
+_LARGE_KERNEL = 5
+_WINOGRAD_MIN_PIXELS = 256
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
+_DEFAULT_OPTIONS = {
+    "lhs_dilation": (1, 1),
+    "rhs_dilation": (1, 1),
+    "feature_group_count": 1,
+    "dimension_numbers": lax.conv_dimension_numbers((1,) * 4, (1,) * 4, _LAYOUT),
+}
 
 
 def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
@@ -33,7 +41,8 @@ def _native(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
 def _by_products(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
     """Convolves by matrix products, with the kernel's columns as inputs and rows as outputs.
 
-    That copies each side k times, where the usual unfolding copies the inputs k² times.
+    For a k×k kernel this copies the inputs and the outputs k times each. The usual unfolding
+    (im2col) copies the inputs k² times.
     """
     size, _, channels, _ = kernel.shape
     x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
@@ -42,19 +51,19 @@ def _by_products(x: Images, kernel: Kernel, stride: int, padding: int) -> Images
     for phase in range(min(stride, size)):
         taps = kernel[phase::stride]
         down = slice(phase, phase + (height + len(taps) - 2) * stride + 1, stride)
-        shifted = [x[:, down, at : at + (width - 1) * stride + 1 : stride] for at in range(size)]
-        wide = jnp.concatenate(shifted, axis=-1)
+        shifted = [x[:, down, i : i + (width - 1) * stride + 1 : stride] for i in range(size)]
+        patches = jnp.concatenate(shifted, axis=-1)
         weights = taps.transpose(1, 2, 0, 3).reshape(size * channels, -1)
-        products = (lax.collapse(wide, 0, 3) @ weights).reshape(*wide.shape[:3], -1)
+        products = (lax.collapse(patches, 0, 3) @ weights).reshape(*patches.shape[:3], -1)
         parts = jnp.split(products, len(taps), axis=-1)
-        terms += [part[:, at : at + height] for at, part in enumerate(parts)]
+        terms += [part[:, i : i + height] for i, part in enumerate(parts)]
     return functools.reduce(jnp.add, terms)
 
 
 def _by_unfolding(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
     """Convolves by copying out the input's patches, which suits a stem's few input channels.
 
-    Each square of stride × stride pixels becomes one pixel first, so that the copies are long.
+    Each stride × stride square is first merged into one pixel, so that contiguous runs are long.
     """
     size, _, _, outputs = kernel.shape
     taps = -(-size // stride)
@@ -66,34 +75,31 @@ def _by_unfolding(x: Images, kernel: Kernel, stride: int, padding: int) -> Image
     ]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *margins, (0, 0, 0)])
     x = lax.collapse(x.reshape(len(x), down, stride, across, -1).swapaxes(2, 3), 3)
-    wide = jnp.concatenate([x[:, :, at : at + width] for at in range(taps)], axis=-1)
+    patches = jnp.concatenate([x[:, :, i : i + width] for i in range(taps)], axis=-1)
     kernel = jnp.pad(kernel, [(0, taps * stride - size)] * 2 + [(0, 0)] * 2)
     weights = lax.collapse(kernel.reshape(taps, stride, taps, -1, outputs).swapaxes(1, 2), 1, 4)
-    terms = (lax.collapse(wide[:, at : at + height], 0, 3) @ weights[at] for at in range(taps))
+    terms = (lax.collapse(patches[:, i : i + height], 0, 3) @ weights[i] for i in range(taps))
     return functools.reduce(jnp.add, terms).reshape(len(x), height, width, outputs)
-
-
-def _by_winograd(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
-    return convolve_3x3(x, kernel, padding)
 
 
 _convolve = jax.custom_jvp(_native, nondiff_argnums=(2, 3))
 
 
-def _fastest(x: Images, kernel: Kernel, stride: int) -> tuple[Any, Any, Any]:
-    """Picks the fastest methods for the value and for its derivatives in x and the kernel."""
+def _fastest_methods(x: Images, kernel: Kernel, stride: int) -> tuple[Any, Any, Any]:
+    """Returns the fastest functions for the value, the derivative in x and that in the kernel."""
     size, _, channels, outputs = kernel.shape
-    # Half precision would lose too much, and few pixels do not repay transforming the kernel.
-    if (size, stride) == (3, 1) and x.itemsize >= 4 and x.size >= _FEWEST_PIXELS * channels:
-        return (_by_winograd,) * 3
-    along_x = _native if stride == 1 else _by_products  # Transposed, a stride means idle zeros.
+    # Winograd is too inexact in half precision, and on few pixels its kernel transform dominates.
+    if (size, stride) == (3, 1) and x.itemsize >= 4 and x.size >= _WINOGRAD_MIN_PIXELS * channels:
+        return (lambda x, kernel, _, padding: convolve_3x3(x, kernel, padding),) * 3
+    # The transpose of a strided native convolution spends most of its time on inserted zeros.
+    along_x = _native if stride == 1 else _by_products
     return _convolve, along_x, _by_unfolding if size * channels < outputs else _by_products
 
 
 @functools.partial(_convolve.defjvp, symbolic_zeros=True)
-def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, Images]:
+def _convolve_jvp(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, Images]:
     (x, kernel), (dx, dkernel) = primals, tangents
-    value, along_x, along_kernel = _fastest(x, kernel, stride)
+    value, along_x, along_kernel = _fastest_methods(x, kernel, stride)
     terms = []
     if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
         terms.append(along_x(dx, kernel, stride, padding))
@@ -105,32 +111,23 @@ def _(stride: int, padding: int, primals: Any, tangents: Any) -> tuple[Images, I
 def _dispatch(
     x: Images, kernel: Kernel, strides: Sequence[int], padding: Any, **options: Any
 ) -> Images:
-    """Takes the plain, square case where it is lowered for a CPU, and leaves others to XLA."""
-    plain = {
-        "lhs_dilation": (1, 1),
-        "rhs_dilation": (1, 1),
-        "feature_group_count": 1,
-        "dimension_numbers": lax.conv_dimension_numbers((1,) * 4, (1,) * 4, _LAYOUT),
-    }
-
-    def plain_way(x: Images, kernel: Kernel) -> Images:
-        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
-
+    """Replaces `lax.conv_general_dilated`, with faster methods for square kernels on a CPU."""
+    by_xla: Any = functools.partial(
+        lax.conv_general_dilated, window_strides=strides, padding=padding, **options
+    )
     margins = set() if isinstance(padding, str) else {side for pair in padding for side in pair}
     if (
-        {name: value for name, value in options.items() if value is not None} != plain
+        {name: value for name, value in options.items() if value is not None} != _DEFAULT_OPTIONS
         or not len(margins) == len(set(strides)) == len(set(kernel.shape[:2])) == 1
         or (margin := margins.pop()) < 0
         or min(x.shape[1:3]) + 2 * margin < len(kernel)
         or not x.size
     ):
-        return plain_way(x, kernel)
-    small = len(kernel) == 1 or (x.shape[-1] < WIDE and len(kernel) < _LARGE)
-
-    def on_a_cpu(x: Images, kernel: Kernel) -> Images:
-        return (_by_products if small else _convolve)(x, kernel, strides[0], margin)
-
-    return lax.platform_dependent(x, kernel, cpu=on_a_cpu, default=plain_way)
+        return by_xla(x, kernel)
+    is_small = len(kernel) == 1 or (x.shape[-1] < WIDE_CHANNELS and len(kernel) < _LARGE_KERNEL)
+    method: Any = _by_products if is_small else _convolve
+    on_cpu = functools.partial(method, stride=strides[0], padding=margin)
+    return lax.platform_dependent(x, kernel, cpu=on_cpu, default=by_xla)
 
 
 def convolution(

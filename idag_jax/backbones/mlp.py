@@ -31,7 +31,6 @@ class MLP(nn.Module):
     def __call__(self, x: Array, train: bool = False) -> Float[Array, "rows features"]:
         x = x.reshape(x.shape[0], -1)
         for width in self.widths:
-            x = nn.Dropout(self.dropout, deterministic=not train)(
-                nn.relu(nn.Dense(width, dtype=self.dtype)(x))
-            )
+            x = nn.relu(nn.Dense(width, dtype=self.dtype)(x))
+            x = nn.Dropout(self.dropout, deterministic=not train)(x)
         return x

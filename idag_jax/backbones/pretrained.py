@@ -1,9 +1,9 @@
-"""Image backbones with published weights, each behind its own normalisation."""
+"""Image backbones with published weights, and the input normalisation that each expects."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -23,62 +23,46 @@ Colour = tuple[float, float, float]
 class Published:
     """Describes a published network: where its weights are and how its inputs are normalised."""
 
-    network: ResNet | ViT | ImageTower
+    network: ResNet | ViT
     repository: str
     mean: Colour = (0.485, 0.456, 0.406)
     std: Colour = (0.229, 0.224, 0.225)
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Regular expressions and their replacements, which turn our layers' names into the file's."""
     family: str | None = None
     """A transformer's `model_type` in config.json."""
-    text_tower: bool = False
-    """Whether `idag_jax.backbones.text` can embed texts with the same weights."""
 
 
+_DINOV2 = ViT(patch=14, grid=37, layer_scale=True)
+_HALF = (0.5, 0.5, 0.5)
+_VIT_RENAMES = {
+    "^": "vit.",
+    "norm1": "layernorm_before",
+    "norm2": "layernorm_after",
+    "mlp.fc1": "intermediate.dense",
+    "mlp.fc2": "output.dense",
+}
 PUBLISHED = {
     "resnet18": Published(ResNet(), "timm/resnet18.a1_in1k"),
     "resnet50": Published(ResNet((3, 4, 6, 3), bottleneck=True), "timm/resnet50.a1_in1k"),
     "dinov2-small": Published(
-        ViT(width=384, heads=6, patch=14, grid=37, layer_scale=True, epsilon=1e-6),
-        "facebook/dinov2-small",
-        family="dinov2",
+        _DINOV2.clone(width=384, heads=6), "facebook/dinov2-small", family="dinov2"
     ),
-    "dinov2-base": Published(
-        ViT(patch=14, grid=37, layer_scale=True, epsilon=1e-6),
-        "facebook/dinov2-base",
-        family="dinov2",
-    ),
+    "dinov2-base": Published(_DINOV2, "facebook/dinov2-base", family="dinov2"),
     "vit-base": Published(
-        ViT(),
-        "google/vit-base-patch16-224",
-        mean=(0.5, 0.5, 0.5),
-        std=(0.5, 0.5, 0.5),
-        renames={
-            "layernorm.": "vit.layernorm.",
-            "embeddings.cls": "vit.embeddings.cls",
-            "embeddings.position": "vit.embeddings.position",
-            "embeddings.patch": "vit.embeddings.patch",
-            "encoder.": "vit.encoder.",
-            "norm1": "layernorm_before",
-            "norm2": "layernorm_after",
-            "mlp.fc1": "intermediate.dense",
-            "mlp.fc2": "output.dense",
-        },
-        family="vit",
+        ViT(epsilon=1e-12), "google/vit-base-patch16-224", _HALF, _HALF, _VIT_RENAMES, "vit"
     ),
     "siglip-base": Published(
-        ImageTower(),
-        "google/siglip-base-patch16-224",
-        mean=(0.5, 0.5, 0.5),
-        std=(0.5, 0.5, 0.5),
-        renames=RENAMES,
-        family="siglip",
-        text_tower=True,
+        ImageTower(), "google/siglip-base-patch16-224", _HALF, _HALF, RENAMES, "siglip"
     ),
 }
 
 
 class Pretrained(nn.Module):
-    """Takes grey or RGB pixels in [0, 1]. `init` gives the published weights, also when nested."""
+    """Resizes and normalises grey or RGB pixels in [0, 1], and applies a network to them.
+
+    `init` returns the published weights, even when this module is nested in another.
+    """
 
     network: nn.Module
     mean: Colour
@@ -90,7 +74,7 @@ class Pretrained(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Float[Array, "rows features"]:
         if x.ndim != 4 or x.shape[-1] not in (1, 3):
-            raise ValueError(f"It takes grey or RGB images, not inputs of shape {x.shape[1:]}.")
+            raise ValueError(f"This backbone takes grey or RGB images, not shape {x.shape[1:]}.")
         if self.is_initializing() and self.initial_variables:
             for collection, variables in self.initial_variables().items():
                 self.put_variable(collection, "network", variables)
@@ -110,7 +94,7 @@ def _published(name: str) -> Published:
 def network_size(name: str, weights_path: str | Path | None) -> dict[str, int]:
     """Reads a transformer's size from the config.json that comes with its weights.
 
-    Keep the result to give to `pretrained` where that file will not be at hand.
+    Store the result and pass it to `pretrained` if that file will not be available later.
 
     Args:
         name: A backbone of the same family, such as "dinov2-base" for DINOv2 large.
@@ -130,13 +114,12 @@ def network_size(name: str, weights_path: str | Path | None) -> dict[str, int]:
     if hub_repository(path) == published.repository:
         return {}
     size = image_network_size(path, published.family)
-    usual = {key: getattr(published.network, key) or 4 * published.network.width for key in size}
-    return {} if size == usual else size
+    default = {key: getattr(published.network, key) or 4 * published.network.width for key in size}
+    return {} if size == default else size
 
 
 def pretrained(
-    name: Literal["resnet18", "resnet50", "dinov2-small", "dinov2-base", "vit-base", "siglip-base"]
-    | str,
+    name: str,
     *,
     weights: str | Path | None = "default",
     image_size: int | None = None,
@@ -150,15 +133,16 @@ def pretrained(
     """Builds a ResNet or a vision transformer whose `init` gives its published weights.
 
     Args:
-        name: The network. A transformer takes the size in the config.json beside its weights.
+        name: "resnet18", "resnet50", "dinov2-small", "dinov2-base", "vit-base" or "siglip-base".
+            A transformer's size is read from the config.json beside its weights.
         weights: A safetensors file, a repository of the Hugging Face hub, "default" for the
-            network's usual one at a fixed revision, or None for random weights.
+            network's own repository at a fixed revision, or None for random weights.
         image_size: If given, images of another size are resized to this.
         dropout: The dropout rate on the features.
         freeze_statistics: Whether a ResNet keeps its batch statistics while it trains.
-        dtype: What to compute in, such as `jnp.bfloat16`. Weights and features stay float32.
+        dtype: The type to compute in, such as `jnp.bfloat16`. Weights and features stay float32.
         strict: Whether to refuse a file with layers that the network lacks, or only warn of it.
-        size: What `network_size` gave. If given, even empty, no config.json is read.
+        size: A result of `network_size`. If given, even empty, no config.json is read.
         remat: Whether to compute each block again in the backward pass, which saves memory.
 
     Returns:
@@ -167,7 +151,9 @@ def pretrained(
 
     Example:
         >>> backbone = idag_jax.backbones.pretrained("resnet18", weights=None)  # No download.
-        >>> algorithm = idag_jax.erm(backbone, task=idag_jax.Classification(7))
+        >>> images = jnp.ones((2, 64, 64, 3))
+        >>> jax.eval_shape(backbone.init_with_output, jax.random.key(0), images)[0].shape
+        (2, 512)
     """
     published = _published(name)
     source = published.repository if weights == "default" else weights
@@ -178,7 +164,7 @@ def pretrained(
         network = network.clone(freeze_statistics=freeze_statistics)
     initial = None
     if path is not None:
-        text = ("text_model.", "logit_") if published.text_tower else ()
-        variables = read_weights(path, network, published.renames, strict, other_tower=text)
+        text_tower = ("text_model.", "logit_") if published.family == "siglip" else ()
+        variables = read_weights(path, network, published.renames, strict, ignored=text_tower)
         initial = lambda: jax.tree.map(jnp.asarray, variables)  # noqa: E731
     return Pretrained(network, published.mean, published.std, image_size, dropout, initial)

@@ -13,14 +13,14 @@ from idag_jax.backbones.convolution import convolution
 
 
 def _max_pool(x: Array) -> Array:
-    """Pools 3×3 windows with a stride of 2."""
+    """Takes the maximum of 3×3 windows, with a stride of 2."""
     return jax.lax.platform_dependent(
-        x, cpu=_by_selection, default=lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x, cpu=_pool_on_cpu, default=lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
     )
 
 
-def _by_selection(x: Array) -> Array:
-    """Is faster on a CPU than reducing windows."""
+def _pool_on_cpu(x: Array) -> Array:
+    """Computes `_max_pool` with `where`, which is faster on a CPU than reducing windows."""
     for axis in (1, 2):
         padding = [(0, 0, 0)] * 4
         padding[axis] = (0, x.shape[axis] % 2, 0)
@@ -41,7 +41,7 @@ class ResNet(nn.Module):
 
     blocks: Sequence[int] = (2, 2, 2, 2)
     bottleneck: bool = False
-    """With blocks (3, 4, 6, 3) this makes ResNet-50, striding in the 3×3 convolution."""
+    """Whether blocks are 1×1, strided 3×3, 1×1. With blocks (3, 4, 6, 3) that is ResNet-50."""
     width: int = 64
     freeze_statistics: bool = True
     dtype: Any = None
@@ -55,46 +55,34 @@ class ResNet(nn.Module):
             nn.BatchNorm, self.freeze_statistics or not train, momentum=0.9, dtype=self.dtype
         )
 
-        def convolve(x: Array, width: int, size: int, stride: int, conv: str, norm: str) -> Array:
-            layer = convolution(
-                width,
-                size,
-                stride,
-                padding=size // 2,
-                use_bias=False,
-                dtype=self.dtype,
-                kernel_init=nn.initializers.he_normal(),
-                name=conv,
-            )
-            return batch_norm(name=norm)(layer(x))
+        init = nn.initializers.he_normal()
+        conv = functools.partial(convolution, use_bias=False, dtype=self.dtype, kernel_init=init)
 
-        def block(x: Array, width: int, stride: int, name: str) -> Array:
-            plan = [(width, 3, stride), (width, 3, 1)]
+        def conv_norm(x: Array, width: int, size: int, stride: int, name: str, norm: str) -> Array:
+            return batch_norm(name=norm)(conv(width, size, stride, size // 2, name=name)(x))
+
+        # `nn.remat` needs the module as a function's first argument.
+        def stem(_: nn.Module, x: Array) -> Array:
+            return nn.relu(_max_pool(conv_norm(x, self.width, 7, 2, "conv1", "bn1")))
+
+        def block(_: nn.Module, x: Array, width: int, stride: int, name: str) -> Array:
+            layers = [(width, 3, stride), (width, 3, 1)]
             if self.bottleneck:
-                plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+                layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
             y = x
-            for i, layer in enumerate(plan, 1):
-                y = convolve(
-                    y if i == 1 else nn.relu(y), *layer, f"{name}.conv{i}", f"{name}.bn{i}"
-                )
+            for i, layer in enumerate(layers, 1):
+                y = y if i == 1 else nn.relu(y)
+                y = conv_norm(y, *layer, f"{name}.conv{i}", f"{name}.bn{i}")
             if stride > 1 or x.shape[-1] != y.shape[-1]:
-                x = convolve(
-                    x, y.shape[-1], 1, stride, f"{name}.downsample.0", f"{name}.downsample.1"
-                )
+                shortcut = f"{name}.downsample"
+                x = conv_norm(x, y.shape[-1], 1, stride, f"{shortcut}.0", f"{shortcut}.1")
             return nn.relu(x + y)
 
-        def stem(x: Array) -> Array:
-            return nn.relu(_max_pool(convolve(x, self.width, 7, 2, "conv1", "bn1")))
-
-        def run(part: Any, x: Array, *options: Any) -> Array:
-            def on(_: nn.Module, x: Array) -> Array:
-                return part(x, *options)
-
-            return (nn.remat(on) if self.remat else on)(self, x)
-
-        x = run(stem, x)
+        if self.remat:
+            stem, block = nn.remat(stem), nn.remat(block, static_argnums=(2, 3, 4))
+        x = stem(self, x)
         for stage, count in enumerate(self.blocks):
             for index in range(count):
                 stride = 2 if stage and not index else 1
-                x = run(block, x, self.width << stage, stride, f"layer{stage + 1}.{index}")
+                x = block(self, x, self.width << stage, stride, f"layer{stage + 1}.{index}")
         return jnp.mean(x, (1, 2), dtype=jnp.promote_types(x.dtype, jnp.float32))

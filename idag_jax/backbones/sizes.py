@@ -7,7 +7,7 @@ from typing import Any
 from idag_jax.backbones.weights import WeightsError, find_beside
 
 # transformers' defaults, which a config.json may leave out.
-_BASE = {
+_DEFAULTS = {
     "hidden_size": 768,
     "num_hidden_layers": 12,
     "num_attention_heads": 12,
@@ -18,10 +18,17 @@ _BASE = {
     "vocab_size": 32000,
     "max_position_embeddings": 64,
 }
+# Our name for each field of `Encoder`, and transformers' name.
+_ENCODER_KEYS = {
+    "width": "hidden_size",
+    "depth": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+}
 
 
-def _settings(weights: Path, family: str, tower: str) -> dict[str, Any] | None:
-    """Reads a tower's settings from config.json. Returns None if there is none of this family."""
+def _read_config(weights: Path, family: str, tower: str) -> dict[str, Any] | None:
+    """Reads and checks one tower's settings. Returns None without a config of this `family`."""
     path = find_beside(weights, "config.json")
     if path is None:
         return None
@@ -29,10 +36,10 @@ def _settings(weights: Path, family: str, tower: str) -> dict[str, Any] | None:
         config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise WeightsError(f"{path} cannot be read as JSON: {error}") from error
-    kinds = (family, f"{family}_{tower}_model")
-    if not isinstance(config, dict) or config.get("model_type") not in kinds:
+    model_types = (family, f"{family}_{tower}_model")
+    if not isinstance(config, dict) or config.get("model_type") not in model_types:
         return None
-    settings = _BASE | (config.get(f"{tower}_config") or config)
+    settings = _DEFAULTS | (config.get(f"{tower}_config") or config)
     if settings.get("use_swiglu_ffn"):
         raise WeightsError(
             f"{path} describes a network with SwiGLU layers, as DINOv2 giant has. "
@@ -42,7 +49,7 @@ def _settings(weights: Path, family: str, tower: str) -> dict[str, Any] | None:
     for key, supported in {"hidden_act": activation, "qkv_bias": True, "num_channels": 3}.items():
         if settings.get(key, supported) != supported:
             raise WeightsError(f"{path} sets {key} to {settings[key]}. Only {supported} works.")
-    for key in _BASE:
+    for key in _DEFAULTS:
         kind = (int, float) if key == "mlp_ratio" else int
         if not isinstance(settings[key], kind) or settings[key] <= 0:
             raise WeightsError(f"{path} sets {key} to {settings[key]!r}, which is not a size.")
@@ -53,29 +60,18 @@ def _settings(weights: Path, family: str, tower: str) -> dict[str, Any] | None:
     return settings
 
 
-def _encoder(settings: dict[str, Any]) -> dict[str, int]:
-    return {
-        "width": settings["hidden_size"],
-        "depth": settings["num_hidden_layers"],
-        "heads": settings["num_attention_heads"],
-        "mlp_width": settings["intermediate_size"],
-    }
-
-
 def image_network_size(weights: Path, family: str) -> dict[str, int]:
-    """Reads the fields of `ViT` or `ImageTower`, or none without a config of this `family`."""
-    if not (settings := _settings(weights, family, "vision")):
+    """Returns the size fields of a `ViT`, or an empty dict without a config of this `family`."""
+    if not (settings := _read_config(weights, family, "vision")):
         return {}
-    patch = settings["patch_size"]
-    return _encoder(settings) | {"patch": patch, "grid": settings["image_size"] // patch}
+    size = {ours: settings[key] for ours, key in (_ENCODER_KEYS | {"patch": "patch_size"}).items()}
+    return size | {"grid": settings["image_size"] // size["patch"]}
 
 
 def text_network_size(weights: Path) -> dict[str, int]:
-    """Reads the fields of `TextTower`, or none without a config of SigLIP's."""
-    if not (settings := _settings(weights, "siglip", "text")):
+    """Returns the size fields of a `TextTower`, or an empty dict without a SigLIP config."""
+    if not (settings := _read_config(weights, "siglip", "text")):
         return {}
-    return _encoder(settings) | {
-        "vocabulary": settings["vocab_size"],
-        "length": settings["max_position_embeddings"],
-        "features": settings.get("projection_size") or settings["hidden_size"],
-    }
+    keys = _ENCODER_KEYS | {"vocabulary": "vocab_size", "length": "max_position_embeddings"}
+    size = {ours: settings[key] for ours, key in keys.items()}
+    return size | {"features": settings.get("projection_size") or size["width"]}

@@ -1,4 +1,4 @@
-"""Texts as vectors in the space of SigLIP's image features."""
+"""Embeds texts in the space of SigLIP's image features."""
 
 import math
 import string
@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from idag_jax.backbones.siglip import RENAMES, TextTower
 from idag_jax.backbones.sizes import text_network_size
@@ -22,11 +21,14 @@ from idag_jax.backbones.weights import (
 )
 
 _BATCH = 16
-_END = "</s>"  # It also pads.
+_END = "</s>"  # The end-of-text token, which is also the padding.
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def _tokenize(weights: Path, texts: Sequence[str], tower: TextTower) -> NDArray[np.int32]:
+    """Returns [texts, tower.length] token ids, padded with the end-of-text token."""
+    from tokenizers import Tokenizer
+
     path = find_beside(weights, "tokenizer.json")
     if path is None:
         raise WeightsError(
@@ -35,7 +37,7 @@ def _tokenize(weights: Path, texts: Sequence[str], tower: TextTower) -> NDArray[
         )
     try:
         tokenizer: Any = Tokenizer.from_file(str(path))
-        # tokenizers 1 must compile. Version 0, which transformers requires, cannot.
+        # tokenizers 1.x needs `compile`. 0.x, which transformers requires, has no such method.
         tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # The library raises nothing more specific.
         raise WeightsError(f"{path} cannot be read as a tokenizer: {error}") from error
@@ -78,19 +80,17 @@ def embed_texts(weights_path: str | Path, texts: Sequence[str]) -> NDArray[np.fl
         raise TypeError("`texts` must be a list of texts, not one text.")
     path = find_weights(weights_path)
     tower = TextTower().clone(**text_network_size(path))  # type: ignore[arg-type]
-    tokens, places = np.unique(_tokenize(path, texts, tower), axis=0, return_inverse=True)
+    tokens, inverse = np.unique(_tokenize(path, texts, tower), axis=0, return_inverse=True)
     if not len(tokens):
         return np.zeros((0, tower.features), np.float32)
     batches = np.resize(tokens, (math.ceil(len(tokens) / _BATCH), _BATCH, tower.length))
-    variables = jax.device_put(
-        read_weights(path, tower, RENAMES, True, batches[0], ("vision_model.", "logit_"))
-    )
-    embed = jax.jit(tower.apply)
-    return np.concatenate([embed(variables, batch) for batch in batches])[places]
+    variables = read_weights(path, tower, RENAMES, True, batches[0], ("vision_model.", "logit_"))
+    embed, variables = jax.jit(tower.apply), jax.device_put(variables)
+    return np.concatenate([embed(variables, batch) for batch in batches])[inverse]
 
 
 def logit_scale(weights_path: str | Path) -> float:
-    """Gives the factor by which SigLIP turns the cosine of an image and a text into a logit.
+    """Returns the factor by which SigLIP turns the cosine of an image and a text into a logit.
 
     Args:
         weights_path: SigLIP's safetensors file, its folder, or its repository on the hub.

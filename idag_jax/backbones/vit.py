@@ -1,4 +1,4 @@
-"""The vision transformer (Dosovitskiy et al., 2021), which DINOv2 also is."""
+"""The transformer encoder, and the vision transformer of ViT (Dosovitskiy et al.) and DINOv2."""
 
 import functools
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
+EMBEDDING_INIT = nn.initializers.normal(0.02)
+
 
 def _bicubic(source: int, target: int) -> NDArray[np.float32]:
     """Builds PyTorch's bicubic resampling as a matrix. Its a is −0.75, where JAX's is −0.5."""
@@ -20,23 +22,8 @@ def _bicubic(source: int, target: int) -> NDArray[np.float32]:
     return np.einsum("ot,ots->os", weights, np.eye(source)[taps.clip(0, source - 1)]).astype("f")
 
 
-def resampled(grid: Float[Array, "side side width"], shape: tuple[int, ...]) -> Array:
-    """Resamples the position embeddings for an image of `shape` patches."""
-    if shape == grid.shape[:2]:
-        return grid
-    down, across = (_bicubic(len(grid), size) for size in shape)
-    return jnp.einsum("ia,jb,abw->ijw", down, across, grid, precision="highest")
-
-
-def embed_patches(x: Array, width: int, patch: int, dtype: Any, name: str) -> Array:
-    """Projects each patch, with a layer `name` of the module that calls this."""
-    if min(x.shape[1:3]) < patch:
-        raise ValueError(f"Images must be at least one patch of {patch} pixels in size.")
-    return nn.Conv(width, (patch, patch), patch, padding="VALID", dtype=dtype, name=name)(x)
-
-
 def _attend_by_products(query: Array, key: Array, value: Array) -> Array:
-    """Attends with the heads as a batch of matrix products, which a CPU does faster."""
+    """Computes attention as matrix products batched over the heads, which is faster on a CPU."""
     query, key, value = (z.swapaxes(1, 2) for z in (query, key, value))
     scores = jnp.matmul(
         query * query.shape[-1] ** -0.5,
@@ -48,20 +35,20 @@ def _attend_by_products(query: Array, key: Array, value: Array) -> Array:
     return mixed.astype(value.dtype).swapaxes(1, 2)
 
 
-class Block(nn.Module):
-    """Applies attention and then an MLP, each after a norm."""
+class _Block(nn.Module):
+    """Applies attention and then an MLP, each after a layer norm."""
 
     heads: int
     mlp_width: int
     layer_scale: bool
     epsilon: float
     dtype: Any
-    tanh_gelu: bool = False
+    tanh_gelu: bool
 
     @nn.compact
     def __call__(self, x: Array, queries: int) -> Array:
-        """Gives the first `queries` tokens, having attended to all."""
-        width = x.shape[-1]
+        """Returns the outputs of the first `queries` tokens, which attend to all the tokens."""
+        width, by_head = x.shape[-1], (self.heads, -1)
         dense = functools.partial(nn.Dense, dtype=self.dtype)
         norm = functools.partial(nn.LayerNorm, self.epsilon, self.dtype, use_fast_variance=False)
 
@@ -70,10 +57,8 @@ class Block(nn.Module):
 
         y = norm(name="norm1")(x)
         query, key, value = (
-            dense(width, name=f"attention.attention.{name}")(z).reshape(
-                *z.shape[:2], self.heads, -1
-            )
-            for name, z in (("query", y[:, :queries]), ("key", y), ("value", y))
+            dense(width, name=f"attention.attention.{role}")(z).reshape(*z.shape[:2], *by_head)
+            for role, z in (("query", y[:, :queries]), ("key", y), ("value", y))
         )
         y = jax.lax.platform_dependent(
             query, key, value, cpu=_attend_by_products, default=jax.nn.dot_product_attention
@@ -85,52 +70,73 @@ class Block(nn.Module):
         return x + scaled(dense(width, name="mlp.fc2")(y), "layer_scale2.lambda1")
 
 
-def block_class(remat: bool) -> Any:
-    return nn.remat(Block, static_argnums=(2,)) if remat else Block
-
-
-class ViT(nn.Module):
-    """Maps images to the class token after the last norm. The default is ViT-B/16.
-
-    Layers are named as in Hugging Face's DINOv2.
-    """
+class Encoder(nn.Module):
+    """Holds a transformer's size and applies its blocks. The default size is base."""
 
     width: int = 768
     depth: int = 12
     heads: int = 12
+    mlp_width: int | None = None
+    """Four times the width, if None."""
+    layer_scale: bool = False
+    epsilon: float = 1e-6
+    tanh_gelu: bool = False
+    dtype: Any = None
+    remat: bool = False
+
+    @property
+    def hidden_width(self) -> int:
+        return self.mlp_width or 4 * self.width
+
+    @nn.nowrap
+    def encode(self, x: Array, name: str, *, only_first: bool) -> Array:
+        """Applies the blocks `name.0`, `name.1`, ... to [rows, tokens, width].
+
+        With `only_first`, the last block computes and returns only the first token.
+        """
+        block: Any = nn.remat(_Block, static_argnums=(2,)) if self.remat else _Block
+        fields = self.hidden_width, self.layer_scale, self.epsilon, self.dtype, self.tanh_gelu
+        for layer in range(self.depth):
+            queries = 1 if only_first and layer == self.depth - 1 else x.shape[1]
+            x = block(self.heads, *fields, name=f"{name}.{layer}")(x, queries)
+        return x
+
+    @nn.nowrap
+    def norm(self, x: Array, name: str) -> Array:
+        return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(x)
+
+
+class ViT(Encoder):
+    """Maps images to the class token after the last norm. The default size is ViT-B/16.
+
+    Layers are named as in Hugging Face's DINOv2.
+    """
+
     patch: int = 16
     grid: int = 14
     """Patches to a side in the stored position embeddings, which are resampled for other sizes."""
-    layer_scale: bool = False
-    epsilon: float = 1e-12
-    dtype: Any = None
-    mlp_width: int | None = None
-    """Four times the width, if None."""
-    remat: bool = False
+
+    @nn.nowrap
+    def embed_patches(self, x: Array, positions: Array, name: str) -> Array:
+        """Projects each patch and adds its position's embedding, giving [rows, patches, width]."""
+        if min(x.shape[1:3]) < self.patch:
+            raise ValueError(f"Images must be at least one patch of {self.patch} pixels in size.")
+        window = self.patch, self.patch
+        x = nn.Conv(self.width, window, window, padding="VALID", dtype=self.dtype, name=name)(x)
+        grid = positions.reshape(self.grid, self.grid, -1)
+        if x.shape[1:3] != grid.shape[:2]:
+            down, across = (_bicubic(self.grid, size) for size in x.shape[1:3])
+            grid = jnp.einsum("ia,jb,abw->ijw", down, across, grid, precision="highest")
+        return jax.lax.collapse(x + grid, 1, 3)
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "rows height width 3"], train: bool = False
     ) -> Float[Array, "rows features"]:
-        patches = embed_patches(
-            x, self.width, self.patch, self.dtype, "embeddings.patch_embeddings.projection"
-        )
-        draw = nn.initializers.normal(0.02)
-        token = self.param("embeddings.cls_token", draw, (1, 1, self.width))
-        positions = self.param(
-            "embeddings.position_embeddings", draw, (1, 1 + self.grid**2, self.width)
-        )
-        grid = resampled(positions[0, 1:].reshape(self.grid, self.grid, -1), patches.shape[1:3])
+        token = self.param("embeddings.cls_token", EMBEDDING_INIT, (1, 1, self.width))
+        shape = 1, 1 + self.grid**2, self.width
+        positions = self.param("embeddings.position_embeddings", EMBEDDING_INIT, shape)
+        patches = self.embed_patches(x, positions[0, 1:], "embeddings.patch_embeddings.projection")
         token = jnp.broadcast_to(token + positions[:, :1], (x.shape[0], 1, self.width))
-        x = jnp.concatenate([token, jax.lax.collapse(patches + grid, 1, 3)], axis=1)
-        for layer in range(self.depth):
-            block = block_class(self.remat)(
-                self.heads,
-                self.mlp_width or 4 * self.width,
-                self.layer_scale,
-                self.epsilon,
-                self.dtype,
-                name=f"encoder.layer.{layer}",
-            )
-            x = block(x, 1 if layer == self.depth - 1 else x.shape[1])
-        return nn.LayerNorm(self.epsilon, use_fast_variance=False, name="layernorm")(x[:, 0])
+        x = jnp.concatenate([token, patches], axis=1)
+        return self.norm(self.encode(x, "encoder.layer", only_first=True)[:, 0], "layernorm")

@@ -1,4 +1,4 @@
-"""PyTorch's safetensors files as Flax variables."""
+"""Finds PyTorch weights in safetensors files, and reads them as Flax variables."""
 
 import contextlib
 import re
@@ -11,15 +11,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
-# What has no part in the features: heads, batch norm's counters, and pre-training's mask.
+_TORCH_LEAVES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "mean": "running_mean",
+    "var": "running_var",
+}
+# Tensors that the features do not need: heads, batch norm's counters, and the mask token.
 _NOT_FEATURES = re.compile(
     r"(fc|classifier|(vit\.)?pooler\.dense)\.(weight|bias)"
     r"|.*\.num_batches_tracked|(vit\.)?embeddings\.mask_token"
 )
-_SIZES = " A transformer of another size needs its own config.json beside the weights."
+_SIZE_HINT = " A transformer of another size needs its own config.json beside the weights."
 REVISIONS = {
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
@@ -35,7 +39,7 @@ class WeightsError(ValueError):
 
 
 def find_weights(source: str | Path) -> Path:
-    """Finds weights in a file, a folder, or a Hugging Face repository, trying its cache first."""
+    """Returns the weights file of a path, a folder, or a Hugging Face repository (cached first)."""
     path = Path(source).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
     if path.is_file():
@@ -74,13 +78,15 @@ def find_beside(weights: Path, filename: str) -> Path | None:
     file: Any = {"repo_id": repository, "filename": filename, "revision": weights.parent.name}
     try:
         return Path(hub.hf_hub_download(**file, cache_dir=weights.parents[3]))
-    except Exception:  # It is absent or out of reach. Callers say so if they cannot do without.
+    except Exception:  # The file or the network is absent. A caller that needs it raises.
         return None
 
 
 @contextlib.contextmanager
 def open_weights(path: Path) -> Iterator[Any]:
-    """Opens a safetensors file, whose tensors then come as NumPy arrays."""
+    """Opens a safetensors file, whose tensors are read as NumPy arrays."""
+    from safetensors import SafetensorError, safe_open
+
     try:
         with safe_open(path, "np") as file:
             yield file
@@ -89,11 +95,11 @@ def open_weights(path: Path) -> Iterator[Any]:
 
 
 def torch_name(path: Any, renames: Mapping[str, str]) -> str:
-    """Returns a variable's name in the file. It ignores the collection that starts `path`."""
+    """Returns a variable's name in the file. `path` starts with its Flax collection."""
     *layers, leaf = (key.key for key in path[1:])
-    name = ".".join([*layers, _LEAVES.get(leaf, leaf)])
+    name = ".".join([*layers, _TORCH_LEAVES.get(leaf, leaf)])
     for ours, theirs in renames.items():
-        name = name.replace(ours, theirs)
+        name = re.sub(ours, theirs, name)
     return name
 
 
@@ -103,36 +109,41 @@ def read_weights(
     renames: Mapping[str, str],
     strict: bool,
     example: Any = None,
-    other_tower: tuple[str, ...] = (),
+    ignored: tuple[str, ...] = (),
 ) -> Any:
-    """Reads every variable of `network`, as float32. Give `example` if it takes no images.
+    """Reads every variable of `network` from a safetensors file, as float32.
 
-    The file may hold nothing more than a head, and names that start as in `other_tower`.
+    Args:
+        path: The file.
+        network: The module whose variables are wanted.
+        renames: Regular expressions and their replacements, from our names to the file's.
+        strict: Whether to raise if the file has tensors that the network lacks, or only warn.
+        example: An input of the network, if it does not take images.
+        ignored: Prefixes of tensors that may be left over, as a classifier's always may.
     """
     example = jnp.zeros((1, 224, 224, 3)) if example is None else example
     shapes = jax.eval_shape(network.init, jax.random.key(0), example)
+    mismatch = f"{path} is another network's weights"
 
-    def read(file: Any, variable: Any, wanted: jax.ShapeDtypeStruct) -> Any:
+    def read(file: Any, variable: Any, expected: jax.ShapeDtypeStruct) -> Any:
         name = torch_name(variable, renames)
         if name not in file.keys():  # noqa: SIM118
-            raise WeightsError(f"{path} is another network's weights: it has no {name}.")
+            raise WeightsError(f"{mismatch}: it has no {name}.")
         tensor = np.asarray(file.get_tensor(name), np.float32)
         if variable[-1].key == "kernel":  # [out, in, ...] → [..., in, out]
             tensor = np.moveaxis(tensor, (0, 1), (-1, -2))
-        if tensor.shape != wanted.shape:
-            raise WeightsError(
-                f"{path} is another network's weights: {name} has another shape.{_SIZES}"
-            )
+        if tensor.shape != expected.shape:
+            raise WeightsError(f"{mismatch}: {name} has a different shape.{_SIZE_HINT}")
         return np.ascontiguousarray(tensor)
 
     with open_weights(path) as file:
         variables = jax.tree.map_with_path(lambda *leaf: read(file, *leaf), shapes)
-        others = {name for name in file.keys() if not name.startswith(other_tower)}  # noqa: SIM118
-    others -= {torch_name(at, renames) for at, _ in jax.tree.leaves_with_path(shapes)}
-    if unused := sorted(name for name in others if not _NOT_FEATURES.fullmatch(name)):
+        extra = {name for name in file.keys() if not name.startswith(ignored)}  # noqa: SIM118
+    extra -= {torch_name(variable, renames) for variable, _ in jax.tree.leaves_with_path(shapes)}
+    if unused := sorted(name for name in extra if not _NOT_FEATURES.fullmatch(name)):
         problem = (
-            f"{path} is another network's weights, perhaps a deeper one's: this network has no "
-            f"place for {len(unused)} of its tensors, such as {unused[0]}.{_SIZES}"
+            f"{mismatch}, perhaps a deeper one's: this network has no place for {len(unused)} of "
+            f"its tensors, such as {unused[0]}.{_SIZE_HINT}"
         )
         if strict:
             raise WeightsError(problem)

@@ -2,6 +2,7 @@
 
 Convolving is the transpose of multiplying polynomials, which is done by evaluating both at six
 points, multiplying the values and interpolating. Every stage here is one matrix product.
+In float32 the relative error is 2e-6.
 """
 
 import jax.numpy as jnp
@@ -10,11 +11,11 @@ from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
 TILE = 4
-_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # And infinity. In float32 the relative error is 2e-6.
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # The sixth point is infinity.
 _SIDE = len(_POINTS) + 1
 
 
-def _values(coefficients: int) -> NDArray[np.float64]:
+def _evaluation_matrix(coefficients: int) -> NDArray[np.float64]:
     """Builds the matrix that maps a polynomial in two variables to its values at 36 points."""
     along = np.vstack([np.vander(_POINTS, coefficients, True), np.eye(coefficients)[-1]])
     return np.kron(along, along)
@@ -38,11 +39,13 @@ def convolve_3x3(
     x = jnp.concatenate([x[:, :, :, :-1], x[:2, :, :, 1:]], axis=0)  # Tiles overlap by 2.
     x = jnp.concatenate([x[:, :, :, :, :-1], x[:, :2, :, :, 1:]], axis=1)
 
-    def transformed(matrix: NDArray[np.floating], each: Array) -> Array:
-        return jnp.asarray(matrix, each.dtype) @ each.reshape(matrix.shape[1], -1)
+    def transform(matrix: NDArray[np.floating], array: Array) -> Array:
+        return jnp.asarray(matrix, array.dtype) @ array.reshape(matrix.shape[1], -1)
 
-    tiles = transformed(np.linalg.inv(_values(_SIDE)).T, x).reshape(_SIDE**2, -1, channels)
-    weights = transformed(_values(3), kernel).reshape(_SIDE**2, channels, -1)
-    y = transformed(_values(TILE).T, tiles @ weights).reshape(TILE, TILE, rows, down, across, -1)
+    tiles = transform(np.linalg.inv(_evaluation_matrix(_SIDE)).T, x).reshape(_SIDE**2, -1, channels)
+    weights = transform(_evaluation_matrix(3), kernel).reshape(_SIDE**2, channels, -1)
+    y = transform(_evaluation_matrix(TILE).T, tiles @ weights).reshape(
+        TILE, TILE, rows, down, across, -1
+    )
     y = y.transpose(2, 3, 0, 4, 1, 5).reshape(rows, down * TILE, across * TILE, -1)
     return y[:, :height, :width]

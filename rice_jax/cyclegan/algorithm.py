@@ -1,4 +1,4 @@
-"""CycleGAN as an `Algorithm`, so that the usual loop shards, saves and resumes it."""
+"""CycleGAN as an `Algorithm`, so that `idag_jax.fit` shards, saves and resumes it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,13 +30,15 @@ class CycleGanConfig:
         discriminator_halvings: How many times a discriminator halves the image.
         pool_size: How many past fakes are kept to show to each discriminator.
         learning_rate: Adam's rate at the start.
-        cycle_weight: The weight of the ℓ1 error after translating there and back.
+        cycle_weight: The weight of the ℓ1 error after translating to the other domain and back.
         identity_weight: The weight of the ℓ1 change to an image already in the target domain.
         decay_steps: The rate is constant for half of these steps, then falls linearly to 0.
 
     Example:
-        >>> rice_jax.cyclegan.CycleGanConfig.small(decay_steps=500).width
-        8
+        >>> config = rice_jax.cyclegan.CycleGanConfig.small(blocks=1)
+        >>> algorithm, images = rice_jax.cyclegan.cyclegan(config), jnp.ones((4, 2, 16, 16, 3))
+        >>> sorted(jax.eval_shape(algorithm.init, jax.random.key(0), {"x": images}).params)
+        ['discriminators', 'generators']
     """
 
     width: int = 64
@@ -66,11 +68,11 @@ class CycleGanConfig:
         return cls(**(generator | discriminator | training | changes))
 
 
-def _squared(scores: Array, target: float) -> Scalar:
+def _mse(scores: Array, target: float) -> Scalar:
     return jnp.mean(jnp.square(scores - target))
 
 
-def _absolute(left: Array, right: Array) -> Scalar:
+def _mae(left: Array, right: Array) -> Scalar:
     return jnp.mean(jnp.abs(left - right))
 
 
@@ -90,6 +92,10 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
 
     Example:
         >>> algorithm = rice_jax.cyclegan.cyclegan(rice_jax.cyclegan.CycleGanConfig.small())
+        >>> images = jnp.ones((4, 2, 16, 16, 3))
+        >>> state = jax.eval_shape(algorithm.init, jax.random.key(0), {"x": images})
+        >>> jax.eval_shape(algorithm.predict, state, images[:, 0]).shape
+        (4, 2, 16, 16, 3)
     """
     config = config or CycleGanConfig()
     generator: Any = Generator(config.width, config.blocks, config.halvings, config.outer_kernel)
@@ -105,8 +111,8 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
             raise ValueError(f"x must be [batch, 2, height, width, channels], not {x.shape}.")
         keys = jax.random.split(key, 5)
         params = {
-            "generators": [generator.init(each, x[:, 0]) for each in keys[:2]],
-            "discriminators": [discriminator.init(each, x[:, 0]) for each in keys[2:4]],
+            "generators": [generator.init(key, x[:, 0]) for key in keys[:2]],
+            "discriminators": [discriminator.init(key, x[:, 0]) for key in keys[2:4]],
         }
         empty = Pool(jnp.zeros((config.pool_size, *x.shape[2:]), x.dtype), jnp.zeros((), jnp.int32))
         return State(
@@ -120,24 +126,22 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
         )
 
     def loss(params: Any, state: State, real: list[Array]) -> tuple[Scalar, tuple[Any, Metrics]]:
-        """Sums both players' losses, so that neither reaches the other's parameters."""
+        """Sums the generators' and discriminators' losses. Each has only its own gradient."""
         keys = jax.random.split(jax.random.fold_in(state.key, state.step))
         terms = dict.fromkeys(("adversarial", "cycle", "identity", "discriminator"), jnp.zeros(()))
         pools = []
         for target in _DOMAINS:
-            there, back = params["generators"][target], params["generators"][1 - target]
-            judge, source = params["discriminators"][target], real[1 - target]
-            fake = generator.apply(there, source)
-            pool, shown = exchange(
-                state.extra["pools"][target], jax.lax.stop_gradient(fake), keys[target]
-            )
+            forward, backward = params["generators"][target], params["generators"][1 - target]
+            critic, source = params["discriminators"][target], real[1 - target]
+            fake, pool = generator.apply(forward, source), state.extra["pools"][target]
+            pool, past_fake = exchange(pool, jax.lax.stop_gradient(fake), keys[target])
             pools.append(pool)
-            fooled = discriminator.apply(jax.lax.stop_gradient(judge), fake)
-            terms["adversarial"] += _squared(fooled, 1)
-            terms["cycle"] += _absolute(generator.apply(back, fake), source)
-            terms["identity"] += _absolute(generator.apply(there, real[target]), real[target])
-            for images, truth in ((real[target], 1), (shown, 0)):
-                terms["discriminator"] += _squared(discriminator.apply(judge, images), truth) / 2
+            scores = discriminator.apply(jax.lax.stop_gradient(critic), fake)
+            terms["adversarial"] += _mse(scores, 1)
+            terms["cycle"] += _mae(generator.apply(backward, fake), source)
+            terms["identity"] += _mae(generator.apply(forward, real[target]), real[target])
+            for images, label in ((real[target], 1), (past_fake, 0)):
+                terms["discriminator"] += _mse(discriminator.apply(critic, images), label) / 2
         total = terms["adversarial"] + terms["discriminator"]
         total += sum(state.hyper[f"{name}_weight"] * terms[name] for name in ("cycle", "identity"))
         return total, (pools, terms | {"loss": total})
@@ -155,7 +159,7 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
         ), metrics
 
     def predict(state: State, x: Array) -> Float[Array, "rows 2 height width channels"]:
-        looks = [generator.apply(each, 2 * x - 1) for each in state.params["generators"]]
-        return (jnp.stack(looks, axis=1) + 1) / 2
+        styles = [generator.apply(params, 2 * x - 1) for params in state.params["generators"]]
+        return (jnp.stack(styles, axis=1) + 1) / 2
 
     return Algorithm(task=Regression(), init=init, step=step, predict=predict)

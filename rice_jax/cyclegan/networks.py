@@ -11,20 +11,20 @@ from idag_jax.backbones.convolution import Images, convolution
 _convolution = functools.partial(convolution, kernel_init=nn.initializers.normal(0.02))
 
 
-def _mirrored(x: Images, width: int, size: int, stride: int = 1, use_bias: bool = False) -> Images:
-    """Convolves with a mirrored border, since a black one would show in the picture."""
+def _conv(x: Images, width: int, size: int, stride: int = 1, use_bias: bool = False) -> Images:
+    """Convolves with reflection padding, since zero padding would show at the image's border."""
     x = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)], "reflect")
     return _convolution(width, size, stride, use_bias=use_bias)(x)
 
 
-def _normed(x: Images) -> Images:
+def _norm(x: Images) -> Images:
     return nn.InstanceNorm(epsilon=1e-5, use_bias=False, use_scale=False)(x)
 
 
 class Generator(nn.Module):
-    """Halves the image, applies residual blocks, and doubles it back, for any size.
+    """Downsamples an image of any size, applies residual blocks, and upsamples it again.
 
-    It enlarges and then convolves: a transposed convolution would leave a checkerboard.
+    It upsamples and then convolves, since a transposed convolution leaves checkerboard artefacts.
     """
 
     width: int
@@ -34,31 +34,33 @@ class Generator(nn.Module):
 
     @nn.compact
     def __call__(self, images: Images) -> Images:
-        x = nn.relu(_normed(_mirrored(images, self.width, self.outer_kernel)))
+        x = nn.relu(_norm(_conv(images, self.width, self.outer_kernel)))
         shapes = []
         for _ in range(self.halvings):
             shapes.append(x.shape[1:])
-            x = nn.relu(_normed(_mirrored(x, 2 * x.shape[-1], 3, stride=2)))
+            x = nn.relu(_norm(_conv(x, 2 * x.shape[-1], 3, stride=2)))
         for _ in range(self.blocks):
-            x += _normed(_mirrored(nn.relu(_normed(_mirrored(x, x.shape[-1], 3))), x.shape[-1], 3))
+            x += _norm(_conv(nn.relu(_norm(_conv(x, x.shape[-1], 3))), x.shape[-1], 3))
         for height, width, channels in reversed(shapes):
             x = x.repeat(2, axis=1).repeat(2, axis=2)[:, :height, :width]
-            x = nn.relu(_normed(_mirrored(x, channels, 3)))
-        return jnp.tanh(_mirrored(x, images.shape[-1], self.outer_kernel, use_bias=True))
+            x = nn.relu(_norm(_conv(x, channels, 3)))
+        return jnp.tanh(_conv(x, images.shape[-1], self.outer_kernel, use_bias=True))
 
 
 class Discriminator(nn.Module):
-    """Scores overlapping patches: of 70×70 pixels with three halvings, and 16×16 with one."""
+    """Scores overlapping patches (a PatchGAN): 70×70 pixels with three halvings, 16×16 with one."""
 
     width: int
     halvings: int
 
     @nn.compact
     def __call__(self, x: Images) -> Float[Array, "rows down across 1"]:
-        if min(x.shape[1:3]) < (least := 3 << self.halvings):
-            raise ValueError(f"This CycleGAN needs images of at least {least}×{least} pixels.")
+        if min(x.shape[1:3]) < (minimum := 3 << self.halvings):
+            raise ValueError(
+                f"This CycleGAN needs images of at minimum {minimum}×{minimum} pixels."
+            )
         for layer in range(self.halvings + 1):
             stride = 2 if layer < self.halvings else 1
             x = _convolution(self.width << min(layer, 3), 4, stride, 1, use_bias=not layer)(x)
-            x = nn.leaky_relu(_normed(x) if layer else x, 0.2)
+            x = nn.leaky_relu(_norm(x) if layer else x, 0.2)
         return _convolution(1, 4, 1, 1)(x)

@@ -54,7 +54,7 @@ def test_gradients_match_finite_differences(x64):
 
 
 @given(st.integers(0, 10**6))
-def test_another_view_never_lowers_it(seed):
+def test_adding_a_view_never_lowers_the_loss(seed):
     rng = np.random.default_rng(seed)
     outputs, views = rng.normal(size=(4, 3)), rng.normal(size=(4, 3, 3))
     assert consistency_loss(outputs, views) >= consistency_loss(outputs, views[:, :2]) > 0

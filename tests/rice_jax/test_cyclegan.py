@@ -30,7 +30,7 @@ def trained(steps, devices=1):
     return idag_jax.fit(GAN, batches, steps=steps, devices=jax.devices()[:devices], log_every=1)
 
 
-def test_the_papers_networks_have_its_sizes():
+def test_the_default_networks_have_the_papers_sizes():
     x = jax.ShapeDtypeStruct((1, 2, 256, 256, 3), np.float32)
     params = jax.eval_shape(cyclegan().init, jax.random.key(0), {"x": x}).params
     sizes = [sum(leaf.size for leaf in jax.tree.leaves(params[name][0])) for name in params]
@@ -39,11 +39,11 @@ def test_the_papers_networks_have_its_sizes():
     patches = jax.eval_shape(Discriminator(64, 3).apply, params["discriminators"][0], image)
     assert patches.shape == (1, 30, 30, 1)
     odd = jax.ShapeDtypeStruct((1, 29, 14, 2), np.float32)
-    made, _ = jax.eval_shape(Generator(2, 1, 2, 7).init_with_output, jax.random.key(0), odd)
-    assert made.shape == odd.shape
+    translated, _ = jax.eval_shape(Generator(2, 1, 2, 7).init_with_output, jax.random.key(0), odd)
+    assert translated.shape == odd.shape
 
 
-def test_each_player_descends_its_own_loss():
+def test_generators_and_discriminators_each_descend_their_own_loss():
     batch = next(batches(0))
     state = GAN.init(jax.random.key(0), batch)
     a, b = 2 * batch["x"].swapaxes(0, 1) - 1
@@ -69,13 +69,13 @@ def test_each_player_descends_its_own_loss():
     assert trained(1).history[0]["loss"] == pytest.approx(total, rel=1e-5)
 
 
-def test_the_rate_decays_to_nothing():
+def test_the_learning_rate_decays_to_zero():
     assert_trees_equal(trained(4).state.params, trained(6).state.params)
     with pytest.raises(AssertionError):
         assert_trees_equal(trained(3).state.params, trained(4).state.params)
 
 
-def test_two_devices_and_a_resumed_run_equal_one(tmp_path):
+def test_two_devices_and_resuming_do_not_change_the_result(tmp_path):
     assert_trees_close(trained(3, devices=2).history, trained(3).history, 1e-3)
     for steps in (2, 3):
         options = {"checkpoint_dir": tmp_path, "devices": jax.devices()[:1]}

@@ -16,21 +16,25 @@ from tests.support import CLASSES, Awkward, assert_trees_close, make_batch
 TASK = Classification(CLASSES)
 
 
+def init(algorithm, batch):
+    return jax.jit(algorithm.init)(jax.random.key(0), batch)
+
+
 def one_step(algorithm, batch):
-    return jax.jit(algorithm.step)(algorithm.init(jax.random.key(0), batch), batch)
+    return jax.jit(algorithm.step)(init(algorithm, batch), batch)
 
 
 @pytest.mark.parametrize(("supervise", "share"), [("inputs", 0), ("both", 0.5), ("views", 1)])
 def test_the_loss_equals_a_plain_loop(supervise, share):
     config = RiceConfig(supervise=supervise, consistency_weight=0.3)
     algorithm, batch = rice(MLP((4,)), task=TASK, config=config), make_batch(0, views=True)
-    state = algorithm.init(jax.random.key(0), batch)
+    state = init(algorithm, batch)
     losses = []
     for row in np.ndindex(batch["y"].shape):
         inputs = np.vstack([batch["x"][row], batch["views"][row][batch["view_mask"][row]]])
-        own, *others = np.asarray(algorithm.predict(state, inputs))
-        errors = [logsumexp(logits) - logits[batch["y"][row]] for logits in (own, *others)]
-        worst = max((np.linalg.norm(own - other) for other in others), default=0)
+        anchor, *others = np.asarray(algorithm.predict(state, inputs))
+        errors = [logsumexp(logits) - logits[batch["y"][row]] for logits in (anchor, *others)]
+        worst = max((np.linalg.norm(anchor - other) for other in others), default=0)
         losses.append((1 - share) * errors[0] + share * np.mean(errors[1:] or errors) + 0.3 * worst)
     assert one_step(algorithm, batch)[1]["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
@@ -55,7 +59,7 @@ def test_the_identity_as_a_view_changes_nothing_even_with_dropout(factory):
     assert_trees_close(joined.params, plain.params)
 
 
-def test_it_ignores_a_shortcut_that_erm_takes():
+def test_rice_ignores_a_shortcut_that_erm_uses():
     def batches(start, sign=1):
         rng = np.random.default_rng(start)
         while True:
@@ -100,14 +104,14 @@ def test_the_worst_view_alone_gives_the_same_loss_and_consistency_gradient(super
 
 
 @pytest.mark.slow
-def test_the_sampled_supervised_gradient_is_right_on_average():
+def test_the_sampled_supervised_gradient_is_unbiased():
     batch, steps = many_views(6), []
     for limit in (4, 6):
         config = RiceConfig(supervise="views", consistency_weight=0, all_views_up_to=limit)
         algorithm = rice(MLP(()), task=TASK, config=config, optimizer=optax.sgd(1.0))
-        state = algorithm.init(jax.random.key(0), batch)
+        state = init(algorithm, batch)
         after = jax.vmap(lambda n: algorithm.step(state.replace(step=n), batch)[0].params)  # noqa: B023
-        steps.append(jax.tree.map(lambda leaf: leaf.mean(0), after(jnp.arange(2000))))
+        steps.append(jax.tree.map(lambda leaf: leaf.mean(0), jax.jit(after)(jnp.arange(2000))))
     assert_trees_close(*steps, tolerance=0.01)
 
 

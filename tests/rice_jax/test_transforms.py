@@ -13,58 +13,61 @@ FOR_IMAGES = [name for name in transforms.__all__ if name != "resample_columns"]
 
 
 @pytest.mark.parametrize("name", FOR_IMAGES)
-def test_a_view_is_a_pure_image_even_of_a_blank_one(name):
+def test_a_view_is_a_valid_image_even_of_a_blank_one(name):
     view = jax.jit(getattr(transforms, name))
     assert np.abs(view(KEY, X) - X).max() > 0.01
     for x in (X, 0 * X[:1, :1, ..., :1]):
-        made = view(KEY, x)
-        assert (made.shape, made.dtype) == (x.shape, x.dtype)
-        assert 0 <= made.min() <= made.max() <= 1
+        result = view(KEY, x)
+        assert (result.shape, result.dtype) == (x.shape, x.dtype)
+        assert 0 <= result.min() <= result.max() <= 1
     with pytest.raises(ValueError, match="takes images"):
         view(KEY, X[:, 0])
 
 
-def test_grey_is_pillows():
+def test_grey_matches_pillow():
     pixels = (255 * X).astype(np.uint8)
     expected = Image.fromarray(pixels[0, 0]).convert("L").convert("RGB")
     np.testing.assert_allclose(255 * transforms.grey(KEY, pixels / 255)[0, 0], expected, atol=0.51)
 
 
 def test_recolouring_keeps_the_distances_between_colours():
-    gaps = (np.linalg.norm(x - x[:, :, :1], axis=-1) for x in (transforms.recolour(KEY, X), X))
+    gaps = (
+        np.linalg.norm(x - x[:, :, :1], axis=-1) for x in (jax.jit(transforms.recolour)(KEY, X), X)
+    )
     np.testing.assert_allclose(*gaps, atol=1e-5)
 
 
-def test_colour_statistics_are_another_domains_or_else_another_images():
+def test_colour_statistics_come_from_another_domain_or_else_another_image():
     for statistic in (np.mean, np.std):
-        moved = statistic(np.asarray(transforms.colour_statistics(KEY, X)), (2, 3))
+        moved = statistic(np.asarray(jax.jit(transforms.colour_statistics)(KEY, X)), (2, 3))
         np.testing.assert_allclose(moved, statistic(X, (2, 3))[:, ::-1], atol=1e-5)
-    alone = transforms.colour_statistics(KEY, X[:2, :1]).mean((2, 3))
+    alone = jax.jit(transforms.colour_statistics)(KEY, X[:2, :1]).mean((2, 3))
     np.testing.assert_allclose(alone, X[1::-1, :1].mean((2, 3)), atol=1e-5)
 
 
 def test_fourier_takes_the_low_amplitudes_and_keeps_the_rest():
-    made, own = (np.fft.fft2(x, axes=(2, 3)) for x in (transforms.fourier(KEY, X, 0.1), X))
+    result = jax.jit(transforms.fourier, static_argnums=2)(KEY, X, 0.1)
+    result, original = (np.fft.fft2(x, axes=(2, 3)) for x in (result, X))
     low = np.isin(np.arange(12), (0, 1, 11))
-    amplitude = np.where(np.outer(low, low)[..., None], np.abs(own[:, ::-1]), np.abs(own))
-    np.testing.assert_allclose(made, amplitude * own / np.abs(own), atol=1e-3)
+    amplitude = np.where(np.outer(low, low)[..., None], np.abs(original[:, ::-1]), np.abs(original))
+    np.testing.assert_allclose(result, amplitude * original / np.abs(original), atol=1e-3)
 
 
 def test_edges_are_dark_only_at_a_boundary_whatever_its_colours():
     step = np.broadcast_to((np.arange(64) >= 32)[:, None], (1, 1, 64, 64, 3)).astype("f")
-    drawn = transforms.edges(KEY, step)
+    drawn = jax.jit(transforms.edges)(KEY, step)
     assert np.flatnonzero(drawn[0, 0, 5, :, 0] < 0.5).tolist() == [30, 31, 32, 33]
-    np.testing.assert_allclose(transforms.edges(KEY, 0.8 - step / 2), drawn, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(transforms.edges)(KEY, 0.8 - step / 2), drawn, atol=1e-4)
 
 
 def test_flips_and_turns():
     np.testing.assert_array_equal(transforms.flip(KEY, X)[1, 1], np.fliplr(X[1, 1]))
     np.testing.assert_array_equal(transforms.flip_vertical(KEY, X)[1, 1], np.flipud(X[1, 1]))
-    turned = transforms.quarter_turn(KEY, X)[1, 1]
+    turned = jax.jit(transforms.quarter_turn)(KEY, X)[1, 1]
     assert sum(np.array_equal(turned, np.rot90(X[1, 1], k)) for k in (1, 2, 3)) == 1
     angle = 30 * float(jax.random.uniform(KEY, (3, 2), minval=-1)[1, 1])
     expected = ndimage.rotate(X[1, 1], angle, reshape=False, order=1, mode="nearest")
-    np.testing.assert_allclose(transforms.rotate(KEY, X)[1, 1], expected, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(transforms.rotate)(KEY, X)[1, 1], expected, atol=1e-4)
 
 
 def test_resampled_columns_move_together_and_the_others_stay():

@@ -1,4 +1,4 @@
-"""`idag bench`."""
+"""The options of `idag bench`. Each command imports its benchmark only when it runs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,9 +7,9 @@ import typer
 from typer import Option
 
 Json = Annotated[Path | None, Option(help="Also write the figures to this file.")]
-Repeats = Annotated[int, Option(min=1, help="Timings behind each median.")]
+Repeats = Annotated[int, Option(min=1, help="How many timings to take the median of.")]
 
-bench = typer.Typer(help="Measure speed and accuracy beside peers.", no_args_is_help=True)
+bench = typer.Typer(help="Compare speed and accuracy with other packages.", no_args_is_help=True)
 
 
 @bench.command("discovery")
@@ -22,7 +22,7 @@ def bench_discovery(
         list[int] | None,
         Option(min=5, max=500, help="Run only these sizes; repeatable. Default: 20, 100 and 200."),
     ] = None,
-    seeds: Annotated[int, Option(min=1, help="Graphs behind each figure, but for sizes.")] = 5,
+    seeds: Annotated[int, Option(min=1, help="Graphs per figure, except in sizes.")] = 5,
     peer: Annotated[
         list[str] | None,
         Option(help="dagma, dagma-mlp, pc, ges or none; repeatable. Default: all installed."),
@@ -42,26 +42,22 @@ def bench_dag(
         list[int] | None,
         Option(min=3, max=4097, help="A graph size; repeatable. Default: 17 to 2,049."),
     ] = None,
-    graphs: Annotated[int, Option(min=1, help="How many to take at once, under vmap.")] = 1,
+    graphs: Annotated[int, Option(min=1, help="Graphs to compute at once, under vmap.")] = 1,
     repeats: Repeats = 15,
     json: Json = None,
 ) -> None:
     """Time h and its gradient beside jax.scipy's expm and, if installed, PyTorch."""
     from idag_bench.speed.dag import run_benchmark
 
-    run_benchmark(
-        nodes or ([17, 65, 257, 513, 1025, 2049] if graphs == 1 else [33]), graphs, repeats, json
-    )
+    default = [17, 65, 257, 513, 1025, 2049] if graphs == 1 else [33]
+    run_benchmark(nodes or default, graphs, repeats, json)
 
 
 @bench.command("step")
 def bench_step(
     case: Annotated[
         list[str] | None,
-        Option(
-            help="mlp, convnet, resnet18, scale, baselines or resnet50; repeatable. Default: the "
-            "first 4."
-        ),
+        Option(help="mlp, convnet, resnet18, scale (default), baselines, resnet50; repeatable."),
     ] = None,
     batch: Annotated[int | None, Option(min=1, help="Examples from each domain.")] = None,
     dtype: Annotated[str, Option(help="float32 or bfloat16.")] = "float32",
@@ -77,9 +73,9 @@ def bench_step(
 @bench.command("input")
 def bench_input(
     data: Annotated[
-        Path | None, Option(help="A folder domain/class/image. Default: made-up JPEGs.")
+        Path | None, Option(help="A folder domain/class/image. Default: generated JPEGs.")
     ] = None,
-    batches: Annotated[int, Option(min=1, help="How many to time.")] = 40,
+    batches: Annotated[int, Option(min=1, help="Batches to time.")] = 40,
     json: Json = None,
 ) -> None:
     """Time the augmented image stream and, if PyTorch is installed, a DataLoader."""
@@ -104,11 +100,11 @@ def bench_features(
 
 @bench.command("commands")
 def bench_commands(
-    rows: Annotated[int, Option(min=10, max=10**7, help="How many to predict.")] = 300_000,
+    rows: Annotated[int, Option(min=10, max=10**7, help="Rows to predict.")] = 300_000,
     repeats: Repeats = 3,
     json: Json = None,
 ) -> None:
-    """Time whole commands on made-up tables: --help, train and predict."""
+    """Time whole commands on generated tables: --help, train and predict."""
     from idag_bench.speed.commands import run_benchmark
 
     run_benchmark(rows, repeats, json)
@@ -118,11 +114,11 @@ def bench_commands(
 def bench_pod(
     devices: Annotated[
         list[int] | None,
-        Option(min=2, max=256, help="How many to simulate; repeatable. Default: 8, 16 and 64."),
+        Option(min=2, max=256, help="Devices to simulate; repeatable. Default: 8, 16 and 64."),
     ] = None,
     backbone: Annotated[str, Option(help="A published backbone, or convnet.")] = "resnet50",
-    batch: Annotated[int, Option(min=1, max=1024, help="Examples a domain on each device.")] = 4,
-    shard_state: Annotated[bool, Option(help="Split the parameters and the optimiser.")] = False,
+    batch: Annotated[int, Option(min=1, max=1024, help="Examples per domain and device.")] = 4,
+    shard_state: Annotated[bool, Option(help="Shard parameters and optimiser state.")] = False,
     json: Json = None,
 ) -> None:
     """Compile an iDAG step for many simulated devices, and estimate its time on real ones."""

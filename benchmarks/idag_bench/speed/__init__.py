@@ -1,1 +1,1 @@
-"""`idag bench`: speed beside peers."""
+"""The benchmarks of `idag bench`, and the checks of `idag doctor`."""

@@ -1,4 +1,4 @@
-"""Checks that the devices compute what a CPU does. Each gives its largest relative error."""
+"""`idag doctor`'s checks that the devices agree with a CPU. Each returns a relative error."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +15,14 @@ from idag_jax.training import hosts
 from idag_jax.training.sharding import Layout
 
 
-def _error(actual: Any, expected: Any) -> float:
-    found, wanted = (
-        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(hosts.local(each))]).astype(
-            float
-        )
-        for each in (actual, expected)
-    )
-    return float(np.abs(found - wanted).max() / np.abs(wanted).max())
+def _relative_error(actual: Any, expected: Any) -> float:
+    """Returns the largest difference between two pytrees, over the largest expected value."""
+    a, b = (_flat(hosts.local(tree)) for tree in (actual, expected))
+    return float(np.abs(a - b).max() / np.abs(b).max())
+
+
+def _flat(tree: Any) -> Any:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)
 
 
 def worst_of_all_processes(error: float) -> float:
@@ -30,7 +30,7 @@ def worst_of_all_processes(error: float) -> float:
 
 
 def dag_layer() -> float:
-    """Takes a graph close to a DAG, where h is lost unless the products are in full precision."""
+    """Compares the layer with SciPy on a near-DAG, where h needs full-precision products."""
     rng = np.random.default_rng(0)
     A = rng.normal(size=(129, 129)) * np.where(np.tri(129, k=-1), 0.1, 1e-4)
     A = A.astype(np.float32).astype(float)
@@ -41,27 +41,28 @@ def dag_layer() -> float:
     def layer(A: Any) -> Any:
         return *jax.value_and_grad(idag_jax.acyclicity)(A), idag_jax.total_effects(A)
 
-    on_each = (layer(jax.device_put(A.astype("f"), device)) for device in jax.local_devices())
-    return float(np.max([list(map(_error, found, expected)) for found in on_each]))
+    results = (layer(jax.device_put(A.astype("f"), device)) for device in jax.local_devices())
+    return float(np.max([list(map(_relative_error, actual, expected)) for actual in results]))
 
 
 def collectives() -> float:
-    """Each device holds its own number. All must see the sum, and every number in order."""
+    """Gives each device one number, and checks their sum and their gathered order."""
     layout, numbers = Layout(), np.arange(1, jax.device_count() + 1, dtype=np.float32)
 
     @jax.jit
     @jax.shard_map(
         mesh=layout.replicated.mesh, out_specs=PartitionSpec(), in_specs=PartitionSpec("batch")
     )
-    def exchange(own: Any) -> Any:
-        gap = jnp.abs(jax.lax.all_gather(own, "batch", tiled=True) - numbers).max()
-        return jax.lax.psum(own, "batch") + jax.lax.pmax(gap, "batch")
+    def exchange(local: Any) -> Any:
+        gap = jnp.abs(jax.lax.all_gather(local, "batch", tiled=True) - numbers).max()
+        return jax.lax.psum(local, "batch") + jax.lax.pmax(gap, "batch")
 
-    return _error(exchange(layout.shard(numbers[hosts.own_rows(len(numbers))])), numbers.sum())
+    sharded = layout.shard(numbers[hosts.own_rows(len(numbers))])
+    return _relative_error(exchange(sharded), numbers.sum())
 
 
 def training_step(precision: str | None = "highest") -> float:
-    """Compares how far the parameters move, in a step of iDAG on a small convolutional network."""
+    """Compares the update of one iDAG step on all devices with that on one CPU."""
     rng, rows = np.random.default_rng(0), 8 * jax.device_count()
     x, y = rng.random((rows, 2, 12, 12, 3), np.float32), rng.integers(3, size=(rows, 2), dtype="i")
     algorithm = idag_jax.idag(
@@ -73,22 +74,21 @@ def training_step(precision: str | None = "highest") -> float:
     batch, cpu, layout = {"x": x, "y": y}, jax.local_devices(backend="cpu")[0], Layout()
 
     @jax.jit
-    def moves(state: Any, batch: Any) -> Any:
+    def update(state: Any, batch: Any) -> Any:
         return jax.tree.map(jnp.subtract, algorithm.step(state, batch)[0].params, state.params)
 
     with jax.default_matmul_precision("highest"):
         state = jax.device_get(jax.jit(algorithm.init)(jax.random.key(0), batch))
-        expected = moves(*jax.device_put((state, batch), cpu))
-    own = jax.tree.map(lambda whole: whole[hosts.own_rows(rows)], batch)
+        expected = update(*jax.device_put((state, batch), cpu))
+    local = jax.tree.map(lambda whole: whole[hosts.own_rows(rows)], batch)
     with jax.default_matmul_precision(precision):
-        found = jax.jit(moves, out_shardings=layout.replicated)(
-            layout.replicate(state), layout.shard(own)
-        )
-    return _error(found, expected)
+        sharded_update = jax.jit(update, out_shardings=layout.replicated)
+        actual = sharded_update(layout.replicate(state), layout.shard(local))
+    return _relative_error(actual, expected)
 
 
 def step_as_trained() -> float:
-    """Takes the step at the precision that training uses: TF32 on recent GPUs, bfloat16 on TPUs."""
+    """Checks that step at training's precision: TF32 on recent GPUs, and bfloat16 on TPUs."""
     return training_step(jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
 
 
@@ -98,4 +98,4 @@ CHECKS: dict[str, tuple[Callable[[], float], float]] = {
     "a step on all devices, against one CPU": (training_step, 1e-3),
     "that step, at the precision that training uses": (step_as_trained, 1e-1),
 }
-"""By name, each check and the error that it allows."""
+"""Each check and its tolerance, by description."""

@@ -1,4 +1,4 @@
-"""`idag bench discovery`: `learn_dag` beside its peers, on graphs that are known."""
+"""`idag bench discovery`: compares `learn_dag` with other packages, on known graphs."""
 
 import functools
 import itertools
@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 
 from idag_bench import synthetic
 from idag_bench.output.console import say
-from idag_bench.speed import discovery_peers, simulations
-from idag_bench.speed.discovery_peers import PEERS
-from idag_bench.speed.timing import check_writable, in_own_process, save_figures, show_figures
+from idag_bench.speed import simulations
+from idag_bench.speed.discovery_peers import PEERS, installed, orient_by_truth
+from idag_bench.speed.timing import Row, check_writable, in_own_process, save_figures, show_figures
 from idag_bench.synthetic import Floats
 from idag_data.errors import choose
 from idag_jax import dag
@@ -26,16 +26,15 @@ PARTS = ("sizes", "tables", "confidence", "empty")
 _SIZES_ROWS, _NODES, _ROWS = 1000, 20, 2000
 _RESAMPLES = 20
 
-Row = dict[str, Any]
 Method = Callable[[Floats], Floats]
 
 
-def _ours(X: Floats, score: Any = None) -> Floats:
+def _learn_dag(X: Floats, score: Any = None) -> Floats:
     return dag.learn_dag(X, score=score).adjacency
 
 
 def _timed(method: Method, X: Floats) -> tuple[Floats, float]:
-    with threadpool_limits(1, "blas"):  # As ours sets for itself: threads slow small matrices.
+    with threadpool_limits(1, "blas"):  # As `learn_dag` does: threads slow down small matrices.
         start = time.perf_counter()
         return method(X), time.perf_counter() - start
 
@@ -46,9 +45,10 @@ def _show(title: str, rows: list[Row], formats: dict[str, str]) -> None:
 
 
 def _sizes(sizes: list[int], peers: list[str]) -> list[Row]:
-    """Times each fit in a fresh process, so that our times include compiling."""
+    """Fits linear graphs of each size, each in a fresh process so that times include compiling."""
     methods: dict[str, Method] = {
-        score: functools.partial(_ours, score=score) for score in ("least-squares", "likelihood")
+        score: functools.partial(_learn_dag, score=score)
+        for score in ("least-squares", "likelihood")
     }
     methods |= {name: PEERS[name][1] for name in peers if name == "dagma"}
     rows = []
@@ -60,31 +60,29 @@ def _sizes(sizes: list[int], peers: list[str]) -> list[Row]:
             {"raw": raw, "standardised": raw / raw.std(0)}.items(), methods.items()
         ):
             say(f"Fitting {name} to a {kind} graph of {nodes} nodes, {data}")
-            found, seconds = in_own_process(_timed, method, X)
+            learned, seconds = in_own_process(_timed, method, X)
             case = {"graph": kind, "data": data, "method": name, "nodes": nodes}
             case |= {"edges": int(np.count_nonzero(truth)), "seconds": seconds}
-            rows.append(case | dag.compare(found, truth)._asdict())
+            rows.append(case | dag.compare(learned, truth)._asdict())
     title = f"Linear graphs, from {_SIZES_ROWS:,} rows with equal Gaussian noise"
     _show(title, rows, {"seconds": ".1f", "precision": ".2f", "recall": ".2f"})
     return rows
 
 
 def _tables(seeds: int, peers: list[str]) -> list[Row]:
-    methods: dict[str, Method] = {"ours": _ours} | {name: PEERS[name][1] for name in peers}
+    """Scores each method on the kinds of table that satisfy discovery's assumptions."""
+    methods: dict[str, Method] = {"ours": _learn_dag} | {name: PEERS[name][1] for name in peers}
     rows = []
     for setting, (name, method) in itertools.product(simulations.ASSUMED, methods.items()):
         scores = []
         for seed in range(seeds):
             X, truth = simulations.simulate(setting, _NODES, _ROWS, seed)
-            found, seconds = _timed(method, X)
-            edges = discovery_peers.oriented_kindly(found, truth)
+            learned, seconds = _timed(method, X)
+            edges = orient_by_truth(learned, truth)
             f1 = simulations.skeleton_f1(edges, truth)
-            scores.append((f1, dag.compare(edges, truth).hamming_distance, seconds))
-            say(
-                "{}, {}, seed {}: F1 {:.3f}, distance {}, {:.1f} s".format(
-                    setting, name, seed, *scores[-1]
-                )
-            )
+            distance = dag.compare(edges, truth).hamming_distance
+            scores.append((f1, distance, seconds))
+            say(f"{setting}, {name}, seed {seed}: F1 {f1:.3f}, SHD {distance}, {seconds:.1f} s")
         means = zip(("skeleton_F1", "hamming_distance", "seconds"), np.mean(scores, 0), strict=True)
         rows.append({"table": setting, "method": name} | dict(means))
     title = f"{_NODES} nodes, {2 * _NODES} edges and {_ROWS:,} rows, as means over {seeds} seeds"
@@ -92,7 +90,8 @@ def _tables(seeds: int, peers: list[str]) -> list[Row]:
     return rows
 
 
-def _counts(setting: str, seed: int) -> dict[str, Any]:
+def _counts(setting: str, seed: int) -> Row:
+    """Counts the edges that the bootstrap keeps on one table, and how many are real."""
     say(f"Resampling {setting}, seed {seed}")
     X, truth = simulations.simulate(setting, _NODES, _ROWS, seed)
     graph = dag.learn_dag(X, bootstrap=_RESAMPLES)
@@ -100,15 +99,13 @@ def _counts(setting: str, seed: int) -> dict[str, Any]:
     edges, real = graph.adjacency != 0, truth | truth.T
     pairs = graph.test.failures + graph.test.hidden_causes
     doubted = np.isin(graph.names, [*graph.test.not_additive, *(n for pair in pairs for n in pair)])
-    sure, kept = (
-        edges & (graph.confidence >= 0.9),
-        within_rate(graph.confidence, edges, 0.1, doubted),
-    )
+    confident = edges & (graph.confidence >= 0.9)
+    kept = within_rate(graph.confidence, edges, 0.1, doubted)
     return {
         "edges": edges.sum(),
         "real": np.sum(edges & real),
-        "at_0.9": sure.sum(),
-        "real_at_0.9": np.sum(sure & real),
+        "at_0.9": confident.sum(),
+        "real_at_0.9": np.sum(confident & real),
         "at_rate_0.1": kept.sum(),
         "real_at_rate_0.1": np.sum(kept & real),
         "settled": graph.settled.sum(),
@@ -118,6 +115,7 @@ def _counts(setting: str, seed: int) -> dict[str, Any]:
 
 
 def _confidence(seeds: int) -> list[Row]:
+    """Sums `_counts` over the seeds, for every kind of table."""
     rows = []
     for setting in simulations.ASSUMED | simulations.NOT_ASSUMED:
         counts = [_counts(setting, seed) for seed in range(seeds)]
@@ -127,11 +125,12 @@ def _confidence(seeds: int) -> list[Row]:
 
 
 def _empty(seeds: int) -> list[Row]:
+    """Counts how often an edge is reported among independent columns."""
     rows = []
     for count in (200, _ROWS):
         say(f"Fitting unrelated columns of {count:,} rows")
         tables = (simulations.unrelated(_NODES, count, seed).X for seed in range(10 * seeds))
-        wrong = sum(bool(_ours(X).any()) for X in tables)
+        wrong = sum(bool(_learn_dag(X).any()) for X in tables)
         rows.append({"rows": count, "graphs": 10 * seeds, "with_an_edge": wrong})
     _show(f"{_NODES} unrelated, skewed columns", rows, {})
     return rows
@@ -140,11 +139,11 @@ def _empty(seeds: int) -> list[Row]:
 def run_benchmark(
     parts: list[str], sizes: list[int], seeds: int, peers: list[str], json_path: Path | None
 ) -> None:
-    """Runs some of `PARTS`, and saves the figures after each."""
+    """Runs the given parts, or all of `PARTS`, and saves the figures after each."""
     check_writable(json_path)
     parts = [choose(part, PARTS, "part") for part in parts or PARTS]
     peers = [choose(peer, [*PEERS, "none"], "peer") for peer in peers or PEERS]
-    peers = discovery_peers.installed([peer for peer in peers if peer != "none"])
+    peers = installed([peer for peer in peers if peer != "none"])
     runs = {
         "sizes": lambda: _sizes(sizes, peers),
         "tables": lambda: _tables(seeds, peers),

@@ -1,6 +1,6 @@
-"""Other packages' discovery, with their defaults. Each returns [effect, cause].
+"""Other packages' discovery methods, with their defaults. Each returns an [effect, cause] matrix.
 
-An edge that a method leaves undirected is there in both directions.
+An edge that a method leaves undirected appears in both directions.
 """
 
 import importlib.util
@@ -13,7 +13,7 @@ import numpy as np
 from idag_bench.output.console import say
 from idag_bench.synthetic import Floats
 
-_MLP_SHORTENING = 50  # Its default schedule can take an hour for 20 nodes.
+_MLP_SPEEDUP = 50  # Its default schedule can take an hour for 20 nodes.
 
 
 def dagma(X: Floats) -> Floats:
@@ -24,20 +24,20 @@ def dagma(X: Floats) -> Floats:
 
 
 def dagma_mlp(X: Floats) -> Floats:
-    """Takes a fiftieth of the default steps, each fifty times as long."""
+    """Runs DAGMA's MLP for a fiftieth of its default steps, at fifty times the learning rate."""
     os.environ["TQDM_DISABLE"] = "1"
     import torch
     from dagma.nonlinear import DagmaMLP, DagmaNonlinear
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    steps = {"warm_iter": 50_000 // _MLP_SHORTENING, "max_iter": 80_000 // _MLP_SHORTENING}
+    steps = {"warm_iter": 50_000 // _MLP_SPEEDUP, "max_iter": 80_000 // _MLP_SPEEDUP}
     solver = DagmaNonlinear(DagmaMLP([X.shape[1], 10, 1]))
-    return solver.fit(X, lr=2e-4 * _MLP_SHORTENING, checkpoint=1000 // _MLP_SHORTENING, **steps).T
+    return solver.fit(X, lr=2e-4 * _MLP_SPEEDUP, checkpoint=1000 // _MLP_SPEEDUP, **steps).T
 
 
 def _from_marks(marks: Any) -> Floats:
-    """In causal-learn, [i, j] is the mark at i: 1 for an arrowhead and −1 for a tail."""
+    """Converts causal-learn's graph, whose [i, j] is the mark at i: 1 (arrowhead) or −1 (tail)."""
     return 1.0 * ((marks == 1) | (marks == -1) & (marks.T == -1))
 
 
@@ -59,18 +59,19 @@ PEERS: dict[str, tuple[str, Callable[[Floats], Floats]]] = {
     "pc": ("causal-learn", pc),
     "ges": ("causal-learn", ges),
 }
+"""Each peer's package and function, by name."""
 
 
 def installed(names: list[str]) -> list[str]:
-    """Returns those of some peers that can be run, and says which cannot."""
-    found = [name for name in names if importlib.util.find_spec(PEERS[name][0].replace("-", ""))]
-    if missing := [name for name in names if name not in found]:
+    """Returns the named peers that are installed, and tells the user of the others."""
+    usable = [name for name in names if importlib.util.find_spec(PEERS[name][0].replace("-", ""))]
+    if missing := [name for name in names if name not in usable]:
         say(f"Not installed, and so left out: {', '.join(missing)}. The `peers` extra has them.")
-    return found
+    return usable
 
 
-def oriented_kindly(found: Floats, truth: np.ndarray) -> np.ndarray:
-    """Gives each undirected edge its true direction, if it has one."""
-    edges = found != 0
+def orient_by_truth(learned: Floats, truth: np.ndarray) -> np.ndarray:
+    """Directs each undirected edge, as in the true graph if it is there. This favours the peer."""
+    edges = learned != 0
     both = edges & edges.T
     return edges & ~both | both & np.where(truth | truth.T, truth, np.tri(len(truth), dtype=bool))

@@ -1,4 +1,4 @@
-"""What this machine offers: its devices, the libraries' versions and the caches."""
+"""Describes this machine for `idag doctor`: its devices, library versions and caches."""
 
 import contextlib
 import os
@@ -19,18 +19,18 @@ _PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-rocm7-plugin", "libtp
 _OPTIONAL = (*_PLUGINS, "tensorflow-cpu", "tensorflow")
 
 
-def _described(folder: Path) -> str:
-    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+def _describe_folder(folder: Path) -> str:
+    """Returns a folder's path and size, and says if it is not writable."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     size = 0
     for path in folder.rglob("*"):
         with contextlib.suppress(OSError):  # Another process may be trimming it.
             size += path.lstat().st_size
-    return (
-        f"{folder}, {size / 2**20:,.0f} MiB{', not writable' * (not os.access(nearest, os.W_OK))}"
-    )
+    warning = "" if os.access(nearest, os.W_OK) else ", not writable"
+    return f"{folder}, {size / 2**20:,.0f} MiB{warning}"
 
 
-def _installed(names: tuple[str, ...]) -> dict[str, str]:
+def _installed_versions(names: tuple[str, ...]) -> dict[str, str]:
     installed = {}
     for name in names:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -49,6 +49,7 @@ def _precision_of_products() -> str:
 
 
 def check_starts() -> None:
+    """Raises `InputError` if JAX cannot start its backend."""
     try:
         jax.devices()
     except RuntimeError as error:
@@ -56,13 +57,13 @@ def check_starts() -> None:
 
 
 def check_not_fallen_back(has_gpu: bool) -> None:
-    """Refuses a CPU that JAX took for want of the accelerator that it was meant to use."""
+    """Raises `InputError` if JAX is on the CPU although it should be on an accelerator."""
     platforms = jax.config.jax_platforms or ""  # type: ignore[attr-defined]
     if jax.default_backend() != "cpu" or platforms.startswith("cpu"):
         return
     if platforms:
         cause = f"JAX_PLATFORMS asks for {platforms.partition(',')[0]}. Check the driver"
-    elif plugins := _installed(_PLUGINS):
+    elif plugins := _installed_versions(_PLUGINS):
         cause = f"{min(plugins)} is installed. Check the driver, and that the job has the device"
     elif has_gpu:
         cause = 'this machine has an NVIDIA GPU. Install ".[cuda]"'
@@ -77,19 +78,19 @@ def check_not_fallen_back(has_gpu: bool) -> None:
 
 
 def facts() -> list[list[str]]:
-    """Gives pairs of a name and what was found."""
+    """Returns the rows of `idag doctor`'s first table, each a name and a value."""
     kinds = Counter(device.device_kind for device in jax.devices())
     devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
     if memory := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         devices += f", with {memory / 2**30:.0f} GiB each for JAX"
     if jax.default_backend() == "cpu":
         devices += '; for an accelerator, install ".[cuda]" or ".[tpu]"'
-    libraries = versions() | _installed(_OPTIONAL)
+    libraries = versions() | _installed_versions(_OPTIONAL)
     return [
         ["devices", devices],
         ["float32 products", _precision_of_products()],
         ["processes", f"{jax.process_count()}; this one may use {usable_cores()} cores"],
         *map(list, libraries.items()),
-        ["features and programs", _described(cache_location())],
-        ["pretrained weights", _described(Path(HF_HUB_CACHE))],
+        ["features and programs", _describe_folder(cache_location())],
+        ["pretrained weights", _describe_folder(Path(HF_HUB_CACHE))],
     ]

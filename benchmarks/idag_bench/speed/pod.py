@@ -1,20 +1,25 @@
-"""`idag bench pod`: what a step asks of each device, and the least time that could take."""
+"""`idag bench pod`: the cost of a step on each of many devices, and a lower bound on its time."""
 
 import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from idag_bench.output.console import say, show_table
 from idag_bench.speed.step_cases import PHOTO, Case
-from idag_bench.speed.timing import check_writable, in_own_process, publish
+from idag_bench.speed.step_jax import build_algorithm
+from idag_bench.speed.timing import Row, check_writable, in_own_process, publish
 from idag_data.errors import choose
+from idag_jax.backbones.pretrained import PUBLISHED
+from idag_jax.training.sharding import Layout
+from idag_jax.training.stepper import one_step
 
 
 class Hardware(NamedTuple):
-    """Holds a maker's peak figures for one device, each per second."""
+    """Holds a manufacturer's peak rates for one device, per second."""
 
     name: str
     devices: int
@@ -22,7 +27,7 @@ class Hardware(NamedTuple):
     """In the precision that JAX gives float32 products by default: TF32, or bfloat16."""
     memory_bytes: float
     link_bytes: float
-    """What a device can send to its neighbours in a ring."""
+    """The bytes that a device can send to its neighbours in a ring."""
 
 
 HARDWARE = (
@@ -57,42 +62,27 @@ def traffic(program: str, devices: int) -> tuple[Counter[str], float]:
     return counts, sent
 
 
-def _compile(case: Case, devices: int, shard_state: bool) -> dict[str, Any]:
-    """Compiles, with a CPU's compiler, the program that is lowered for a TPU."""
-    import jax
+def _compile(case: Case, devices: int, shard_state: bool) -> Row:
+    """Returns the step's costs on each device. It is lowered for a TPU, and compiled for a CPU.
 
+    It must run in a fresh process, since it sets the number of devices.
+    """
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
-
-    from idag_bench.speed.step_jax import algorithm_of
-    from idag_jax.training.sharding import Layout
-    from idag_jax.training.stepper import one_step
-
-    algorithm, layout = algorithm_of(case, "float32"), Layout(None, shard_state)
+    algorithm, layout = build_algorithm(case, "float32"), Layout(None, shard_state)
     rows = case.batch, case.domains
     batch = {
         "x": jax.ShapeDtypeStruct((*rows, *case.shape), np.float32, sharding=layout.along(0)),
         "y": jax.ShapeDtypeStruct(rows, np.int32, sharding=layout.along(0)),
     }
     state = jax.eval_shape(algorithm.init, jax.random.key(0), batch)
-    step, places = one_step(algorithm, layout, state), layout.of_state(state)
-    leaves, tree = jax.tree.flatten(state)
-    at = jax.tree.leaves(jax.tree.broadcast(places, state))
-    leaves = [
-        jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place)
-        for leaf, place in zip(leaves, at, strict=True)
-    ]
-
-    def flat_step(leaves: Any, batch: Any) -> Any:
-        after, metrics = step(jax.tree.unflatten(tree, leaves), batch)
-        return jax.tree.leaves(after), metrics
-
+    step, shardings = one_step(algorithm, layout, state), layout.of_state(state)
+    placed = jax.tree.broadcast(shardings, state)
+    state = jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), state, placed)
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
-    exported = jax.export.export(jax.jit(flat_step), platforms=["tpu"], disabled_checks=anywhere)
-    call = jax.jit(
-        exported(leaves, batch).call, donate_argnums=0, out_shardings=(at, layout.replicated)
-    )
-    compiled: Any = call.lower(leaves, batch).compile()
+    exported = jax.export.export(step, platforms=["tpu"], disabled_checks=anywhere)(state, batch)
+    call = jax.jit(exported.call, donate_argnums=0, out_shardings=(shardings, layout.replicated))
+    compiled: Any = call.lower(state, batch).compile()
     cost, memory = compiled.cost_analysis(), compiled.memory_analysis()
     counts, sent = traffic(compiled.as_text(), devices)
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
@@ -107,8 +97,8 @@ def _compile(case: Case, devices: int, shard_state: bool) -> dict[str, Any]:
     }
 
 
-def roofline(row: dict[str, Any], hardware: Hardware) -> dict[str, float]:
-    """Takes the slower of arithmetic and memory, and adds the collectives with no overlap."""
+def roofline(row: Row, hardware: Hardware) -> dict[str, float]:
+    """Estimates a step's time: the slower of arithmetic and memory, plus the collectives."""
     times = {
         "arithmetic ms": 1e12 * row["gflop"] / hardware.operations,
         "memory ms": 1e9 * row["accessed_mb"] / hardware.memory_bytes,
@@ -121,22 +111,20 @@ def roofline(row: dict[str, Any], hardware: Hardware) -> dict[str, float]:
 def run_benchmark(
     counts: list[int], backbone: str, batch: int, shard_state: bool, json_path: Path | None
 ) -> None:
-    from idag_jax.backbones.pretrained import PUBLISHED
-
+    """Compiles the step for each count of devices, and estimates it on hardware of that size."""
     check_writable(json_path)
     backbone, rows = choose(backbone, [*PUBLISHED, "convnet"], "backbone"), []
     for devices in counts:
         say(f"Compiling for {devices} devices")
         case = Case("idag", backbone, PHOTO, batch * devices)
-        rows.append(in_own_process(_compile, case, devices, shard_state))
-        rows[-1]["estimates"] = {
-            each.name: roofline(rows[-1], each) for each in HARDWARE if each.devices == devices
-        }
+        row = in_own_process(_compile, case, devices, shard_state)
+        matching = [hardware for hardware in HARDWARE if hardware.devices == devices]
+        rows.append(row | {"estimates": {h.name: roofline(row, h) for h in matching}})
     print(f"An iDAG step on {backbone} in float32, for each simulated device")
     publish(rows, _COLUMNS, ["jax"], json_path)
-    if estimates := {name: own for row in rows for name, own in row["estimates"].items()}:
-        print("\nEstimates from the makers' peak figures, not measurements")
+    if estimates := {name: times for row in rows for name, times in row["estimates"].items()}:
+        print("\nEstimates from the manufacturers' peak figures, not measurements")
         show_table(
             ["hardware", *next(iter(estimates.values()))],
-            [[name, *(f"{v:,.1f}" for v in own.values())] for name, own in estimates.items()],
+            [[name, *(f"{v:,.1f}" for v in times.values())] for name, times in estimates.items()],
         )

@@ -1,6 +1,7 @@
-"""Tables with a known graph, within discovery's assumptions and outside them."""
+"""Simulated tables with a known graph, some within discovery's assumptions and some outside."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ class Simulation(NamedTuple):
     """Holds a table and its graph."""
 
     X: Floats
-    """[rows, nodes], standardised. Categories are numbered, and nothing tells which they are."""
+    """[rows, nodes], standardised. Categorical columns are coded as numbers, and not marked."""
     edges: NDArray[np.bool_]
     """[effect, cause]"""
 
@@ -37,7 +38,8 @@ def _standardised(X: Floats) -> Floats:
     return (X - X.mean(0)) / X.std(0)
 
 
-def _in_order(A: Floats, rows: int, mechanism: Mechanism, rng: np.random.Generator) -> Floats:
+def _ancestral(mechanism: Mechanism, A: Floats, rows: int, rng: np.random.Generator) -> Floats:
+    """Draws each variable from its parents, in topological order."""
     X = np.zeros((rows, len(A)))
     for node in topological_order(A != 0, range(len(A))):
         parents = A[node] != 0
@@ -58,16 +60,16 @@ def _additive(parents: Floats, weights: Floats, rng: np.random.Generator) -> Flo
 
 def _mixed(parents: Floats, weights: Floats, rng: np.random.Generator) -> Floats:
     """Draws a continuous variable, or a binary, ordinal, count or categorical one."""
-    drive, kind = parents @ weights, rng.choice(5, p=[0.4, 0.15, 0.15, 0.15, 0.15])
-    latent = drive + rng.standard_normal(len(drive))
+    signal, kind = parents @ weights, rng.choice(5, p=[0.4, 0.15, 0.15, 0.15, 0.15])
+    latent = signal + rng.standard_normal(len(signal))
     if kind == 0:
         return latent
     if kind == 1:
-        return 1.0 * (rng.random(len(drive)) < expit(drive + rng.uniform(-1, 1)))
+        return 1.0 * (rng.random(len(signal)) < expit(signal + rng.uniform(-1, 1)))
     if kind == 2:
         return 1.0 * np.digitize(latent, np.quantile(latent, [0.15, 0.4, 0.7, 0.9]))
     if kind == 3:
-        return 1.0 * rng.poisson(np.exp(0.7 + 0.6 * drive / max(drive.std(), 1)))
+        return 1.0 * rng.poisson(np.exp(0.7 + 0.6 * signal / max(signal.std(), 1)))
     logits = parents @ (weights[:, None] * rng.standard_normal((len(weights), 4)))
     return 1.0 * np.argmax(logits + rng.gumbel(size=logits.shape), axis=1)
 
@@ -77,7 +79,7 @@ def _interacting(parents: Floats, weights: Floats, rng: np.random.Generator) -> 
     return (parents + 1.5 * products) @ weights + rng.standard_normal(len(parents))
 
 
-def _uneven(parents: Floats, weights: Floats, rng: np.random.Generator) -> Floats:
+def _heteroscedastic(parents: Floats, weights: Floats, rng: np.random.Generator) -> Floats:
     spread = np.exp(np.tanh(parents @ rng.standard_normal(len(weights))))
     return parents @ weights + spread * rng.standard_normal(len(parents))
 
@@ -86,7 +88,7 @@ def _log_normal(A: Floats, rows: int, rng: np.random.Generator) -> Floats:
     return np.exp(_standardised(_linear(A, rows, rng)))
 
 
-def _hidden(A: Floats, rows: int, rng: np.random.Generator) -> Floats:
+def _confounded(A: Floats, rows: int, rng: np.random.Generator) -> Floats:
     """Gives one pair of variables in every five nodes a common cause that is not in the table."""
     noise = rng.standard_normal((rows, len(A)))
     for _ in range(len(A) // 5):
@@ -94,9 +96,9 @@ def _hidden(A: Floats, rows: int, rng: np.random.Generator) -> Floats:
     return sample(A, noise)
 
 
-def _measured(A: Floats, rows: int, rng: np.random.Generator) -> Floats:
-    """Adds an error of measurement to each variable, with a quarter of its spread."""
-    X = _in_order(A, rows, lambda parents, w, rng: parents @ w + rng.standard_normal(rows), rng)
+def _noisily_measured(A: Floats, rows: int, rng: np.random.Generator) -> Floats:
+    """Adds measurement error to each variable, with a quarter of its standard deviation."""
+    X = _ancestral(lambda parents, w, rng: parents @ w + rng.standard_normal(rows), A, rows, rng)
     return X + 0.25 * rng.standard_normal(X.shape)
 
 
@@ -109,18 +111,18 @@ Simulator = Callable[[Floats, int, np.random.Generator], Floats]
 
 ASSUMED: dict[str, Simulator] = {
     "linear Gaussian": _linear,
-    "additive non-linear": lambda A, rows, rng: _in_order(A, rows, _additive, rng),
+    "additive non-linear": partial(_ancestral, _additive),
     "log-normal margins": _log_normal,
-    "mixed types": lambda A, rows, rng: _in_order(A, rows, _mixed, rng),
+    "mixed types": partial(_ancestral, _mixed),
 }
 NOT_ASSUMED: dict[str, Simulator] = {
     "heavy tails": lambda A, rows, rng: sample(A, rng.standard_t(2, (rows, len(A)))),
     "skewed noise": lambda A, rows, rng: sample(A, rng.exponential(1, (rows, len(A)))),
     "outliers": _outliers,
-    "interactions": lambda A, rows, rng: _in_order(A, rows, _interacting, rng),
-    "uneven noise": lambda A, rows, rng: _in_order(A, rows, _uneven, rng),
-    "hidden causes": _hidden,
-    "measurement error": _measured,
+    "interactions": partial(_ancestral, _interacting),
+    "uneven noise": partial(_ancestral, _heteroscedastic),
+    "hidden causes": _confounded,
+    "measurement error": _noisily_measured,
 }
 
 
@@ -138,6 +140,7 @@ def unrelated(nodes: int, rows: int, seed: int) -> Simulation:
     return Simulation(_standardised(X), np.zeros((nodes, nodes), bool))
 
 
-def skeleton_f1(found: NDArray[np.bool_], edges: NDArray[np.bool_]) -> float:
-    found, edges = found | found.T, edges | edges.T
-    return float(2 * np.sum(found & edges) / (found.sum() + edges.sum()))
+def skeleton_f1(learned: NDArray[np.bool_], edges: NDArray[np.bool_]) -> float:
+    """Returns the F1 score of the learned edges, ignoring their directions."""
+    learned, edges = learned | learned.T, edges | edges.T
+    return float(2 * np.sum(learned & edges) / (learned.sum() + edges.sum()))

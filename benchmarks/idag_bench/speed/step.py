@@ -1,14 +1,15 @@
-"""`idag bench step`: a whole training step, beside the same in PyTorch."""
+"""`idag bench step`: times a whole training step, and the same step in PyTorch."""
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from idag_bench.output.console import say
-from idag_bench.speed.step_cases import CASES, Case, Measured
-from idag_bench.speed.timing import check_writable, has_torch, in_own_process, publish
+from idag_bench.speed.step_cases import CASES, Case
+from idag_bench.speed.step_jax import time_step
+from idag_bench.speed.timing import Row, check_writable, has_torch, in_own_process, publish
 from idag_data.errors import InputError, choose
 
+_PEER = "idag_bench.speed.step_torch:time_step"
 _COLUMNS = {
     "backbone": ("backbone", ""),
     "algorithm": ("algorithm", ""),
@@ -24,32 +25,23 @@ _COLUMNS = {
 }
 
 
-def _ours(*arguments: Any) -> Any:
-    from idag_bench.speed.step_jax import LEARNING_RATE, time_step
-
-    return *time_step(*arguments), LEARNING_RATE
-
-
-def _peer(*arguments: Any) -> Measured:
-    from idag_bench.speed.step_torch import time_step
-
-    return time_step(*arguments)
-
-
-def _rows(case: Case, dtype: str, repeats: int, with_torch: bool) -> list[dict[str, Any]]:
+def _rows(case: Case, dtype: str, repeats: int, with_torch: bool) -> list[Row]:
+    """Times one case in each library, and checks that their first losses agree."""
     say(f"Timing {case.algorithm} on {case.backbone}")
-    ours, weights, rate = in_own_process(_ours, case, dtype, repeats)
-    found = {"idag_jax": ours}
+    ours, weights = in_own_process(time_step, case, dtype, repeats)
+    results = {"idag_jax": ours}
     if case.with_peer and with_torch:
-        found["PyTorch"] = peer = in_own_process(_peer, case, weights, dtype, rate, repeats)
-        exact = dtype == "float32" and ours.device == "cpu"  # A GPU's products are coarser.
+        results["PyTorch"] = peer = in_own_process(_PEER, case, weights, dtype, repeats)
+        exact = dtype == "float32" and ours.device == "cpu"  # A GPU multiplies less precisely.
         if not abs(peer.loss - ours.loss) <= (1e-4 if exact else 5e-2) * abs(ours.loss):
-            raise InputError(f"PyTorch's loss is {peer.loss} and ours {ours.loss}: not one step.")
+            raise InputError(
+                f"PyTorch's loss is {peer.loss} and ours is {ours.loss}, so they do not compute "
+                "the same step, and their times cannot be compared."
+            )
+    shared = dataclasses.asdict(case) | {"dtype": dtype}
     return [
-        dataclasses.asdict(case)
-        | each._asdict()
-        | {"library": library, "dtype": dtype, "times_idag_jax": each.median_ms / ours.median_ms}
-        for library, each in found.items()
+        shared | m._asdict() | {"library": library, "times_idag_jax": m.median_ms / ours.median_ms}
+        for library, m in results.items()
     ]
 
 
@@ -62,4 +54,4 @@ def run_benchmark(
     cases = [dataclasses.replace(case, batch=batch or case.batch) for case in cases]
     rows = [row for case in cases for row in _rows(case, dtype, repeats, with_torch)]
     print(f"A training step in {dtype} on {rows[0]['device']}")
-    publish(rows, _COLUMNS, ["jax", "torch"][: 1 + with_torch], json_path)
+    publish(rows, _COLUMNS, ["jax", "torch"] if with_torch else ["jax"], json_path)

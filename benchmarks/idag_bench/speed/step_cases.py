@@ -1,4 +1,4 @@
-"""What `idag bench step` times. Both libraries' processes read this, so it imports neither."""
+"""The cases that `idag bench step` times. It imports neither JAX nor PyTorch, as both use it."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,15 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 Weights = dict[str, NDArray[np.float32]]
-"""By their path in Flax's parameters and batch statistics, in Flax's layouts.
+"""Parameters and batch statistics in Flax's layouts, keyed by their dotted paths.
 
-`order` is the order in which our first step takes the domains.
+The extra key `order` holds the order in which our first step visits the domains.
 """
+
+LEARNING_RATE = 1e-5  # Small, so that the graph stays as it was set while the steps are timed.
 
 
 @dataclass(frozen=True)
 class Case:
-    """Describes a step to time. `linear` on 2,048 inputs stands for what follows a ResNet-50."""
+    """Describes a step to time. `linear` on 2,048 inputs stands for the head of a ResNet-50."""
 
     algorithm: str
     backbone: str
@@ -25,7 +27,7 @@ class Case:
     classes: int = 7
     with_peer: bool = False
 
-    def batch_of_noise(self) -> dict[str, NDArray[Any]]:
+    def random_batch(self) -> dict[str, NDArray[Any]]:
         rng, rows = np.random.default_rng(0), (self.batch, self.domains)
         x = rng.random((*rows, *self.shape), np.float32)
         return {"x": x, "y": rng.integers(self.classes, size=rows, dtype=np.int32)}
@@ -43,21 +45,20 @@ class Measured(NamedTuple):
 
 
 PHOTO = (224, 224, 3)
+_COLORED_MNIST = (14, 14, 2)
 
 CASES = {
-    "mlp": [Case("idag", "mlp", (14, 14, 2), 64, 2, 2, with_peer=True)],
+    "mlp": [Case("idag", "mlp", _COLORED_MNIST, 64, 2, 2, with_peer=True)],
     "baselines": [
-        Case(name, "mlp", (14, 14, 2), 64, 2, 2, with_peer=True)
+        Case(name, "mlp", _COLORED_MNIST, 64, 2, 2, with_peer=True)
         for name in ("erm", "fishr", "fish", "mldg")
     ],
     "convnet": [Case("erm", "convnet", (28, 28, 3), 64, 2, 10, with_peer=True)],
     "resnet18": [Case("erm", "resnet18", PHOTO, 8, with_peer=True)],
     "resnet50": [Case(algorithm, "resnet50", PHOTO) for algorithm in ("erm", "idag")],
-    "scale": [
-        Case("erm", "linear", (2048,)),
-        *(
-            Case("idag", "linear", (2048,), 32, domains, classes)
-            for domains, classes in ((3, 7), (3, 70), (30, 7), (5, 345))
-        ),
+    "scale": [Case("erm", "linear", (2048,))]
+    + [
+        Case("idag", "linear", (2048,), 32, domains, classes)
+        for domains, classes in ((3, 7), (3, 70), (30, 7), (5, 345))
     ],
 }

@@ -1,12 +1,14 @@
-"""The peer's networks in plain PyTorch, as functions of weights that have our names."""
+"""Our backbones in plain PyTorch, as functions of weights that have Flax's names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
 from idag_bench.speed.step_cases import Weights
+from idag_bench.speed.timing import time_network
 
 Tensor = Any
 Params = dict[str, Tensor]
@@ -15,6 +17,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def as_params(weights: Weights) -> Params:
+    """Moves weights to the device, and puts convolutions' kernels in PyTorch's layout."""
     p = {name: torch.from_numpy(array).to(DEVICE) for name, array in weights.items()}
     for name in (name for name in p if p[name].ndim == 4):
         p[name] = p[name].permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
@@ -25,11 +28,25 @@ def linear(p: Params, name: str, x: Tensor) -> Tensor:
     return F.linear(x, p[f"{name}.kernel"].T, p[f"{name}.bias"])
 
 
-def normalised(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def _normalised(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     return ((x - x.new_tensor(mean)) / x.new_tensor(std)).permute(0, 3, 1, 2)
 
 
-def resnet(p: Params, x: Tensor) -> Tensor:
+def _mlp(p: Params, x: Tensor) -> Tensor:
+    return F.relu(linear(p, "Dense_1", F.relu(linear(p, "Dense_0", x.flatten(1)))))
+
+
+def _convnet(p: Params, x: Tensor) -> Tensor:
+    x, norm = x.permute(0, 3, 1, 2), (p["InstanceNorm_0.scale"], p["InstanceNorm_0.bias"])
+    for layer in range(4):
+        x = F.conv2d(x, p[f"Conv_{layer}.kernel"], p.get(f"Conv_{layer}.bias"))
+        if layer == 0:  # One group per channel is the instance norm, and keeps the channels last.
+            x = F.group_norm(x, x.shape[1], *norm, 1e-6)
+        x = F.relu(F.max_pool2d(x, 2) if layer in (0, 2) else x)
+    return x.mean((2, 3))
+
+
+def _resnet(p: Params, x: Tensor) -> Tensor:
     def layer(x: Tensor, conv: str, norm: str, stride: int) -> Tensor:
         kernel = p[f"{conv}.kernel"]
         x = F.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2)
@@ -37,13 +54,13 @@ def resnet(p: Params, x: Tensor) -> Tensor:
 
     x = F.max_pool2d(layer(x, "conv1", "bn1", 2).relu_(), 3, 2, 1)
     for block in sorted({name.partition(".conv")[0] for name in p if ".conv" in name}):
-        projects = f"{block}.downsample.0.kernel" in p
-        stride = 2 if projects and block != "layer1.0" else 1
+        has_shortcut = f"{block}.downsample.0.kernel" in p
+        stride = 2 if has_shortcut and block != "layer1.0" else 1
         *strides, _ = (1, stride, 1) if f"{block}.conv3.kernel" in p else (stride, 1)
         y, last = x, len(strides) + 1
-        for at, own in enumerate(strides, 1):
-            y = layer(y, f"{block}.conv{at}", f"{block}.bn{at}", own).relu_()
-        if projects:
+        for i, layer_stride in enumerate(strides, 1):
+            y = layer(y, f"{block}.conv{i}", f"{block}.bn{i}", layer_stride).relu_()
+        if has_shortcut:
             x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
         x = layer(y, f"{block}.conv{last}", f"{block}.bn{last}", 1).add_(x).relu_()
     return x.mean((2, 3))
@@ -58,7 +75,7 @@ def _attend(heads: int, *parts: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(*by_head).transpose(1, 2).flatten(2)
 
 
-def _mlp(p: Params, name: str, x: Tensor, gelu: str) -> Tensor:
+def _feed_forward(p: Params, name: str, x: Tensor, gelu: str) -> Tensor:
     return linear(p, f"{name}.fc2", F.gelu(linear(p, f"{name}.fc1", x), approximate=gelu))
 
 
@@ -66,13 +83,13 @@ def _blocks(p: Params, prefix: str, x: Tensor, heads: int, gelu: str) -> Tensor:
     def scaled(y: Tensor, name: str) -> Tensor:
         return y.mul_(p[name]) if name in p else y
 
-    for name in (f"{prefix}.{at}" for at in range(sum(".norm1.scale" in name for name in p))):
+    for name in (f"{prefix}.{i}" for i in range(sum(".norm1.scale" in name for name in p))):
         y = _norm(p, f"{name}.norm1", x)
         roles = (f"{name}.attention.attention.{role}" for role in ("query", "key", "value"))
         y = _attend(heads, *(linear(p, role, y) for role in roles))
         y = linear(p, f"{name}.attention.output.dense", y)
         x = scaled(y, f"{name}.layer_scale1.lambda1").add_(x)
-        y = _mlp(p, f"{name}.mlp", _norm(p, f"{name}.norm2", x), gelu)
+        y = _feed_forward(p, f"{name}.mlp", _norm(p, f"{name}.norm2", x), gelu)
         x = scaled(y, f"{name}.layer_scale2.lambda1").add_(x)
     return x
 
@@ -98,18 +115,25 @@ def _siglip(p: Params, x: Tensor, heads: int) -> Tensor:
     thirds = (p[f"head.attention.in_proj_{part}"].chunk(3) for part in ("weight", "bias"))
     parts = map(F.linear, (p["head.probe"].expand(len(x), 1, -1), x, x), *thirds)
     x = linear(p, "head.attention.out_proj", _attend(heads, *parts)[:, 0])
-    return x + _mlp(p, "head.mlp", _norm(p, "head.layernorm", x), "tanh")
+    return x + _feed_forward(p, "head.mlp", _norm(p, "head.layernorm", x), "tanh")
 
 
-def feature_function(
-    weights: Weights, family: str | None, heads: int, mean: Sequence[float], std: Sequence[float]
-) -> Callable[[Any], Any]:
-    p = as_params(weights)
+def _resnet18(p: Params, x: Tensor) -> Tensor:
+    return _resnet(p, _normalised(x, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
 
-    def apply(images: Any) -> Any:
-        with torch.inference_mode():
-            x = normalised(torch.from_numpy(images).to(DEVICE), mean, std)
-            x = (_siglip if family == "siglip" else _vit)(p, x, heads) if family else resnet(p, x)
-            return x.cpu().numpy()
 
-    return apply
+BACKBONES = {"mlp": _mlp, "convnet": _convnet, "resnet18": _resnet18}
+
+
+def time_features(batches: list[Any], network: dict[str, Any], repeats: int) -> tuple[Any, float]:
+    """Returns a published network's features of the batches, and the median milliseconds."""
+    p, family = as_params(network["weights"]), network["family"]
+
+    @torch.inference_mode()
+    def features(images: Any) -> Any:
+        x = _normalised(torch.from_numpy(images).to(DEVICE), network["mean"], network["std"])
+        transformer = _siglip if family == "siglip" else _vit
+        return (transformer(p, x, network["heads"]) if family else _resnet(p, x)).cpu().numpy()
+
+    result, _, median = time_network(lambda: np.concatenate(list(map(features, batches))), repeats)
+    return result, median

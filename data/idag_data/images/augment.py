@@ -1,4 +1,8 @@
-"""The augmentation of iDAG's appendix E.4. Randomness comes in as numbers drawn from [0, 1)."""
+"""The augmentation of iDAG's appendix E.4, on the host. Its random draws are numbers in [0, 1).
+
+With `as_bytes=True` only the crop is done here, and `idag_jax.training.pixels` does the rest on the
+device. The two cannot share code, since neither package may import the other.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +15,26 @@ COLOUR_DRAWS = 6
 
 _JITTER = 0.3
 _LUMA = np.array([0.299, 0.587, 0.114])
-_CORNERS = np.array([0, 2, -2], np.int16)[:, None, None]  # Of red, green and blue, in sides.
+_CORNERS = np.array([0, 2, -2], np.int16)[:, None, None]  # Hues of red, green and blue, in sixths.
 
 
 def crop_box(
     width: int, height: int, draws: NDArray[np.floating]
 ) -> tuple[float, float, float, float]:
-    """Picks a crop of 70% to 100% of the picture, with proportions changed by at most 4:3."""
+    """Returns a crop of 70% to 100% of the area, whose aspect ratio changes by at most 4:3."""
     area, stretch, across, down = map(float, draws)
     area = 0.7 + 0.3 * area
     ratio = min(4 / 3, 1 / area) ** (2 * stretch - 1)
-    wide, high = width * min((area * ratio) ** 0.5, 1), height * min((area / ratio) ** 0.5, 1)
-    left, top = across * (width - wide), down * (height - high)
-    return left, top, min(left + wide, width), min(top + high, height)
+    crop_width = width * min((area * ratio) ** 0.5, 1)
+    crop_height = height * min((area / ratio) ** 0.5, 1)
+    left, top = across * (width - crop_width), down * (height - crop_height)
+    return left, top, min(left + crop_width, width), min(top + crop_height, height)
 
 
 def _jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
+    """Changes the brightness, the contrast and the saturation, in that order."""
     brightness, contrast, saturation = 1 + _JITTER * (2 * draws.astype(float) - 1)
-    # The first two act on each value alone, so one table does both, and counts give the mean.
+    # One lookup table applies brightness and contrast. The histogram gives the mean it needs.
     levels = np.minimum(brightness * np.arange(256), 255)
     mean = _LUMA @ np.reshape(image.histogram(), (3, 256)) @ levels / (image.width * image.height)
     table = np.clip(contrast * levels + (1 - contrast) * mean, 0, 255).round().astype(int)
@@ -39,8 +45,8 @@ def _jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
 def turn_hue(pixels: NDArray[np.uint8], turn: float) -> NDArray[np.uint8]:
     """Rotates the hue by at most a third of a turn, in 16-bit integers and with no division.
 
-    A hue is a distance from red around a hexagon whose side is the chroma. A channel is full within
-    one side of its own corner, and falls to the floor over the next.
+    The hue is measured as a distance from red, around a hexagon whose side is the chroma. A channel
+    is at its highest within one side of its own corner, and falls to the lowest over the next side.
     """
     red, green, blue = pixels.transpose(2, 0, 1).astype(np.int16, order="C")
     floor = np.minimum(red, np.minimum(green, blue))
@@ -53,7 +59,7 @@ def turn_hue(pixels: NDArray[np.uint8], turn: float) -> NDArray[np.uint8]:
 
 
 def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """Flips half of the images and greys a tenth.
+    """Flips an image with probability 0.5, jitters its colours, and turns it grey with 0.1.
 
     Brightness, contrast, saturation and hue each change by up to 0.3.
     """
@@ -65,8 +71,8 @@ def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> NDArray[
 
 
 def augmented(image: Image.Image, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """Crops an image. If there are draws to spare, it flips and jitters it too."""
+    """Crops and resizes an image. Given more than `CROP_DRAWS` draws, also flips and jitters it."""
     box = crop_box(*image.size, draws[:CROP_DRAWS])
     image = image.resize((size, size), Image.Resampling.BILINEAR, box)
-    rest = draws[CROP_DRAWS:]
-    return flip_and_jitter(image, rest) if len(rest) else pixel_view(image)
+    colour_draws = draws[CROP_DRAWS:]
+    return flip_and_jitter(image, colour_draws) if len(colour_draws) else pixel_view(image)

@@ -1,27 +1,60 @@
-import importlib.util
+import functools
 import json
 import math
+import pkgutil
 import sys
 
 import numpy as np
 import pytest
 
-from idag_bench.speed import discovery_peers
+from idag_bench.speed import commands, discovery_peers
 from idag_bench.speed.pod import Hardware, roofline, traffic
 from idag_bench.speed.step_cases import Measured
 
-pytestmark = pytest.mark.slow
+
+@pytest.fixture
+def bench(idag, tmp_path):
+    """Runs a benchmark, checks that it succeeds, and returns its rows and what it printed."""
+
+    def run(*arguments):
+        outcome = idag("bench", *arguments, "--json", tmp_path / "out.json")
+        assert outcome.code == 0, outcome.err
+        return json.loads((tmp_path / "out.json").read_text())["results"], outcome.out
+
+    return run
 
 
-def test_bench_dag_reports_every_case_with_its_error(idag, tmp_path):
-    outcome = idag("bench", "dag", "--nodes", 17, "--repeats", 2, "--json", tmp_path / "dag.json")
-    assert outcome.code == 0
-    rows = json.loads((tmp_path / "dag.json").read_text())["results"]
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Saves the child processes' start, and lets the benchmarks use cached programs."""
+
+    def call(function, *arguments):
+        is_name = isinstance(function, str)
+        return (pkgutil.resolve_name(function) if is_name else function)(*arguments)
+
+    for module in ("dag", "discovery", "features", "step", "timing"):
+        monkeypatch.setattr(f"idag_bench.speed.{module}.in_own_process", call)
+
+
+@pytest.fixture
+def without_torch(monkeypatch):
+    for module in ("features", "step", "timing"):
+        monkeypatch.setattr(f"idag_bench.speed.{module}.has_torch", lambda: False)
+
+
+@pytest.fixture
+def with_torch():
+    pytest.importorskip("torch", reason="needs PyTorch, from the `peers` extra")
+
+
+@pytest.mark.slow
+def test_bench_dag_reports_every_case_with_its_error(bench, in_this_process):
+    rows, printed = bench("dag", "--nodes=17", "--repeats=2")
     ours = [row for row in rows if row["method"] == "idag_jax"]
     assert [row["matrix"] for row in ours] == ["initial", "mid-training", "dense"]
     assert all(max(row["h_error"], row["gradient_error"]) < 1e-4 for row in ours)
     assert all(row["h_error"] < 0.05 for row in rows)
-    assert "jax.scipy expm, autodiff" in outcome.out
+    assert "jax.scipy expm, autodiff" in printed
 
 
 def test_a_json_path_that_cannot_be_written_is_refused_before_timing(idag, tmp_path):
@@ -30,13 +63,10 @@ def test_a_json_path_that_cannot_be_written_is_refused_before_timing(idag, tmp_p
     assert "Timing" not in outcome.err
 
 
-def test_bench_discovery_scores_raw_and_standardised_graphs(idag, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "idag_bench.speed.discovery.in_own_process", lambda fit, *given: fit(*given)
-    )
+@pytest.mark.slow
+def test_bench_discovery_scores_raw_and_standardised_graphs(bench, in_this_process, monkeypatch):
     monkeypatch.setitem(sys.modules, "dagma", None)
-    assert idag("bench", "discovery", "--nodes", 8, "--json", tmp_path / "out.json").code == 0
-    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    rows, _ = bench("discovery", "--nodes=8")
     distance = {(r["graph"], r["data"], r["method"]): r["hamming_distance"] for r in rows}
     assert distance["random", "raw", "least-squares"] == 0
     assert (
@@ -45,12 +75,12 @@ def test_bench_discovery_scores_raw_and_standardised_graphs(idag, tmp_path, monk
     )
 
 
-def test_bench_discovery_scores_every_kind_of_table(idag, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_bench_discovery_scores_every_kind_of_table(bench, monkeypatch):
     for name, value in {"_NODES": 5, "_ROWS": 400, "_RESAMPLES": 2}.items():
         monkeypatch.setattr(f"idag_bench.speed.discovery.{name}", value)
     parts = ("--part=tables", "--part=confidence", "--part=empty", "--seeds=1", "--peer=none")
-    assert idag("bench", "discovery", *parts, "--json", tmp_path / "out.json").code == 0
-    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+    rows, _ = bench("discovery", *parts)
     assert [row["part"] for row in rows] == ["tables"] * 4 + ["confidence"] * 11 + ["empty"] * 2
     assert all(0.5 < row["skeleton_F1"] <= 1 for row in rows[:4])
     assert all(row["real_at_0.9"] <= row["real"] <= row["edges"] for row in rows[4:15])
@@ -59,61 +89,74 @@ def test_bench_discovery_scores_every_kind_of_table(idag, tmp_path, monkeypatch)
 def test_a_peers_undirected_edge_counts_once_and_in_its_favour():
     truth = np.array([[0, 1, 0], [0, 0, 0], [0, 0, 0]], bool)
     marks = np.array([[0, -1, -1], [-1, 0, -1], [1, -1, 0]])  # 0 – 1, 1 – 2 and 0 → 2
-    found = discovery_peers.oriented_kindly(discovery_peers._from_marks(marks), truth)
+    found = discovery_peers.orient_by_truth(discovery_peers._from_marks(marks), truth)
     assert np.argwhere(found).tolist() == [[0, 1], [2, 0], [2, 1]]
 
 
-def test_the_step_benchmark_reports_its_loss_and_any_peers(idag, tmp_path):
-    outcome = idag("bench", "step", "--case=mlp", "--repeats=1", "--json", tmp_path / "step.json")
-    assert outcome.code == 0, outcome.err
-    ours, *peers = json.loads((tmp_path / "step.json").read_text())["results"]
+@pytest.mark.slow
+def test_bench_step_reports_its_time_and_loss(bench, in_this_process, without_torch):
+    (ours,), _ = bench("step", "--case=mlp", "--repeats=1")
     assert ours["median_ms"] > 0
     assert ours["loss"] > 0
-    expected = [pytest.approx(ours["loss"], rel=1e-4)] if importlib.util.find_spec("torch") else []
-    assert [peer["loss"] for peer in peers] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["mlp", "baselines", "convnet"])
+def test_bench_step_has_pytorchs_first_loss(with_torch, bench, in_this_process, case):
+    rows, _ = bench("step", f"--case={case}", "--repeats=1")
+    assert [row["library"] for row in rows[:2]] == ["idag_jax", "PyTorch"]
+    losses = [row["loss"] for row in rows]
+    assert losses[1::2] == pytest.approx(losses[::2], rel=1e-4)
 
 
 @pytest.mark.parametrize(("peers_loss", "code"), [(2.0001, 0), (2.001, 1), (math.nan, 1)])
-def test_the_step_benchmark_refuses_a_peer_with_another_loss(idag, monkeypatch, peers_loss, code):
+def test_bench_step_refuses_a_peer_with_a_different_loss(idag, monkeypatch, peers_loss, code):
     ours = Measured(**dict.fromkeys(Measured._fields, 2.0) | {"device": "cpu"})
-    answers = iter([(ours, None, 0.1), ours._replace(loss=peers_loss)])
+    answers = iter([(ours, None), ours._replace(loss=peers_loss)])
     monkeypatch.setattr("idag_bench.speed.step.has_torch", lambda: True)
     monkeypatch.setattr("idag_bench.speed.step.in_own_process", lambda *_: next(answers))
     outcome = idag("bench", "step", "--case=mlp")
-    assert (outcome.code, "not one step" in outcome.err) == (code, bool(code))
+    assert (outcome.code, "the same step" in outcome.err) == (code, bool(code))
 
 
-def test_the_input_benchmark_counts_images(idag, tmp_path, monkeypatch):
-    monkeypatch.setattr("idag_bench.speed.input.in_own_process", lambda call, *rest: call(*rest))
-    monkeypatch.setattr("idag_bench.speed.input.has_torch", lambda: False)
+@pytest.mark.slow
+def test_bench_input_counts_images(bench, in_this_process, without_torch, monkeypatch):
     monkeypatch.setattr("idag_bench.speed.input._BATCH", 2)
-    assert idag("bench", "input", "--batches=1", "--json", tmp_path / "input.json").code == 0
-    rows = json.loads((tmp_path / "input.json").read_text())["results"]
+    rows, _ = bench("input", "--batches=1")
     assert [row["examples"] for row in rows] == [96, 960, 586_656]
     assert min(row["rate"] for row in rows) > 0
 
 
-def test_bench_dag_takes_a_stack_of_graphs(idag, tmp_path):
-    flags = ["--nodes=5", "--graphs=3", "--repeats=1", "--json", tmp_path / "dag.json"]
-    assert idag("bench", "dag", *flags).code == 0
-    rows = json.loads((tmp_path / "dag.json").read_text())["results"]
+@pytest.mark.slow
+def test_bench_dag_takes_a_stack_of_graphs(idag, bench, in_this_process):
+    rows, _ = bench("dag", "--nodes=5", "--graphs=3", "--repeats=1")
+    assert len(rows) >= 3
     assert all(row["h_error"] < 0.05 and (row["gradient_error"] or 0) < 0.05 for row in rows)
     assert "over the limit" in idag("bench", "dag", "--nodes=4097", "--graphs=9").err
 
 
-def test_the_features_benchmark_counts_images(idag, tmp_path, monkeypatch, tiny_backbones):
-    monkeypatch.setattr("idag_bench.speed.features.in_own_process", lambda f, *rest: f(*rest))
-    monkeypatch.setattr("idag_bench.speed.features.has_torch", lambda: False)
-    flags = ["--backbone=resnet18", "--repeats=1", "--json", tmp_path / "out.json"]
-    assert idag("bench", "features", *flags).code == 0
-    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+@pytest.mark.slow
+def test_bench_features_counts_images(bench, in_this_process, without_torch, tiny_backbones):
+    (row,), _ = bench("features", "--backbone=resnet18", "--repeats=1")
     assert row["rate"] > 0 and row["peer_rate"] is None
 
 
-def test_the_commands_benchmark_runs_each_command(idag, tmp_path):
-    outcome = idag("bench", "commands", "--rows=20", "--repeats=1", "--json", tmp_path / "out.json")
-    assert outcome.code == 0, outcome.err
-    rows = json.loads((tmp_path / "out.json").read_text())["results"]
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet50", "dinov2-small", "siglip-base"])
+def test_bench_features_has_pytorchs_features(
+    with_torch, bench, in_this_process, tiny_backbones, name
+):
+    (row,), _ = bench("features", f"--backbone={name}", "--repeats=1")
+    assert row["peer_rate"] > 0 and row["error"] < 1e-3
+
+
+@pytest.mark.slow
+def test_bench_commands_runs_each_command(bench, monkeypatch):
+    once = functools.cache(commands._run)  # The untimed run serves as the timed one too.
+    monkeypatch.setattr(
+        commands, "_run", lambda line, folder: once(line.replace("run1", "run0"), folder)
+    )
+    rows, _ = bench("commands", "--rows=20", "--repeats=1")
     assert [row["command"].split(",")[0] for row in rows] == ["--help", "train", *["predict"] * 2]
     assert all(min(row["seconds"], row["cpu_seconds"], row["peak_mb"]) > 0 for row in rows)
 
@@ -131,11 +174,9 @@ def test_traffic_and_the_roofline_by_hand():
     assert list(estimate.values()) == pytest.approx([2, 3, 5, 8, 2000])
 
 
-def test_a_pod_sends_gradients_and_never_images(idag, tmp_path):
-    flags = ["--backbone=convnet", "--devices=8", "--batch=8", "--json", tmp_path / "out.json"]
-    outcome = idag("bench", "pod", *flags)
-    assert outcome.code == 0, outcome.err
-    (row,) = json.loads((tmp_path / "out.json").read_text())["results"]
+@pytest.mark.slow
+def test_bench_pod_sends_gradients_and_never_images(bench):
+    (row,), printed = bench("pod", "--backbone=convnet", "--devices=8", "--batch=8")
     images_mb = row["images"] * 224 * 224 * 3 * 4 / 1e6
     assert "all-reduce" in row["collectives"] and 0 < row["sent_mb"] < images_mb / 10
-    assert "not measurements" in outcome.out and list(row["estimates"]) == ["8 H100 SXM"]
+    assert "not measurements" in printed and list(row["estimates"]) == ["8 H100 SXM"]

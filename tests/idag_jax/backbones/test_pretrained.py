@@ -16,7 +16,7 @@ from idag_jax.backbones import pretrained
 from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.backbones.weights import WeightsError, find_weights
 from tests.support import assert_trees_equal
-from tests.tiny_backbones import TINY, pattern, write_tiny_weights
+from tests.tiny_backbones import TINY, pattern, published_weights_or_skip, write_tiny_weights
 
 # Some features of `pattern`, as timm's ResNets and transformers' ViTs compute them in PyTorch.
 PYTORCH = json.loads(Path(__file__).with_name("pytorch_features.json").read_text())
@@ -39,17 +39,15 @@ def test_tiny_networks_give_pytorchs_features(tiny_backbones, name):
     assert 1e-4 < error(halved, expected) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PYTORCH["published"])
 def test_published_weights_give_pytorchs_features(name):
-    try:
-        backbone = pretrained(name)
-    except WeightsError:
-        pytest.skip("needs the weights in the Hugging Face cache")
+    backbone = pretrained(name, weights=published_weights_or_skip(name))
     indices, expected = PYTORCH["published"][name]
     assert error(np.asarray(features(backbone, pattern(224)))[0, indices], expected) < 1e-3
 
 
-def test_weights_arrive_inside_a_users_module(tiny_backbones):
+def test_weights_load_when_nested_in_a_users_module(tiny_backbones):
     class Doubled(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -63,7 +61,7 @@ def test_fine_tuning_in_bfloat16_keeps_a_float32_state(tiny_backbones, freeze):
     backbone = pretrained("resnet18", freeze_statistics=freeze, dropout=0.1, dtype=jnp.bfloat16)
     algorithm = idag_jax.idag(backbone, task=idag_jax.Classification(2), optimizer=optax.sgd(0.1))
     batch = {"x": np.stack([pattern(32), 1 - pattern(32)]), "y": np.array([[0], [1]])}
-    before = algorithm.init(jax.random.key(0), batch)
+    before = jax.jit(algorithm.init)(jax.random.key(0), batch)
     after, metrics = jax.jit(algorithm.step)(before, batch)
     assert {leaf.dtype for leaf in jax.tree.leaves((after.params, metrics))} == {np.dtype("f")}
     same = jax.tree.map(np.array_equal, before.model_state, after.model_state)
@@ -72,7 +70,7 @@ def test_fine_tuning_in_bfloat16_keeps_a_float32_state(tiny_backbones, freeze):
     assert not any(jax.tree.leaves(moved))
 
 
-def test_grey_pictures_are_their_rgb_selves(tiny_backbones):
+def test_a_grey_image_gives_the_features_of_its_rgb_copy(tiny_backbones):
     backbone, grey = pretrained("resnet18", image_size=32), pattern(16)[..., :1]
     assert_trees_equal(features(backbone, grey), features(backbone, grey.repeat(3, -1)))
 
@@ -110,15 +108,15 @@ def test_a_deeper_networks_weights_are_refused(
         pretrained(name, weights=path, strict=False)
 
 
-def test_a_head_and_counters_may_be_left_over(tiny_backbones, tiny_weights, tmp_path):
+def test_a_files_head_and_counters_are_ignored(tiny_backbones, tiny_weights, tmp_path):
     spare = dict.fromkeys(("fc.weight", "fc.bias", "bn1.num_batches_tracked"), np.ones(1))
     save_file(load_file(tiny_weights["resnet18"]) | spare, tmp_path / "model.safetensors")
-    found = features(pretrained("resnet18", weights=tmp_path), pattern(64))[0]
-    assert error(found, PYTORCH["tiny"]["resnet18"]) < 1e-4
+    actual = features(pretrained("resnet18", weights=tmp_path), pattern(64))[0]
+    assert error(actual, PYTORCH["tiny"]["resnet18"]) < 1e-4
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published_weights_are_asked_for_by_commit(name, monkeypatch):
+def test_published_weights_are_pinned_to_a_commit(name, monkeypatch):
     asked = []
     monkeypatch.setattr(
         huggingface_hub, "try_to_load_from_cache", lambda **file: asked.append(file)

@@ -12,10 +12,16 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from idag_jax.backbones import pretrained
-from idag_jax.backbones.pretrained import PUBLISHED, network_size
+from idag_jax.backbones.pretrained import network_size
 from idag_jax.backbones.text import embed_texts, logit_scale
-from idag_jax.backbones.weights import WeightsError, find_weights
-from tests.tiny_backbones import TINY, pattern, write_tiny_config, write_tiny_weights
+from idag_jax.backbones.weights import WeightsError
+from tests.tiny_backbones import (
+    TINY,
+    pattern,
+    published_weights_or_skip,
+    write_tiny_config,
+    write_tiny_weights,
+)
 
 # The first features of `pattern` and of "a photo of a dog", from transformers' PyTorch models.
 PYTORCH_TINY = {
@@ -57,21 +63,18 @@ def test_tiny_networks_give_pytorchs_features(tiny_backbones, name):
 @pytest.mark.parametrize("name", PYTORCH_PUBLISHED)
 @pytest.mark.slow
 def test_published_weights_give_pytorchs_features(name):
-    try:
-        path = find_weights(PUBLISHED[name].repository)
-    except WeightsError:
-        pytest.skip("needs the weights in the Hugging Face cache")
-    found = features(pretrained(name, weights=path), 224)
-    np.testing.assert_allclose(found[:6], PYTORCH_PUBLISHED[name], atol=1e-3)
+    path = published_weights_or_skip(name)
+    actual = features(pretrained(name, weights=path), 224)
+    np.testing.assert_allclose(actual[:6], PYTORCH_PUBLISHED[name], atol=1e-3)
 
 
 def test_texts_give_pytorchs_features_in_any_spelling_and_batch(siglip):
     texts = ["a photo of a dog", *(f"cat {n}" for n in range(20)), " A <Photo>,  of a\nDOG."]
-    found = embed_texts(siglip, texts)
-    assert (found.shape, found.dtype) == ((22, 16), np.float32)
-    np.testing.assert_allclose(found[[0, -1], :6], [PYTORCH_TINY["text"]] * 2, atol=1e-4)
-    assert len(np.unique(found, axis=0)) == 21
-    np.testing.assert_allclose(embed_texts(siglip, texts[20:0:-3]), found[20:0:-3], atol=1e-5)
+    actual = embed_texts(siglip, texts)
+    assert (actual.shape, actual.dtype) == ((22, 16), np.float32)
+    np.testing.assert_allclose(actual[[0, -1], :6], [PYTORCH_TINY["text"]] * 2, atol=1e-4)
+    assert len(np.unique(actual, axis=0)) == 21
+    np.testing.assert_allclose(embed_texts(siglip, texts[20:0:-3]), actual[20:0:-3], atol=1e-5)
     assert embed_texts(siglip, []).shape == (0, 16)
     assert logit_scale(siglip) == pytest.approx(10)
 
@@ -89,7 +92,7 @@ def test_texts_that_cannot_be_embedded_are_explained(siglip, tiny_weights):
         embed_texts(siglip, ["dog"])
 
 
-def test_each_tower_accounts_for_its_tensors(siglip):
+def test_each_tower_refuses_only_its_own_extra_tensors(siglip):
     spare = {f"{tower}_model.encoder.layers.2.x": np.ones(1) for tower in ("text", "vision")}
     save_file(load_file(siglip) | spare, siglip)
     with pytest.raises(WeightsError, match="1 of its tensors, such as vision_model"):
@@ -118,7 +121,7 @@ def test_another_size_opens_with_its_config_or_its_stored_size(
         assert pretrained(name, weights=weights, size=larger).network == TINY[name]
 
 
-def test_what_a_config_leaves_out_is_transformers_default(tmp_path):
+def test_missing_config_keys_take_transformers_defaults(tmp_path):
     assert network_size("siglip-base", with_config(tmp_path, {"model_type": "siglip"})) == {}
     assert network_size("vit-base", with_config(tmp_path, {"model_type": "vit"})) == {}
     vision = {"image_size": 384, "patch_size": 14, "intermediate_size": 4304}

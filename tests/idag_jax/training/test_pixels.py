@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 import idag_data
 import idag_jax
 from idag_jax.backbones import MLP
-from idag_jax.training.pixels import jittered, unpacked
+from idag_jax.training.pixels import flip_and_jitter, unpacked
 from tests.support import assert_trees_close, assert_trees_equal, write_pictures
 
 
 @given(st.tuples(*[st.floats(0, 1, width=32)] * 3), st.floats(0, 1))
-def test_a_turn_of_the_hue_equals_hsvs(colour, draw):
+def test_rotating_the_hue_matches_hsv(colour, draw):
     hue, saturation, value = colorsys.rgb_to_hsv(*colour)
     expected = colorsys.hsv_to_rgb((hue + 0.3 * (2 * draw - 1)) % 1, saturation, value)
-    turned = jax.jit(jittered)(np.float32([[colour]]), np.float32([0.5] * 4 + [draw, 0.5]))
+    turned = jax.jit(flip_and_jitter)(np.float32([[colour]]), np.float32([0.5] * 4 + [draw, 0.5]))
     np.testing.assert_allclose(turned[0, 0], expected, atol=1e-5)
 
 
