@@ -42,7 +42,7 @@ def run_folder(path: str | os.PathLike[str], writing: bool = False) -> Any:
     return local_copy(Path(path), "config.json", writing)
 
 
-def _resolved(
+def _resolve_run(
     options: dict[str, Any], out: Path, config: Any, assignments: Assignments, defaults: Any = ()
 ) -> Any:
     """Returns a run's config and its data. Any other setting overrides the `defaults`."""
@@ -86,7 +86,7 @@ class RunResult(dict[str, Any]):
         return rendered(self._table(), "text").rstrip()
 
     def _repr_html_(self) -> str:
-        from idag_bench.output.markup import grid
+        from idag_bench.output.pages import grid
         from idag_bench.output.table import warning_notes
 
         table = self._table()
@@ -139,8 +139,8 @@ def train(
     """
     with run_folder(out, writing=True) as folder:
         options |= {"data": data, "optimizer": optimizer}
-        read = functools.partial(_resolved, options, folder, config, set)
-        resolved, dataset = hosts.together(read) if (hosts := _hosts()) else read()
+        read = functools.partial(_resolve_run, options, folder, config, set)
+        resolved, dataset = hosts.run_on_all(read) if (hosts := _hosts()) else read()
         from idag_bench.runs.train import train as train_run
 
         result, _ = train_run(resolved, dataset, folder, log=log)
@@ -176,7 +176,7 @@ def fit(
 
     defaults = {"algorithm": DEFAULT, "validation_share": 0.0}
     with run_folder(out, writing=True) as folder:
-        resolved, dataset = _resolved(options | {"data": data}, folder, config, set, defaults)
+        resolved, dataset = _resolve_run(options | {"data": data}, folder, config, set, defaults)
         from idag_bench.applied.fitting.run import fit as fit_run
 
         return RunResult(fit_run(resolved, dataset, folder), out, folder, resolved)
@@ -354,11 +354,11 @@ def explain(
     """
     from idag_bench.applied.explaining.run import explain as explain_run
     from idag_bench.settings.keywords import as_list, references
-    from idag_bench.settings.parsing import checked, kinds_of
+    from idag_bench.settings.parsing import checked, setting_types
     from idag_data.errors import choose
     from idag_data.options import Options
 
-    kinds, reading = kinds_of(Options), {}
+    kinds, reading = setting_types(Options), {}
     for key, value in options.items():
         key = choose(key, [*kinds, "out", "views", "plugins"], "keyword")
         reading[key] = as_list(value) if get_origin(kinds.get(key)) is tuple else value

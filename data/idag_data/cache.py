@@ -10,7 +10,7 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -65,9 +65,3 @@ class Store:
         partial = self._folder / f"{uuid.uuid4().hex}.partial"
         partial.write_bytes(b"".join([line, b"\n", *values.values()]))
         self._index(partial.replace(path))
-
-
-@contextlib.contextmanager
-def open_store(name: str) -> Iterator[Store]:
-    """Opens the `Store` of this name."""
-    yield Store(name)

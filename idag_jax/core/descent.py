@@ -33,7 +33,7 @@ class Objective(Protocol):
     def project(self, params: Any) -> Any: ...
 
 
-class Report(NamedTuple):
+class LossReport(NamedTuple):
     """Holds the loss's other results: the next `model_state`, and an `Outcome`'s fields."""
 
     model_state: Any
@@ -87,7 +87,7 @@ class Descent:
         flat = collectives.gather(flat, axis_name)
         return flat.reshape(*leading_shape(x), -1), dict(model_state)
 
-    def loss(self, state: State, batch: Batch) -> tuple[Scalar, Report]:
+    def loss(self, state: State, batch: Batch) -> tuple[Scalar, LossReport]:
         """Computes the method's objective and the extra losses, with the network in training."""
         network_key, extra_key = jax.random.split(jax.random.fold_in(state.key, state.step))
         inputs = self.method.network_inputs(state, batch)
@@ -111,29 +111,29 @@ class Descent:
             total += value
             metrics |= reported or {f"extra_loss_{index}": value}
         metrics |= {"loss": total}
-        return total, Report(
+        return total, LossReport(
             model_state, outcome.extra, metrics, outcome.restart, outcome.resting, outcome.rate
         )
 
     def gradient(
-        self, loss: Callable[[State], tuple[Scalar, Report]], state: State
-    ) -> tuple[Any, Report]:
+        self, loss: Callable[[State], tuple[Scalar, LossReport]], state: State
+    ) -> tuple[Any, LossReport]:
         """Differentiates `loss` by `state.params`. Nested in itself, it is still exact."""
         differentiate = jax.grad(lambda params: loss(state.replace(params=params)), has_aux=True)
         gradients, report = differentiate(state.params)
         return self._averaged(gradients), report
 
-    def by_domain(self, state: State, batch: Batch) -> tuple[Any, Report]:
+    def by_domain(self, state: State, batch: Batch) -> tuple[Any, LossReport]:
         """Returns each domain's gradient along a new first axis, and their pooled report."""
 
-        def of_domain(rows: Batch) -> tuple[Any, Report]:
+        def of_domain(rows: Batch) -> tuple[Any, LossReport]:
             alone = jax.tree.map(lambda array: array[:, None], rows)
             return self.gradient(lambda at: self.loss(at, alone), state)
 
         gradients, reports = jax.vmap(of_domain, 1)(batch)
         return gradients, pooled(reports, batch)
 
-    def apply(self, state: State, batch: Batch, gradients: Any, report: Report) -> State:
+    def apply(self, state: State, batch: Batch, gradients: Any, report: LossReport) -> State:
         """Moves the parameters by the optimiser, and stores the report. `step` stays as it is."""
 
         def value_at(params: Any) -> Scalar:

@@ -18,7 +18,7 @@ from idag_jax.core.meshes import for_any_mesh
 from idag_jax.core.model import Backbone, Featurizer, init_linear
 from idag_jax.core.optimizer import coupled_adam, injected
 from idag_jax.core.spec import AlgorithmSpec
-from idag_jax.core.step import Features, Head, Outcome, Shared, evaluated, first_hyper
+from idag_jax.core.step import Features, Head, Outcome, Shared, first_hyper, inference_features
 from idag_jax.core.tasks import Classification, Task
 
 
@@ -94,7 +94,9 @@ class Method:
         return x
 
     def predict(self, state: State, x: Inputs) -> Array:
-        return self.head(state)(evaluated(self.network, state, self.cleaned(state, as_arrays(x))))
+        return self.head(state)(
+            inference_features(self.network, state, self.cleaned(state, as_arrays(x)))
+        )
 
     def selected_features(self, state: State, features: Array) -> Array:
         """Returns what `Algorithm.features` gives. Override it if the head masks its input."""
@@ -199,7 +201,7 @@ def _assemble(
         return method.predict(state, x)
 
     def features(state: State, x: Inputs) -> Array:
-        network_features = evaluated(network, state, method.cleaned(state, as_arrays(x)))
+        network_features = inference_features(network, state, method.cleaned(state, as_arrays(x)))
         return method.selected_features(state, network_features)
 
     hints = LoopHints(num_domains, method.warmup_steps, steps_per_dispatch)

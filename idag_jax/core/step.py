@@ -57,7 +57,7 @@ class Shared(TypedDict, total=False):
     extra_losses: Sequence[ExtraLoss]
 
 
-def evaluated(network: nn.Module, state: State, x: Inputs) -> Any:
+def inference_features(network: nn.Module, state: State, x: Inputs) -> Any:
     """Returns the features of [rows, ...] outside training: no dropout, stored statistics."""
     variables = {"params": state.params["network"], **state.model_state}
     return network.apply(variables, as_arrays(x), False)
@@ -69,10 +69,10 @@ def copy_of_network(state: State) -> dict[str, Any]:
     return jax.tree.map(jnp.copy, variables)
 
 
-def features_in_use(network: nn.Module, state: State, batch: Batch) -> tuple[Features, Batch]:
+def batch_features(network: nn.Module, state: State, batch: Batch) -> tuple[Features, Batch]:
     """Returns the features as `predict` sees them, and the batch with a `mask`."""
     batch = with_mask(batch)
-    flat = evaluated(network, state, flat_rows(batch["x"]))
+    flat = inference_features(network, state, flat_rows(batch["x"]))
     return flat.reshape(*batch["mask"].shape, -1), batch
 
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.sparse.csgraph import connected_components
 
 
 def _on_a_cycle(edges: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    from scipy.sparse.csgraph import connected_components  # Slow to import.
+
     _, component = connected_components(edges, connection="strong")
     return edges & (component[:, None] == component)
 

@@ -14,8 +14,8 @@ from idag_jax.invariance.moments import Basis, Floats, Sums, sum_rows
 from idag_jax.invariance.refinement import leak_corrected, refined, split_space
 from idag_jax.invariance.slopes import Departures, FoldCovariances, whitened
 
-MOST_CHILDREN = 16
-BLUR = 0.3
+MAX_CHILDREN = 16
+CHILD_NOISE = 0.3
 """The noise to add to a child before a model conditions on it, as a share of its own. A child is an
 estimate with a trace of the causes in it, and would otherwise explain those away too."""
 
@@ -83,7 +83,7 @@ class Children(NamedTuple):
         """Returns the features as they would be if every child were at its mean."""
         return x - self.values(x) @ self.write.T
 
-    def padded(self, count: int = MOST_CHILDREN) -> "Children":
+    def padded(self, count: int = MAX_CHILDREN) -> "Children":
         """Pads with zeros to `count` children, so that the shapes are fixed."""
         parts = (np.pad(part, [(0, 0), (0, count - part.shape[1])]) for part in self[1:])
         return Children(self.centre, *parts)
@@ -129,7 +129,7 @@ def _search(domains: FoldCovariances, thresholds: Thresholds) -> Floats:
     """Projects out one child after another, and returns them as [directions, children]."""
     rest: Floats = np.eye(domains.within.shape[-1])
     children, known = rest[:, :0], list[Candidate]()
-    while len(known) < MOST_CHILDREN and rest.shape[1] > 1:
+    while len(known) < MAX_CHILDREN and rest.shape[1] > 1:
         if not (child := _next_child(domains.along(rest), thresholds, known)):
             break
         children, rest = split_space(np.column_stack([children, rest @ child[0]]))

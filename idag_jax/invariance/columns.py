@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_jax.invariance.children import Children
-from idag_jax.invariance.heterogeneity import averaging, heterogeneity
+from idag_jax.invariance.heterogeneity import group_mean_matrix, heterogeneity
 from idag_jax.invariance.moments import Floats
 
 _MIN_STRENGTH = 0.45  # In deviations of the column's noise, for one deviation of the label.
@@ -29,7 +29,7 @@ _MAX_OTHERS = 200
 
 def _centred(values: Floats, group: Any) -> Floats:
     """Subtracts each group's mean from its rows."""
-    return values - (averaging(group) @ values)[group]
+    return values - (group_mean_matrix(group) @ values)[group]
 
 
 def _label_as_number(x: Floats, y: Any, domain: Any, one_slope: bool = False) -> Floats:
@@ -174,7 +174,7 @@ def as_children(x: Floats, y: Any, domain: Any, columns: Sequence[NDArray[np.boo
     A column is represented by the feature that the label moves most.
     """
     read, write, loadings = np.zeros((3, x.shape[1], len(columns)))
-    strengths, mean = np.zeros((domain.max() + 1, len(columns))), averaging(domain)
+    strengths, mean = np.zeros((domain.max() + 1, len(columns))), group_mean_matrix(domain)
     for child, features in enumerate(map(np.flatnonzero, columns)):
         within = _centred(x[:, features].astype(float), domain)
         labels = np.column_stack([_label_as_number(feature, y, domain) for feature in within.T])

@@ -9,7 +9,7 @@ from scipy.special import chdtrc
 from idag_jax.invariance.moments import Floats
 
 
-def averaging(group: NDArray[np.integer]) -> Any:
+def group_mean_matrix(group: NDArray[np.integer]) -> Any:
     """Returns the sparse [groups, rows] matrix that takes each group's mean."""
     from scipy.sparse import csr_array  # Slow to import.
 

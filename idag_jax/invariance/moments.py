@@ -96,7 +96,7 @@ def label_columns(y: NDArray[Any]) -> Floats:
     return y.reshape(-1, 1) if y.dtype.kind == "f" else np.eye(y.max() + 1, dtype="f")[y]
 
 
-def fold_of(x: Any, y: Any, mask: Any = True) -> Int[Array, " rows"]:
+def assign_folds_by_hash(x: Any, y: Any, mask: Any = True) -> Int[Array, " rows"]:
     """Assigns each row of a pytree of [rows, ...] to a fold, by a hash of its bits.
 
     So a row's fold does not depend on its batch or its host, and a repeated row is no new evidence.
@@ -203,7 +203,7 @@ def sum_rows(x: Floats, y: NDArray[Any], domain: NDArray[np.integer]) -> tuple[B
     pooled = sum_moments(centred, label.astype(x.dtype), np.ones(len(x), bool))
     pooled = Moments(*(part.astype(float) for part in pooled))
     basis = principal_basis(pooled, empty_basis(len(centre), domains)._replace(centre=centre))
-    group = domain * FOLDS + np.asarray(jax.jit(fold_of)(x, y))
+    group = domain * FOLDS + np.asarray(jax.jit(assign_folds_by_hash)(x, y))
     parts = grouped_moments(centred @ basis.axes.astype(x.dtype), label, group, domains * FOLDS)
     by_fold = Moments(*(part.reshape(domains, FOLDS, *part.shape[1:]) for part in parts))
     return basis, Sums(pooled, by_fold)

@@ -49,7 +49,7 @@ def _slope_variation(by_domain: Moments, axes: Floats) -> Floats | None:
     return np.maximum(by_column - (np.sqrt(freedom) + _NOISE_MARGIN) ** 2, 0)
 
 
-def steady_columns(by_domain: Moments, covariances: Covariances) -> Flags:
+def invariant_columns(by_domain: Moments, covariances: Covariances) -> Flags:
     """Marks the columns with invariant slopes, by dropping those that vary most until none does."""
     by_domain = by_domain.select(by_domain.counts > 0)
     steady = (covariances.scales > 0) & bool(covariances.with_label.size)
@@ -63,10 +63,10 @@ def steady_columns(by_domain: Moments, covariances: Covariances) -> Flags:
     return steady
 
 
-def carriers(children: Children, by_domain: Moments, covariances: Covariances) -> Flags:
+def child_columns(children: Children, by_domain: Moments, covariances: Covariances) -> Flags:
     """Marks the columns that carry the children, or none if they are mixed with the causes."""
     carries = np.sum(np.square(children.loadings), axis=1) > _MIN_LOADING
-    carries &= ~steady_columns(by_domain, covariances)
+    carries &= ~invariant_columns(by_domain, covariances)
     others, projection = covariances.only(~carries).signal(), covariances.signal(children.write)
     return carries & (_MIN_SIGNAL * projection < others < _MAX_SIGNAL * projection)
 

@@ -70,7 +70,7 @@ def fit_conformal(outputs: Floats, y: Labels, domain: NDArray[Any]) -> Conformal
     return conformal._replace(errors=quantiles, rows=np.array([1 / (weights @ weights)], "f"))
 
 
-def left_out_errors(state: State) -> Conformal | None:
+def conformal_of(state: State) -> Conformal | None:
     """Returns a solved state's `Conformal` in NumPy, or None if it has none."""
     conformal = state.extra.get("conformal") if isinstance(state.extra, dict) else None
     if isinstance(conformal, Conformal) and conformal.errors.size:

@@ -11,7 +11,7 @@ _ROWS_FOR_HALF_WEIGHT = 30
 _MIN_SHARE_ELSEWHERE = 0.1
 
 
-def deal(
+def assign_folds(
     domain: NDArray[Any],
     y: Labels,
     count: int,
@@ -36,7 +36,7 @@ def deal(
         return (rank[number] if by_size else number) % count
     if copies is not None:
         _, first, group = np.unique(copies, return_index=True, return_inverse=True)
-        return deal(domain[first], y[first], count)[group]
+        return assign_folds(domain[first], y[first], count)[group]
     return np.argsort(np.argsort(y, kind="stable")) % count
 
 

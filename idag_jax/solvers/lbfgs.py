@@ -3,8 +3,8 @@
 import enum
 from collections.abc import Callable
 
+from idag_jax.solvers.progress import tick
 from idag_jax.solvers.training_set import Floats
-from idag_jax.solvers.watching import tick
 
 
 class Status(enum.IntEnum):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from idag_jax.invariance.heterogeneity import averaging
+from idag_jax.invariance.heterogeneity import group_mean_matrix
 from idag_jax.solvers.lbfgs import Status, lbfgs
 from idag_jax.solvers.training_set import Floats, Labels, TrainingSet, is_regression
 
@@ -54,9 +54,9 @@ def balanced_weights(data: TrainingSet) -> Floats:
 def _drift_factor(data: TrainingSet) -> Floats:
     """Returns F, [cells, features], with FᵀF = Σ less the part that sampling noise explains."""
     classes, cell, sizes = _cells(data)
-    cell_mean = averaging(cell)
+    cell_mean = group_mean_matrix(cell)
     means = cell_mean @ data.x
-    shifts = means - (averaging(classes) @ means)[classes]
+    shifts = means - (group_mean_matrix(classes) @ means)[classes]
     variance = cell_mean @ np.einsum("nf,nf->n", data.x, data.x) - np.sum(means**2, axis=1)
     noise = variance / np.maximum(sizes - 1, 1) * (1 - 1 / np.bincount(classes)[classes])
     signal = np.clip(1 - noise / np.maximum(np.sum(shifts**2, axis=1), 1e-30), 0, 1)
@@ -94,7 +94,7 @@ class Objective:
         self.data, self.weights, self.penalties, self.prior = data, weights, penalties, prior
         self.width = data.x.shape[1]
         self.drift = _drift_factor(data) if penalties.drift else np.zeros((0, self.width))
-        self.domain_mean: Any = averaging(data.domain) if penalties.anchor else None
+        self.domain_mean: Any = group_mean_matrix(data.domain) if penalties.anchor else None
 
     def __call__(self, head: Floats) -> tuple[float, Floats]:
         data, penalties, width = self.data, self.penalties, self.width

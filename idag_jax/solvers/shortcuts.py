@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_jax.invariance.children import BLUR, Children, are_additive, find_children
+from idag_jax.invariance.children import CHILD_NOISE, Children, are_additive, find_children
 from idag_jax.invariance.columns import as_children, shortcut_columns
 from idag_jax.invariance.covariances import Flags, within_domains
-from idag_jax.invariance.heterogeneity import averaging
+from idag_jax.invariance.heterogeneity import group_mean_matrix
 from idag_jax.invariance.moments import grouped_moments, label_columns, sum_rows
-from idag_jax.invariance.parents import carriers
+from idag_jax.invariance.parents import child_columns
 from idag_jax.solvers.folds import in_largest_domains
 from idag_jax.solvers.lbfgs import Status
 from idag_jax.solvers.objective import Penalties, fit_head
@@ -70,7 +70,7 @@ def _held_out_score(x: Floats, y: Labels) -> float:
             predicted[held] = x[held] @ slopes + label.mean()
         else:
             classes, label, counts = np.unique(label, return_inverse=True, return_counts=True)
-            means = averaging(label) @ train
+            means = group_mean_matrix(label) @ train
             noise = train - means[label].astype(x.dtype)
             slopes = np.linalg.solve(noise.T @ noise / len(train) + ridge, means.T)
             logits = x[held] @ slopes - np.sum(means * slopes.T, 1) / 2 + np.log(counts)
@@ -122,7 +122,7 @@ def child_evidence(children: Children, data: TrainingSet) -> tuple[Floats | None
     evidence, statuses = np.zeros((len(data.y), classes)), []
     for rows in (np.flatnonzero(data.domain == number) for number in range(data.domain.max() + 1)):
         drawn = np.resize(rng.permutation(rows), _EVIDENCE_DRAWS)
-        blurred = values[drawn] + BLUR * rng.normal(size=(len(drawn), children.count))
+        blurred = values[drawn] + CHILD_NOISE * rng.normal(size=(len(drawn), children.count))
         sample = TrainingSet(blurred, data.y[drawn], np.zeros(len(drawn), int))
         start = np.zeros((children.count + 1, classes))
         head, status = fit_head(sample, Penalties(0.25 / len(rows)), start)
@@ -151,7 +151,7 @@ def _children_among(data: TrainingSet, features: Flags) -> tuple[Children, Flags
         label = label_columns(data.y)
         by_domain = grouped_moments(x - children.centre, label, data.domain, domains)
         covariances = within_domains(by_domain.total(0), by_domain.counts, by_domain.means)
-        carries[features] = carriers(children, by_domain, covariances)
+        carries[features] = child_columns(children, by_domain, covariances)
     read, write, loadings = full_width = np.zeros((3, len(features), children.count))
     full_width[:, features] = children[1:4]
     return Children(data.x.mean(0), read, write, loadings, children.strengths), carries

@@ -13,7 +13,7 @@ from jaxtyping import Scalar
 
 from idag_jax.core.contract import Algorithm, Batch, State
 from idag_jax.training import hosts, swad
-from idag_jax.training.pixels import unpacked
+from idag_jax.training.pixels import unpack_pixels
 from idag_jax.training.programs import remembered
 from idag_jax.training.refit import Pass, refitted
 from idag_jax.training.sharding import Layout
@@ -78,7 +78,7 @@ def with_fresh_statistics(
         return state
     step = algorithm.step
     advance = jax.jit(  # Only the forward pass is needed for this, and so compiled.
-        lambda state, batch: step(state, unpacked(batch))[0].model_state,
+        lambda state, batch: step(state, unpack_pixels(batch))[0].model_state,
         out_shardings=layout.replicated,
     )
     advance = remembered(algorithm, ("statistics", layout.replicated), advance)

@@ -97,7 +97,7 @@ class _LocalCopy:
                 del self._synced[name]
 
 
-def is_copy(path: Path) -> bool:
+def is_local_copy(path: Path) -> bool:
     """Tests whether a path is in a bucket's local copy, of which each process has its own."""
     return any(map(path.is_relative_to, list(_open_copies)))
 
@@ -125,7 +125,7 @@ def local_copy(path: Any, marker: str = "", writing: bool = False) -> Iterator[A
     to_upload, held = None, contextlib.ExitStack()
     local = Path(tempfile.mkdtemp(prefix="idag-")).resolve()
     is_writer = writing and hosts.is_first()
-    run: Callable[..., Any] = hosts.together if writing else lambda action: action()
+    run: Callable[..., Any] = hosts.run_on_all if writing else lambda action: action()
 
     def connect() -> _LocalCopy:
         copy = _LocalCopy(url, local)

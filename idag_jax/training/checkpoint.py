@@ -146,14 +146,16 @@ class Checkpoints:
             keep: If given, all checkpoints but these steps and the new one are then deleted.
             domains: The values of the flat batches' `domain`, in the order of the domain axis.
         """
-        hosts.together(self.wait)
-        hosts.together(lambda: leases.check(self.folder))
+        hosts.run_on_all(self.wait)
+        hosts.run_on_all(lambda: leases.check(self.folder))
         step, leaves = int(state.step), jax.tree.leaves_with_path(state)
         arrays = {_leaf_name(at): leaf for at, leaf in leaves if leaf.size}  # Orbax needs a size.
         sharded = {name for name, leaf in arrays.items() if hosts.is_sharded(leaf)}
         if not (sharded or hosts.is_first()):
             return
-        writers = range(jax.process_count() if sharded and not buckets.is_copy(self.folder) else 1)
+        writers = range(
+            jax.process_count() if sharded and not buckets.is_local_copy(self.folder) else 1
+        )
         on_devices = sharded if len(writers) > 1 else set()
         contents = {
             name: (leaf if name in on_devices else hosts.to_numpy(leaf)).copy()
@@ -166,7 +168,7 @@ class Checkpoints:
         if domains:
             contents["domains"] = np.frombuffer(json.dumps(domains).encode(), np.uint8)
         contents["checksum"] = _checksum(contents)
-        barrier = hosts.from_all(uuid.uuid4().hex)[0] if on_devices else None
+        barrier = hosts.all_gather(uuid.uuid4().hex)[0] if on_devices else None
         if jax.process_index() in writers:
             thread = ThreadPoolExecutor(1)
             self._saving = thread.submit(self._write, step, contents, keep, set(writers), barrier)
@@ -220,7 +222,7 @@ class Checkpoints:
         if saving:
             saving.result()
 
-    def save_alone(self, state: State) -> None:
+    def save_as_only(self, state: State) -> None:
         """Saves a state as the folder's only checkpoint, unless its step is already saved."""
         step = int(state.step)
 
@@ -230,7 +232,7 @@ class Checkpoints:
             except DamagedCheckpointError:
                 return False
 
-        hosts.from_all(None)  # The first host may still have been writing.
+        hosts.all_gather(None)  # The first host may still have been writing.
         if not self._agreed(is_saved):
             self._set_aside_after(step - 1)
             self.save(state, Selection(), keep=())
@@ -238,7 +240,7 @@ class Checkpoints:
 
     def _agreed(self, decide: Callable[[], T], key: Callable[[T], object] = bool) -> T:
         """Returns the result of `decide`. If it fails or differs on any host, all of them raise."""
-        first, *others = hosts.from_all_or_raise(decide)
+        first, *others = hosts.gather_results(decide)
         if any(key(other) != key(first) for other in others):
             raise CheckpointError(
                 f"The hosts read different checkpoints in {self.folder}, so it is left as it is. "
@@ -247,7 +249,7 @@ class Checkpoints:
         return first
 
     def _read(self, step: int) -> Contents:
-        """Reads a checkpoint's contents, and caches them until `forget`."""
+        """Reads a checkpoint's contents, and caches them until `clear_cache`."""
         if step not in self._cache:
             try:
                 self._cache[step] = _load(self.folder / str(step))
@@ -255,7 +257,7 @@ class Checkpoints:
                 self._cache[step] = _load(self.folder / str(step))
         return self._cache[step]
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Frees the cached contents of the checkpoints that have been read."""
         self._cache.clear()
 
@@ -288,7 +290,7 @@ class Checkpoints:
 
     def step_to_resume(self, warn: Callable[[str], object]) -> int | None:
         """Returns the last step that all hosts can use. Warns of later ones, and renames them."""
-        if not (buckets.is_copy(self.folder) or hosts.share(self.folder)):
+        if not (buckets.is_local_copy(self.folder) or hosts.is_shared_folder(self.folder)):
             raise CheckpointError(f"{self.folder} is not a folder that all the hosts share.")
         step, problems = self._agreed(self.last_usable, key=lambda last: (last[0], len(last[1])))
         if step is not None and problems:
@@ -298,7 +300,7 @@ class Checkpoints:
 
     def _set_aside_after(self, step: int) -> None:
         """Renames later checkpoints to `STEP.damaged`, so that their steps can be saved again."""
-        may_rename = hosts.is_first() or buckets.is_copy(self.folder)
+        may_rename = hosts.is_first() or buckets.is_local_copy(self.folder)
 
         def rename() -> None:
             for later in (saved for saved in self.steps() if may_rename and saved > step):
@@ -306,7 +308,7 @@ class Checkpoints:
                 shutil.rmtree(self.folder / f"{later}.damaged", ignore_errors=True)
                 (self.folder / str(later)).rename(self.folder / f"{later}.damaged")
 
-        hosts.together(rename)
+        hosts.run_on_all(rename)
 
     def restore(self, step: int, like: State) -> State:
         """Reads the leaves that `like` has from the checkpoint at `step`, as NumPy arrays."""

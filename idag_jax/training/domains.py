@@ -71,7 +71,7 @@ def find_domains(items: Iterator[Any], count: int | None) -> tuple[Domains, Iter
         size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch))
         if size > _MOST_BYTES_AHEAD or (count and len(seen) >= count):
             break
-    seen = seen.union(*hosts.from_all(seen))
+    seen = seen.union(*hosts.all_gather(seen))
     if count and seen <= set(range(count)):
         seen = set(range(count))
     domains = tuple(sorted(seen, key=lambda domain: (isinstance(domain, str), domain)))

@@ -79,7 +79,7 @@ def predict_all(
 
     outputs = _computed(functools.partial(predict, state), sent(), threads)
     pairs = zip(outputs, lengths, strict=True)
-    return hosts.joined([np.asarray(values)[:rows] for values, rows in pairs])
+    return hosts.concatenate([np.asarray(values)[:rows] for values, rows in pairs])
 
 
 def _takes(algorithm: Predictor, state: State, x: Inputs) -> bool:
@@ -151,5 +151,5 @@ def evaluate(
             yield x
 
     outputs = predict_all(algorithm.predict, state, inputs(), devices)
-    y = check_labels(algorithm.task, {"y": hosts.joined(labels)})["y"]
+    y = check_labels(algorithm.task, {"y": hosts.concatenate(labels)})["y"]
     return scores(algorithm.task, outputs, y)

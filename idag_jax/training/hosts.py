@@ -30,13 +30,13 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def own_rows(count: int) -> slice:
+def local_rows(count: int) -> slice:
     """Returns the slice of `count` rows that belongs to this process."""
     index, processes = jax.process_index(), jax.process_count()
     return slice(index * count // processes, (index + 1) * count // processes)
 
 
-def from_all(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Gathers a picklable value from every process, in order. It is also a barrier."""
     if jax.process_count() == 1:
         return [value]
@@ -46,7 +46,7 @@ def from_all(value: T) -> list[T]:
     return [pickle.loads(row.tobytes()) for row in process_allgather(np.pad(pickled, (0, padding)))]
 
 
-def from_all_or_raise(action: Callable[[], T]) -> list[T]:
+def gather_results(action: Callable[[], T]) -> list[T]:
     """Runs `action` in every process and gathers the results.
 
     An `OSError` or a `ValueError` in one process is raised in all, so that none hangs.
@@ -54,18 +54,18 @@ def from_all_or_raise(action: Callable[[], T]) -> list[T]:
     try:
         result = action()
     except (OSError, ValueError) as error:
-        from_all(error)
+        all_gather(error)
         raise
-    for outcome in (outcomes := from_all(result)):
+    for outcome in (outcomes := all_gather(result)):
         if isinstance(outcome, Exception):
             raise outcome
     return outcomes
 
 
-def together(action: Callable[[], T]) -> T:
-    """Runs `action` as `from_all_or_raise` does, but returns only this process's result."""
+def run_on_all(action: Callable[[], T]) -> T:
+    """Runs `action` as `gather_results` does, but returns only this process's result."""
     results: list[T] = []
-    from_all_or_raise(lambda: results.append(action()))
+    gather_results(lambda: results.append(action()))
     return results[0]
 
 
@@ -81,7 +81,7 @@ def check_same(describe: Callable[[], Mapping[str, object]]) -> None:
     """Raises `HostsDifferError` in all processes unless `describe` gives the same values in all."""
     if jax.process_count() == 1:
         return
-    first, *others = from_all_or_raise(lambda: {k: repr(v) for k, v in describe().items()})
+    first, *others = gather_results(lambda: {k: repr(v) for k, v in describe().items()})
     for index, other in enumerate(others, 1):
         differences = [
             f"{name} is {first.get(name, 'not set')[:80]} in process 0 and "
@@ -96,21 +96,21 @@ def check_same(describe: Callable[[], Mapping[str, object]]) -> None:
             )
 
 
-def share(folder: Path) -> bool:
+def is_shared_folder(folder: Path) -> bool:
     """Tests whether all processes see the same `folder`, by a marker file that the first writes."""
     if jax.process_count() == 1:
         return True
-    marker = folder / from_all(f".shared-{uuid.uuid4().hex}")[0]
+    marker = folder / all_gather(f".shared-{uuid.uuid4().hex}")[0]
 
     def write_marker() -> None:
         if is_first():
             folder.mkdir(parents=True, exist_ok=True)
             marker.touch()
 
-    together(write_marker)
+    run_on_all(write_marker)
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not all(seen := from_all_or_raise(marker.exists)):
-        if any(from_all(time.monotonic() > deadline)):
+    while not all(seen := gather_results(marker.exists)):
+        if any(all_gather(time.monotonic() > deadline)):
             break
         time.sleep(0.1)
     if is_first():
@@ -118,9 +118,9 @@ def share(folder: Path) -> bool:
     return all(seen)
 
 
-def joined(parts: list[Any]) -> Any:
+def concatenate(parts: list[Any]) -> Any:
     """Concatenates the arrays of all processes."""
-    parts = [part for process_parts in from_all(parts) for part in process_parts]
+    parts = [part for process_parts in all_gather(parts) for part in process_parts]
     if not parts:
         raise ValueError("There are no examples to evaluate.")
     return np.concatenate(parts)

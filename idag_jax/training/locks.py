@@ -60,7 +60,7 @@ def writing_to(folder: Path, lock_file: Path | None = None, wait: bool = False) 
                 lease = leases.Lease(leases.FolderStorage(folder), has_lock)
                 held.enter_context(lease.held(folder, wait))
 
-        hosts.together(acquire)
+        hosts.run_on_all(acquire)
         yield
 
 
@@ -72,5 +72,5 @@ def writing_checkpoints(checkpoint_dir: str | Path | Checkpoints | None) -> Any:
         checkpoint_dir = Checkpoints(checkpoint_dir)
     folder = checkpoint_dir.folder
     is_read_only = folder.exists() and not os.access(folder, os.W_OK)
-    is_needed = hosts.from_all(not (is_read_only or leases.covering(folder)))[0]
+    is_needed = hosts.all_gather(not (is_read_only or leases.covering(folder)))[0]
     return writing_to(folder) if is_needed else contextlib.nullcontext()

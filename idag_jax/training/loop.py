@@ -24,10 +24,10 @@ from idag_jax.training.averaging import (
 from idag_jax.training.checkpoint import CheckpointError, Checkpoints
 from idag_jax.training.feed import Batches, Feed, FullPass, with_stand_in_pass
 from idag_jax.training.monitor import FitResult, Monitor, NonFiniteError, Trial
-from idag_jax.training.pixels import unpacked
+from idag_jax.training.pixels import unpack_pixels
 from idag_jax.training.refit import Pass, is_due, refitted
 from idag_jax.training.sharding import Layout
-from idag_jax.training.signals import deferred_stops
+from idag_jax.training.signals import deferred_signals
 from idag_jax.training.stepper import Stepper, Taken, copied, pick, shapes, stack
 from idag_jax.training.swad import Averages, SwadConfig, init_averages
 
@@ -73,7 +73,7 @@ def _first_averages(algorithm: Algorithm, plan: Plan, state: State) -> Any:
 def _first_state(algorithm: Algorithm, trial: Trial, plan: Plan, batch: Batch | None) -> State:
     state = trial.state
     if state is None:
-        state = algorithm.init(jax.random.key(plan.seed), unpacked(batch or {}))
+        state = algorithm.init(jax.random.key(plan.seed), unpack_pixels(batch or {}))
     if trial.hyper:
         numbers = {name: np.asarray(v, state.hyper[name].dtype) for name, v in trial.hyper.items()}
         state = state.replace(hyper=state.hyper | numbers)
@@ -210,14 +210,14 @@ class _Loop:
                 leases.raise_if_lost(checkpoints.folder)
             return bool(signals)
 
-        return any(hosts.from_all_or_raise(is_told))
+        return any(hosts.gather_results(is_told))
 
     def run(self, states: State, stream: Iterator[Batch], step: int, stepper: Stepper) -> State:
         plan, every = self.plan, self.algorithm.refit_every
         validates = any(monitor.trial.validate for monitor in self.monitors)
         saves = any(monitor.checkpoints for monitor in self.monitors)
         window: list[Taken] = []
-        with deferred_stops(saves) as received, contextlib.ExitStack() as at_the_end:
+        with deferred_signals(saves) as received, contextlib.ExitStack() as at_the_end:
             for checkpoints in filter(None, (monitor.checkpoints for monitor in self.monitors)):
                 at_the_end.callback(checkpoints.wait)
             for batches, last in self.chunks(stepper.sent_ahead(stream), step, stepper.most_steps):

@@ -149,7 +149,7 @@ class Monitor:
             selected = self.checkpoints.restore(self.selection.step, like)
             self.selected = self.layout.spread(self.layout.replicate(selected))
         state = self.checkpoints.restore(step, like)
-        self.checkpoints.forget()
+        self.checkpoints.clear_cache()
         means = means_of(state)
         if _is_moving(state) and means.first_step != hosts.local(means_of(like).first_step):
             raise CheckpointError(
@@ -239,5 +239,5 @@ class Monitor:
             is_last = int(selected.step) == int(state.step)
             last = average if is_last else self.averager.moving(state)[0]
         if self.checkpoints:
-            self.checkpoints.averages.save_alone(average.replace(opt_state=None))
+            self.checkpoints.averages.save_as_only(average.replace(opt_state=None))
         return FitResult(state, average, self.history, steps, last, self.domains)

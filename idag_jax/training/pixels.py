@@ -73,7 +73,7 @@ def _unpack(batch: dict[str, Array]) -> Batch:
     return batch | {"x": images[:, :, 0]} | views
 
 
-def unpacked(batch: Batch) -> Batch:
+def unpack_pixels(batch: Batch) -> Batch:
     """Turns uint8 `pixels`, [batch, domain, 1 + views, ...], into `x` and `views`.
 
     Any other batch is returned as it is.

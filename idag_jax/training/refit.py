@@ -9,7 +9,7 @@ import numpy as np
 
 from idag_jax.core.contract import Algorithm, Batch, Refitting, State
 from idag_jax.training import hosts
-from idag_jax.training.pixels import unpacked
+from idag_jax.training.pixels import unpack_pixels
 from idag_jax.training.sharding import Layout
 
 Pass = Callable[[], Iterable[Batch]]
@@ -25,9 +25,9 @@ def _summed(refitting: Refitting, state: State, full_pass: Pass, layout: Layout)
     """Sums `summarize` over all processes' batches, in float64."""
     summarize, sums = jax.jit(refitting.summarize), None
     for batch in full_pass():
-        part = summarize(state, unpacked(layout.shard(batch)))
+        part = summarize(state, unpack_pixels(layout.shard(batch)))
         sums = _added(sums, jax.tree.map(lambda x: np.asarray(x, np.float64), part))
-    sums = functools.reduce(_added, hosts.from_all(sums))
+    sums = functools.reduce(_added, hosts.all_gather(sums))
     if sums is None:
         raise ValueError("The pass over the training data had no batch.")
     return sums

@@ -84,5 +84,5 @@ def regrouped_in_step(
         batch, groups = following, rows_by_domain(following, domains)
         return list(map(len, groups))
 
-    while counts := list(itertools.chain(*hosts.from_all_or_raise(read_counts))):
+    while counts := list(itertools.chain(*hosts.gather_results(read_counts))):
         yield _regroup(batch, groups, padded_size(counts, multiple_of))

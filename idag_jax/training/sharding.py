@@ -18,7 +18,7 @@ _thread_devices = contextvars.ContextVar[Sequence[Any] | None]("devices", defaul
 
 
 @contextlib.contextmanager
-def only_on(devices: Sequence[Any]) -> Iterator[None]:
+def using_devices(devices: Sequence[Any]) -> Iterator[None]:
     """Restricts this thread's work to the given devices."""
     token = _thread_devices.set(devices)
     try:
@@ -29,7 +29,7 @@ def only_on(devices: Sequence[Any]) -> Iterator[None]:
 
 
 def usable_devices() -> Sequence[Any]:
-    """Returns the devices that `only_on` gave this thread, or else those of all processes."""
+    """Returns the devices that `using_devices` gave this thread, or else those of all processes."""
     return _thread_devices.get() or jax.devices()
 
 
@@ -78,7 +78,7 @@ class Layout:
             )
         return self._place(batch, self.along(axis))
 
-    def of_state(self, state: Any) -> Any:
+    def state_sharding(self, state: Any) -> Any:
         """Returns the state's sharding between steps.
 
         With `shard_state`, each large array is split along its longest axis that divides evenly.
@@ -93,7 +93,7 @@ class Layout:
 
     def spread(self, state: Any) -> Any:
         """Shards a replicated state over the devices, if `shard_state` is set."""
-        return jax.device_put(state, self.of_state(state)) if self.shard_state else state
+        return jax.device_put(state, self.state_sharding(state)) if self.shard_state else state
 
     def gathered(self, state: Any) -> Any:
         """Replicates a state that `spread` has sharded. Every process must call it."""

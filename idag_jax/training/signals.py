@@ -27,7 +27,7 @@ def _handled_by(handlers: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
 
 
 @contextlib.contextmanager
-def deferred_stops(enabled: bool) -> Iterator[list[int]]:
+def deferred_signals(enabled: bool) -> Iterator[list[int]]:
     """Yields a list of the signals received, and delivers the first when the block ends.
 
     A second Ctrl-C is not deferred.
@@ -55,7 +55,7 @@ def deferred_stops(enabled: bool) -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def prompt_stops() -> Iterator[None]:
-    """Lets signals through at once, for long work within `deferred_stops` that cannot be saved."""
+    """Lets signals through at once, for long work within `deferred_signals` that cannot be saved."""
     original, received = _deferred.get(({}, []))
     with _handled_by(original):
         if received:
@@ -63,7 +63,7 @@ def prompt_stops() -> Iterator[None]:
         yield
 
 
-def stop_if_relayed() -> None:
+def stop_if_interrupted() -> None:
     """Raises `KeyboardInterrupt` in a worker thread if the main thread has received a signal.
 
     Call it where stopping loses no work.

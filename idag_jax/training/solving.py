@@ -15,15 +15,15 @@ from idag_jax.training import hosts
 from idag_jax.training.feed import Batches, Feed, with_stand_in_pass
 from idag_jax.training.loop import Plan
 from idag_jax.training.monitor import FitResult, Monitor, Trial
-from idag_jax.training.pixels import unpacked
+from idag_jax.training.pixels import unpack_pixels
 from idag_jax.training.sharding import Layout
-from idag_jax.training.signals import deferred_stops
+from idag_jax.training.signals import deferred_signals
 
 
 def _of_all_processes(solver: Solver, full_pass: Iterable[Batch]) -> list[Batch]:
     """Gathers every process's batches on the host."""
-    local = [check_labels(solver.task, jax.device_get(unpacked(batch))) for batch in full_pass]
-    batches = [batch for of_process in hosts.from_all(local) for batch in of_process]
+    local = [check_labels(solver.task, jax.device_get(unpack_pixels(batch))) for batch in full_pass]
+    batches = [batch for of_process in hosts.all_gather(local) for batch in of_process]
     if not batches:
         raise ValueError("The pass over the training data had no batch.")
     return batches
@@ -61,7 +61,7 @@ def fit_solver(solver: Solver, batches: Batches, trial: Trial, plan: Plan) -> Fi
     step = max(plan.steps or 1, int(state.step))
     state = layout.replicate(state.replace(step=np.int32(step)))
     if step != saved:
-        with deferred_stops(bool(checkpoints)):
+        with deferred_signals(bool(checkpoints)):
             monitor.history.append({"step": step, "loss": _loss(solver, state, parts[0])})
             monitor.validate(state, on_schedule=True, selectable=True)
             monitor.log()

@@ -10,7 +10,7 @@ import numpy as np
 
 from idag_jax.core.contract import Algorithm, Batch, Metrics, State
 from idag_jax.training.averaging import accumulate, means_of, with_means
-from idag_jax.training.pixels import unpacked
+from idag_jax.training.pixels import unpack_pixels
 from idag_jax.training.programs import remembered
 from idag_jax.training.sharding import Layout
 
@@ -38,7 +38,7 @@ def _programs(algorithm: Algorithm, stacked: bool, layout: Layout, places: Any) 
         if layout.shard_state:  # Or XLA might split the layers, in place of the batch.
             whole = jax.lax.with_sharding_constraint(state.params, layout.replicated)
             state = state.replace(params=whole)
-        after, metrics = algorithm_step(with_means(state, None), unpacked(batch))
+        after, metrics = algorithm_step(with_means(state, None), unpack_pixels(batch))
         return with_means(after, accumulate(means_of(state), after)), metrics
 
     def outer(state: State) -> State:
@@ -77,7 +77,7 @@ def _programs(algorithm: Algorithm, stacked: bool, layout: Layout, places: Any) 
 
 def one_step(algorithm: Algorithm, layout: Layout, state: State) -> Any:
     """Returns the jitted step that `Stepper` takes, for a state that may be only shapes."""
-    return _programs(algorithm, False, layout, layout.of_state(state)).one
+    return _programs(algorithm, False, layout, layout.state_sharding(state)).one
 
 
 def shapes(batch: Batch) -> Any:
@@ -93,7 +93,7 @@ class Stepper:
 
     def __init__(self, algorithm: Algorithm, layout: Layout, state: State, batch: Batch) -> None:
         self._layout = layout
-        stacked, places = bool(state.step.ndim), layout.of_state(state)
+        stacked, places = bool(state.step.ndim), layout.state_sharding(state)
         kind = stacked, jax.tree.structure(places), *jax.tree.leaves(places)
         programs = _programs(algorithm, stacked, layout, places)
         self._programs = remembered(algorithm, kind, programs)

@@ -1,17 +1,17 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from idag_data.cache import cache_location, open_store
+from idag_data.cache import Store, cache_location
 
 
 def values(*keys):
-    with open_store("store") as store:
-        return [store.get(key) for key in keys]
+    store = Store("store")
+    return [store.get(key) for key in keys]
 
 
 def test_concurrent_writers_lose_nothing_and_share_equal_files():
     def write(number):
-        with open_store("store") as store:
-            store.put([(f"{number % 8}\n", bytes([number % 8]) * 999), ("same", b"\n")])
+        store = Store("store")
+        store.put([(f"{number % 8}\n", bytes([number % 8]) * 999), ("same", b"\n")])
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, range(32)))
@@ -21,11 +21,11 @@ def test_concurrent_writers_lose_nothing_and_share_equal_files():
 
 
 def test_a_damaged_entry_is_absent_until_it_is_saved_again():
-    with open_store("store") as store:
-        store.put([("a", b"first"), ("b", b"second")])
-        (path,) = (cache_location() / "store").iterdir()
-        path.write_bytes(path.read_bytes()[:-1] + b"?")
-        assert values("a", "b") == [b"first", None]
-        store.put([("b", b"second")])
+    store = Store("store")
+    store.put([("a", b"first"), ("b", b"second")])
+    (path,) = (cache_location() / "store").iterdir()
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    assert values("a", "b") == [b"first", None]
+    store.put([("b", b"second")])
     path.write_bytes(bytes(20))
     assert values("a", "b") == [None, b"second"]

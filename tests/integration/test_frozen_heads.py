@@ -9,7 +9,7 @@ import pytest
 
 import idag_bench
 from idag_bench.runs.views.prompts import Prompts
-from idag_bench.runs.views.survival import failed, survival
+from idag_bench.runs.views.survival import failed_views, survival
 from idag_data import Examples
 from idag_jax.backbones.text import embed_texts
 from tests.support import write_pictures
@@ -85,7 +85,7 @@ def test_a_view_that_the_label_does_not_survive_fails():
     views = {"noisy": x + rng.normal(size=x.shape) / 2, "blank": rng.normal(size=x.shape)}
     views["relabelled"] = x[:, [1, 2, 0, 3, 4, 5, 6, 7]]
     shares = survival({"a": Examples(x, y, views)}, True)
-    assert (failed(shares), shares["noisy"] > 0.9) == (["blank", "relabelled"], True)
+    assert (failed_views(shares), shares["noisy"] > 0.9) == (["blank", "relabelled"], True)
 
 
 def test_rice_with_only_a_failed_view_is_erm(capsys):

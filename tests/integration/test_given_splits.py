@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from idag_bench.runs.scoring import merit
+from idag_bench.runs.scoring import selection_value
 from idag_jax import Classification
 from idag_jax.training.scores import with_intervals
 from tests import stand_ins
@@ -32,7 +32,10 @@ def test_the_worst_group_is_the_lowest_recall_in_any_domain():
     found = with_intervals(Classification(3), np.eye(3)[said], y)
     low, high = found["intervals"]["worst_group_accuracy"]
     assert low < found["worst_group_accuracy"] == 0.25 < high
-    assert merit({"a": found, "b": {"worst_group_accuracy": 0.75}}, "worst_group_accuracy") == 0.25
+    assert (
+        selection_value({"a": found, "b": {"worst_group_accuracy": 0.75}}, "worst_group_accuracy")
+        == 0.25
+    )
 
 
 def test_waterbirds_trains_resumes_evaluates_and_predicts(idag, tmp_path):

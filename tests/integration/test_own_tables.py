@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from idag_bench import load_run
-from idag_bench.output.console import as_text
+from idag_bench.output.console import escape_formula
 from tests.support import write_hospitals
 
 TABLE = ["--data", "patients.csv", "--domain", "dataset", "--ignore", "id", "--missing", "chol=0"]
@@ -117,7 +117,7 @@ def test_a_folder_that_is_no_run_is_explained(idag, tmp_path):
 
 def test_names_do_not_become_formulas():
     names = ["=1+1", "@x", "-2+cmd|a", "-1", "+", "HIV+"]
-    assert list(map(as_text, names)) == ["'=1+1", "'@x", "'-2+cmd|a", "-1", "+", "HIV+"]
+    assert list(map(escape_formula, names)) == ["'=1+1", "'@x", "'-2+cmd|a", "-1", "+", "HIV+"]
 
 
 @pytest.mark.parametrize("algorithm", ["idag", "idag-features"])

@@ -12,7 +12,7 @@ import pytest
 
 import idag_bench
 from idag_jax.training.checkpoint import Checkpoints
-from idag_jax.training.sharding import only_on
+from idag_jax.training.sharding import using_devices
 from tests import buckets
 from tests.processes import children, coordinator_address, finished, wait_for
 from tests.support import (
@@ -54,7 +54,7 @@ def bucket(tmp_path, monkeypatch):
 
 
 def on_one_device(idag, *arguments):
-    with only_on(jax.devices()[:1]):
+    with using_devices(jax.devices()[:1]):
         assert idag(*arguments).code == 0
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import idag_bench
 from idag_bench.applied.fitting.findings import columns_table
-from idag_bench.output.files import replacing
+from idag_bench.output.files import atomic_write
 from idag_bench.studies.reproduce.preset import Changes
 from idag_data import InputError
 from tests.support import write_pictures
@@ -109,7 +109,7 @@ def test_nothing_is_written_inside_the_data(idag, command):
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else():
     def fail():
-        with replacing(Path("wards.csv")) as partial:
+        with atomic_write(Path("wards.csv")) as partial:
             partial.write_text("half")
             raise OSError("The disk is full.")
 

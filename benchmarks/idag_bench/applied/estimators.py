@@ -19,13 +19,14 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 import idag_jax
 from idag_data import fit_encoding
 from idag_data.options import Options
-from idag_data.pipeline.novelty import Surprises, profile_of
 from idag_data.pipeline.passes import input_batches
 from idag_data.sources.arrays import as_rows
 from idag_data.tables.cells import Cells
+from idag_data.tables.formats import KnownColumns
+from idag_data.tables.novelty import OutOfRange, fit_profile
 from idag_data.tables.reader import read_frame
-from idag_data.tables.scale import tamed
-from idag_data.tables.source import KnownColumns, feature_columns, known_columns
+from idag_data.tables.scale import clip_outliers
+from idag_data.tables.source import feature_columns, known_columns
 from idag_jax.core.tasks import Task
 from idag_jax.training.evaluate import predict_all
 
@@ -77,7 +78,7 @@ class _DomainEstimator(BaseEstimator):
                     stacklevel=4,
                 )
             return dataclasses.replace(rows, frame=rows.frame.reindex(columns=frame.columns))
-        known = KnownColumns.of(self._encoding.columns)
+        known = KnownColumns(self._encoding.columns)
         return known_columns(frame.set_axis(self._names, axis=1), "X", known, Options())
 
     def _solve(self, rows: Any, y: NDArray[Any], groups: Any, task: Task) -> Self:
@@ -89,7 +90,7 @@ class _DomainEstimator(BaseEstimator):
         self._encoding = fit_encoding([rows], robust=True)
         self._names, self._task = list(self._encoding.kinds), task
         x = np.asarray(self._encoding(rows))
-        self._profile = profile_of(x[domain == site] for site in range(domain.max() + 1))
+        self._profile = fit_profile(x[domain == site] for site in range(domain.max() + 1))
         seed = self.random_state
         seed = seed if isinstance(seed, int) else check_random_state(seed).randint(2**31)
         config = idag_jax.AutoConfig(folds=self.folds, keep_shortcuts=self.keep_shortcuts)
@@ -117,9 +118,9 @@ class _DomainEstimator(BaseEstimator):
     def _outputs(self, X: Any) -> NDArray[np.float64]:
         check_is_fitted(self, "shortcuts_")
         rows = self._read_table(X, reset=False)
-        surprises = Surprises(self._encoding, self._profile)
-        x = np.asarray(surprises.encode(rows))
-        for notice in surprises.notices():
+        out_of_range = OutOfRange(self._encoding, self._profile)
+        x = np.asarray(out_of_range.encode(rows))
+        for notice in out_of_range.notices():
             warnings.warn(notice, stacklevel=3)
         predict = _table_solver(self._task, tuple(self._encoding.origins)).predict
         return predict_all(predict, self._state, input_batches(x, 256), least_rows=256).astype(
@@ -209,7 +210,7 @@ class DomainRegressor(RegressorMixin, _DomainEstimator):
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fits the model. `groups` names each row's site; without it, folds are random."""
         rows, y = self._read_table(X, reset=True), self._check_labels(y, float)
-        self._centre, self._spread = tamed(y).mean(), tamed(y).std() or 1.0
+        self._centre, self._spread = clip_outliers(y).mean(), clip_outliers(y).std() or 1.0
         return self._solve(rows, (y - self._centre) / self._spread, groups, idag_jax.Regression())
 
     def predict(self, X: Any) -> NDArray[np.float64]:

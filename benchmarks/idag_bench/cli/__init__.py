@@ -58,8 +58,8 @@ def main() -> None:
         if "jax" not in sys.modules and sys.argv[1:] and "--help" not in sys.argv:
             gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
             reuse_memory()
-            process.keep_compiled_programs()
-            process.keep_the_cpu(sys.argv[1])
+            process.enable_compile_cache()
+            process.add_cpu_platform(sys.argv[1])
         with printable_output():
             app(prog_name="idag")
     except Exception as error:

@@ -16,16 +16,16 @@ def doctor(
     from idag_bench.cli.distributed import join
 
     join(distributed, coordinator, process)
-    from idag_bench.speed import agreement, machine
+    from idag_bench.speed import device_checks, machine
     from idag_jax.training import hosts
 
-    machine.check_starts()
-    show_table(["found", ""], machine.facts(), text_columns=2)
-    hosts.together(lambda: machine.check_not_fallen_back(has_nvidia_gpu()))
+    machine.check_jax_starts()
+    show_table(["found", ""], machine.describe_machine(), text_columns=2)
+    hosts.run_on_all(lambda: machine.check_accelerator_in_use(has_nvidia_gpu()))
     rows, failed = [], []
-    for name, (check, limit) in agreement.CHECKS.items():
+    for name, (check, limit) in device_checks.CHECKS.items():
         say(f"Checking {name}")
-        error = agreement.worst_of_all_processes(check())
+        error = device_checks.max_over_processes(check())
         if not error <= limit:  # Also for NaN.
             failed.append(name)
         rows.append([name, "DIFFERS" if name in failed else "ok", f"{error:.1e}", f"{limit:.0e}"])

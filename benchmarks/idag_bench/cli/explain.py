@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from idag_bench import api
 from idag_bench.cli import flags
-from idag_bench.cli.finished_runs import opened, reading_options
+from idag_bench.cli.finished_runs import open_model, reading_options
 
 
 def explain(
@@ -40,6 +40,6 @@ def explain(
     from idag_bench.applied.explaining.run import explain as explain_run
 
     with api.run_folder(run) as folder:
-        model, options = opened(folder, plugin), reading_options(context)
+        model, options = open_model(folder, plugin), reading_options(context)
         print(explain_run(model, folder, data, options, views or [], out))
     print(f"The page is {out}.")

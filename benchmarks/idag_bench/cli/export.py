@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from idag_bench import api
 from idag_bench.cli import flags
-from idag_bench.cli.finished_runs import opened
+from idag_bench.cli.finished_runs import open_model
 from idag_bench.output.console import show_table
 
 _MOST_SHOWN = 40
@@ -42,7 +42,7 @@ def export(
 
     with api.run_folder(run) as folder:
         RunFolder(folder).check_finished()
-        written = write(opened(folder, plugin), out)
+        written = write(open_model(folder, plugin), out)
     print(f"Wrote {out} ({written['form']}; {out.stat().st_size:,} bytes).")
     rows = _tensor_rows("input", written["inputs"]) + _tensor_rows("output", written["outputs"])
     show_table(["", "name", "type", "meaning"], rows, text_columns=4)

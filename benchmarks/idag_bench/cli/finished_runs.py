@@ -12,7 +12,7 @@ from idag_bench.cli import flags
 from idag_bench.output.console import say
 
 
-def opened(run: Path, plugins: list[str] | None) -> Any:
+def open_model(run: Path, plugins: list[str] | None) -> Any:
     """Returns a run's model, and prints any warnings from opening it."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -24,10 +24,10 @@ def opened(run: Path, plugins: list[str] | None) -> Any:
 
 def reading_options(context: typer.Context) -> dict[str, Any]:
     """Returns the options that the user gave on how to read the data."""
-    from idag_bench.settings.parsing import checked, kinds_of
+    from idag_bench.settings.parsing import checked, setting_types
     from idag_data.options import Options
 
-    kinds = kinds_of(Options)
+    kinds = setting_types(Options)
     return checked({k: v for k, v in flags.given(context.params).items() if k in kinds}, kinds)
 
 
@@ -54,7 +54,7 @@ def predict(
     """Print CSV: input,label,probability, with a row for each image or table row."""
     from idag_bench.runs import predict
 
-    model = opened(run, plugin)
+    model = open_model(run, plugin)
     options = reading_options(context)
     shares = predict.read_shares(model, class_shares or [])
     predict.predict(model, inputs, options, shares, probabilities, coverage)
@@ -85,20 +85,25 @@ def evaluate(
     positive: flags.Positive = None,
 ) -> None:
     """Score a run on labelled data, by domain. A table is read as it was for training."""
-    from idag_bench.output.destinations import check_file, is_versioned
-    from idag_bench.output.files import named_by_user, write_json
+    from idag_bench.output.destinations import check_file, is_versioned_json
+    from idag_bench.output.files import prepare_destination, write_json
     from idag_bench.output.summaries import show_scores, show_worst_group
     from idag_bench.runs import predict
     from idag_bench.runs.folder import RunFolder
     from idag_bench.runs.sources import data_folders
 
     def is_scores(path: Path) -> bool:
-        return is_versioned(path, "step", "scores") and not is_versioned(path, "algorithm")
+        return is_versioned_json(path, "step", "scores") and not is_versioned_json(
+            path, "algorithm"
+        )
 
     if json:
         check_file(json, "evaluate", is_scores, data_folders(data), "--json")
     with api.run_folder(run) as folder:
-        model, trained = opened(folder, plugin), RunFolder(folder).description()["train_domains"]
+        model, trained = (
+            open_model(folder, plugin),
+            RunFolder(folder).description()["train_domains"],
+        )
     options = reading_options(context)
     shares = predict.read_shares(model, class_shares or [])
     scored = predict.evaluate(model, data or "", test_domain or [], options, shares, split)
@@ -108,7 +113,7 @@ def evaluate(
     show_worst_group(scored["groups"])
     if json:
         scores = {"format_version": 1, "step": int(model.state.step), **scored}
-        write_json(named_by_user(json), scores)
+        write_json(prepare_destination(json), scores)
 
 
 def report(

@@ -52,7 +52,7 @@ class _CacheRepair(SourceFileLoader):
         module.get_executable_and_time = read_or_delete
 
 
-def keep_compiled_programs() -> None:
+def enable_compile_cache() -> None:
     """Turns on JAX's compile cache, in the user's folder if set. Call it before importing JAX."""
     from idag_data.cache import cache_location  # Slow enough to matter to --help.
 
@@ -63,7 +63,7 @@ def keep_compiled_programs() -> None:
     sys.meta_path.insert(0, _CacheRepair)
 
 
-def keep_the_cpu(command: str) -> None:
+def add_cpu_platform(command: str) -> None:
     """Adds the CPU, which has float64, after the platforms that JAX_PLATFORMS names.
 
     Discovery uses only the CPU. Call it before importing JAX. Given both platforms, JAX silently

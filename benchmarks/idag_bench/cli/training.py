@@ -114,10 +114,10 @@ def views(
         return flags.given({name: context.params[name] for name in names})
 
     settings = given("size", "steps", "seed", "checkpoint_every")
-    config = hosts.together(lambda: views_config(settings | read_assignments(set_ or [])))
+    config = hosts.run_on_all(lambda: views_config(settings | read_assignments(set_ or [])))
     reading = given("data_dir", "skip_unreadable", "label", "domain") | {"seed": config.seed}
     say("Reading the data")
-    dataset = hosts.together(lambda: read_source(data or "", data_options(reading)))
+    dataset = hosts.run_on_all(lambda: read_source(data or "", data_options(reading)))
     check_folder(out, "views", VIEWS, data=data_folders(data, dataset))
     sheet = learn_views(config, dataset, test_domain, train_domain or [], out)
     print(f"The views are in {out}. Look at {sheet} before training on them.")

@@ -58,7 +58,7 @@ def console(stderr: bool) -> Console:
     )
 
 
-def as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Escapes a CSV cell with an apostrophe, so that a spreadsheet does not run it as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 

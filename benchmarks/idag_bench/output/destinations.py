@@ -29,7 +29,7 @@ def starts_with(path: Path, opening: bytes) -> bool:
         return file.read(len(opening)) == opening
 
 
-def is_versioned(path: Path, *keys: str) -> bool:
+def is_versioned_json(path: Path, *keys: str) -> bool:
     """Returns whether a file is a JSON object with a `format_version` and these keys."""
     try:
         contents = json.loads(path.read_bytes()) if starts_with(path, b"{") else {}
@@ -38,9 +38,11 @@ def is_versioned(path: Path, *keys: str) -> bool:
     return {"format_version", *keys} <= contents.keys()
 
 
-def kinds_in(folder: Path) -> list[str]:
+def output_kinds(folder: Path) -> list[str]:
     """Returns the kinds of output, such as `RUN`, that a folder holds."""
-    return [kind for kind, (name, key) in _MANIFESTS.items() if is_versioned(folder / name, key)]
+    return [
+        kind for kind, (name, key) in _MANIFESTS.items() if is_versioned_json(folder / name, key)
+    ]
 
 
 def _refuse_inside(out: Path, data: Iterable[Path]) -> None:
@@ -91,11 +93,13 @@ def check_folder(
     refuse_url(out)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out a folder.")
-    if kind in (kinds := kinds_in(out)):
+    if kind in (kinds := output_kinds(out)):
         return
     if kinds:
         raise InputError(f"{out} holds {kinds[0]}, not {kind}. Choose another --out.")
     _refuse_inside(out, data)
     existing = [out / name for name in names if os.path.lexists(out / name)]
-    if existing and kind not in kinds_in(out):  # Another process of this command may have begun it.
+    if existing and kind not in output_kinds(
+        out
+    ):  # Another process of this command may have begun it.
         raise _foreign_file_error(existing[0], command, "--out")

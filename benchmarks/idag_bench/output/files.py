@@ -12,16 +12,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from idag_bench.output.console import as_text
+from idag_bench.output.console import escape_formula
 from idag_data.errors import InputError
 
 
-def finite(value: Any) -> Any:
+def replace_non_finite(value: Any) -> Any:
     """Replaces NaN and infinity, which JSON lacks, by None."""
     if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
+        return {key: replace_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [finite(item) for item in value]
+        return [replace_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -35,7 +35,7 @@ def refuse_url(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which replaces `path` if the block ends without an error.
 
     Raises:
@@ -54,11 +54,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def named_by_user(path: Path) -> Path:
+def prepare_destination(path: Path) -> Path:
     """Creates a file's parent folders, and resolves its path so that a symlink is not replaced."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.resolve()
@@ -66,7 +66,7 @@ def named_by_user(path: Path) -> Path:
 
 def save_text(path: Path, text: str) -> None:
     """Writes text to a path that the user gave, creating its parent folders."""
-    write_text(named_by_user(path), text)
+    write_text(prepare_destination(path), text)
 
 
 def as_png(figure: Any, dpi: int) -> bytes:
@@ -78,18 +78,18 @@ def as_png(figure: Any, dpi: int) -> bytes:
 
 
 def write_figure(path: Path, figure: Any, dpi: int) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(as_png(figure, dpi))
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(finite(value), indent=2, ensure_ascii=False) + "\n")
+    write_text(path, json.dumps(replace_non_finite(value), indent=2, ensure_ascii=False) + "\n")
 
 
 def csv_text(rows: Iterable[list[str]]) -> str:
     """Returns the rows as CSV, with cells that a spreadsheet would run as formulas escaped."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(as_text, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(escape_formula, row) for row in rows)
     return text.getvalue()
 
 

@@ -21,7 +21,7 @@ def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
         BusyError: If another process is writing to it, unless `wait` is set.
     """
     refuse_url(folder)
-    if buckets.is_copy(folder):  # The bucket's lease is already held.
+    if buckets.is_local_copy(folder):  # The bucket's lease is already held.
         yield
         return
     created = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -31,14 +31,14 @@ def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. Give --out a folder.")
 
-    hosts.together(refuse_file)
+    hosts.run_on_all(refuse_file)
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(locks.writing_to(folder, lock_file, wait))
         except leases.LeaseHeldError as error:
             raise BusyError(f"{error} Wait, or choose another --out.") from error
         try:
-            if not hosts.share(folder):
+            if not hosts.is_shared_folder(folder):
                 raise InputError(f"The hosts do not share {folder}. Give --out a shared folder.")
             yield
         finally:

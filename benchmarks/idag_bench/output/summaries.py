@@ -9,9 +9,9 @@ import pandas as pd
 from idag_bench.output.console import say, show_table
 from idag_bench.output.table import SCORES, warning_lines
 from idag_data import Dataset, Split, fit_encoding
-from idag_data.sources.checks import class_counts, warnings_about
+from idag_data.sources.checks import class_counts, dataset_warnings
+from idag_data.tables.formats import TableRows
 from idag_data.tables.scale import digits_needed
-from idag_data.tables.source import TableRows
 
 _MOST_CLASSES_ACROSS = 12
 _MOST_DOMAINS, _FIRST_DOMAINS = 200, 20
@@ -49,7 +49,7 @@ def _role(name: str, dataset: Dataset, split: Split) -> str:
 
 def data_warnings(dataset: Dataset, split: Split) -> list[str]:
     """Returns warnings about what was dropped or looks odd, in the data and in this split."""
-    lines = warnings_about(dataset)
+    lines = dataset_warnings(dataset)
     if tables := {n: part.x for n, part in split.test.items() if isinstance(part.x, TableRows)}:
         if len(tables) > _MOST_DOMAINS:
             tables = {"the test rows": TableRows(pd.concat(x.frame for x in tables.values()))}
@@ -124,7 +124,7 @@ def _show_graphs(result: dict[str, Any], models: dict[str, Any]) -> None:
     print("The run's graph.csv has every feature, and graph.png draws causes, label and effects.")
 
 
-def model_name(result: dict[str, Any]) -> str:
+def describe_selection(result: dict[str, Any]) -> str:
     """Returns a phrase that says which weights a result was scored with."""
     if result["selection"] == "swad":
         return "steps {first_step} to {last_step} (averaged by SWAD)".format(**result["swad"])
@@ -140,7 +140,7 @@ def model_name(result: dict[str, Any]) -> str:
 
 def show_result(result: dict[str, Any]) -> None:
     """Prints a run's `result.json`: its scores, its algorithm's reports and its graph."""
-    print(f"{result['algorithm']} on {result['data']}, {model_name(result)}")
+    print(f"{result['algorithm']} on {result['data']}, {describe_selection(result)}")
     roles = dict.fromkeys(result["scores"], "validation") | {result["test_domain"]: "unseen"}
     if result["scores"]:
         show_scores(result["scores"], roles)

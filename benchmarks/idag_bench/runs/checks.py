@@ -6,7 +6,7 @@ import numpy as np
 from idag_bench.runs.data import RunData
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
-from idag_bench.settings.plugins import blamed
+from idag_bench.settings.plugins import user_errors
 from idag_bench.settings.registry import PRETRAINED
 from idag_data import InputError
 from idag_data.pipeline.encoding import Encoding
@@ -45,6 +45,15 @@ def check_batches(config: RunConfig, data: RunData) -> None:
     data.check_views(config.components.algorithm.name)
 
 
+def trained_inputs(model: ModelSettings, encoding: Encoding) -> Encoding:
+    """Returns the encoding of what the trained layers see: a frozen backbone's features, if any."""
+    if not model.extractor:
+        return encoding
+    extract = model.extractor.build(None).init_with_output
+    features, _ = jax.eval_shape(extract, jax.random.key(0), encoding.zeros(1))
+    return Encoding("array", features.shape[1:])
+
+
 def check_model(config: RunConfig, data: RunData) -> None:
     """Traces the model on the data's shapes.
 
@@ -53,11 +62,8 @@ def check_model(config: RunConfig, data: RunData) -> None:
     model, key, classes = ModelSettings.of(config), jax.random.key(0), data.dataset.classes
     rows, encoding = (config.batch_size, len(data.split.train)), data.encoding
     task = Classification(len(classes)) if len(classes) > 1 else Regression()
-    with blamed(f"{model.spec.name} on {config.backbone} does not fit this data"):
-        if model.extractor:
-            extract = model.extractor.build(None).init_with_output
-            features, _ = jax.eval_shape(extract, key, encoding.zeros(1))
-            encoding = Encoding("array", features.shape[1:])
+    with user_errors(f"{model.spec.name} on {config.backbone} does not fit this data"):
+        encoding = trained_inputs(model, encoding)
         batch = {"x": encoding.zeros(*rows), "views": encoding.zeros(*rows, 1)}
         batch["y"] = jax.ShapeDtypeStruct(rows, np.int32 if classes else np.float32)
         algorithm = model.build_predictor(task, data.encoding.origins)

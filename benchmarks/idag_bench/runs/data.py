@@ -13,9 +13,9 @@ import idag_data
 from idag_bench.output.console import say
 from idag_bench.output.summaries import data_warnings
 from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
-from idag_bench.runs.views.choices import domains_seen, functions, with_chosen_views
+from idag_bench.runs.views.choices import domains_seen, view_functions, with_chosen_views
 from idag_bench.runs.views.prompts import Prompts, embed_prompts
-from idag_bench.runs.views.survival import failed, survival, without
+from idag_bench.runs.views.survival import failed_views, survival, without_views_named
 from idag_bench.settings.config import DataSettings, RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_bench.settings.registry import STYLES_VIEW, WITH_TEXT
@@ -23,10 +23,10 @@ from idag_bench.settings.view_names import function_names, names_and_folders
 from idag_data import Dataset, Examples, InputError, Split
 from idag_data.dataset import without_views
 from idag_data.errors import listed
-from idag_data.pipeline.novelty import Profile, profile_of
-from idag_data.pipeline.splits import roles
+from idag_data.pipeline.splits import domain_roles
 from idag_data.pipeline.stream import Stream
 from idag_data.sources.checks import fingerprint, views_fingerprint
+from idag_data.tables.novelty import Profile, fit_profile
 from idag_jax.backbones.weights import find_weights
 from idag_jax.training import hosts
 from idag_jax.training.sharding import Layout
@@ -81,7 +81,7 @@ class RunData:
 
     def __init__(self, settings: InputSettings, dataset: Dataset) -> None:
         self.settings, data = settings, settings.data
-        trained, tested = roles(dataset, data.test_domain, data.train_domains)
+        trained, tested = domain_roles(dataset, data.test_domain, data.train_domains)
         self.dataset = with_chosen_views(data.views, dataset, trained, tested)
         split = idag_data.split(
             self.dataset,
@@ -96,7 +96,7 @@ class RunData:
         self.encoding = idag_data.fit_encoding(
             (each.x for each in train.values()), settings.whole_table, dataset.as_released
         )
-        self.functions = functions(data.views, dict(settings.plugin_views), self.encoding)
+        self.functions = view_functions(data.views, dict(settings.plugin_views), self.encoding)
         self.styled = STYLES_VIEW in names_and_folders(data.views)[0]
         names = function_names(data.views) + [STYLES_VIEW] * self.styled
         views = repr((names, data.views and views_fingerprint(self.dataset)))
@@ -164,8 +164,10 @@ class RunData:
     def _test_views(self, train: dict[str, Examples]) -> None:
         """Drops, with a warning, each view from which the label can no longer be read."""
         shares = self.facts["view_survival"] = survival(train, bool(self.dataset.classes))
-        train.update({name: without(each, failed(shares)) for name, each in train.items()})
-        for name in failed(shares):
+        train.update(
+            {name: without_views_named(each, failed_views(shares)) for name, each in train.items()}
+        )
+        for name in failed_views(shares):
             kept = f"{max(shares[name] or 0, 0):.0%}"
             why = f"view {name} is not used, as only {kept} of the label survives it."
             say(f"Warning: the {why}")
@@ -193,7 +195,7 @@ class EncodedData:
 
     def full_pass(self, views: bool = False) -> Any:
         """Yields this process's share of the training examples, each once."""
-        local = {name: each.take(hosts.own_rows(len(each))) for name, each in self._train.items()}
+        local = {name: each.take(hosts.local_rows(len(each))) for name, each in self._train.items()}
         devices = len(Layout().local_devices)
         if not self._settings.whole_table:
             return idag_data.full_pass(local, devices, views)
@@ -208,4 +210,4 @@ class EncodedData:
     @functools.cached_property
     def profile(self) -> Profile | None:
         is_table = self.preprocessing.encoding.columns
-        return profile_of(each.x for each in self._train.values()) if is_table else None
+        return fit_profile(each.x for each in self._train.values()) if is_table else None

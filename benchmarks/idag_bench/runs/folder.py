@@ -13,16 +13,16 @@ from typing import Any
 
 from idag_bench.output.console import say
 from idag_bench.output.destinations import RUN, check_file, check_folder, starts_with
-from idag_bench.output.files import finite, write_json, write_text
+from idag_bench.output.files import replace_non_finite, write_json, write_text
 from idag_bench.runs.resuming import FORMAT_VERSION, read_description
 from idag_bench.runs.tensorboard import Events
 from idag_bench.settings.components import components_of
 from idag_bench.settings.config import RunConfig, RunSettings
 from idag_bench.settings.optimizers import differ_only_in_digest
-from idag_bench.settings.parsing import build_config, differences, flatten, kinds_of
-from idag_bench.settings.plugins import ChangedPluginError, Plugin, find_again
+from idag_bench.settings.parsing import build_config, differences, flatten, setting_types
+from idag_bench.settings.plugins import ChangedPluginError, Plugin, find_stored_plugin
 from idag_data.errors import InputError
-from idag_data.pipeline.novelty import Profile
+from idag_data.tables.novelty import Profile
 from idag_data.versioned import read_versioned
 from idag_jax import State
 from idag_jax.training import hosts, leases
@@ -78,7 +78,7 @@ class RunFolder:
         """Returns the stored settings whose keys have no dot. Reading them needs no plug-in."""
         stored = self.description()["config"]
         return build_config(
-            {k: stored[k] for k in stored.keys() & kinds_of(RunSettings)}, RunSettings
+            {k: stored[k] for k in stored.keys() & setting_types(RunSettings)}, RunSettings
         )
 
     def config(self, named: Sequence[Any] = ()) -> RunConfig:
@@ -88,7 +88,7 @@ class RunFolder:
         def load(reference: str, kind: str) -> Plugin:
             if not (record := described.get("plugins", {}).get(kind)):
                 raise InputError(f"The run {self.path} has an unknown {kind}, {reference!r}.")
-            plugin = find_again(record, reference, kind, named, self.path)
+            plugin = find_stored_plugin(record, reference, kind, named, self.path)
             if plugin.digest and record["digest"] not in (None, plugin.digest):
                 raise ChangedPluginError(
                     f"The file of {plugin.name} has changed since training, so these weights may "
@@ -256,7 +256,7 @@ class RunFolder:
             )
         selected = checkpoints.selection(last).step
         state = checkpoints.restore(last if selected < 0 else selected, like)
-        checkpoints.forget()
+        checkpoints.clear_cache()
         return state
 
     def keep_profile(self, profile: Profile | None) -> None:
@@ -277,9 +277,9 @@ class RunFolder:
             return
         if hosts.is_first():
             with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(finite(record)) + "\n")
+                file.write(json.dumps(replace_non_finite(record)) + "\n")
         if self._events:
-            self._events.append(finite(record))
+            self._events.append(replace_non_finite(record))
 
     def forget_records(self) -> None:
         write_text(self._metrics, "")

@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_bench.output.progress import counting
+from idag_bench.output.progress import progress_bar
 from idag_bench.settings.model import BackboneSettings
-from idag_data.cache import file_digest, open_store
+from idag_data.cache import Store, file_digest
 from idag_data.dataset import Rows
 from idag_data.images.files import READER_VERSION, ImageFiles
 from idag_data.pipeline.nested import NestedRows
 from idag_data.pipeline.passes import as_floats, stored_batches
 from idag_jax.training import hosts, signals
 from idag_jax.training.evaluate import predict_all
-from idag_jax.training.sharding import Layout, only_on
+from idag_jax.training.sharding import Layout, using_devices
 
 _FEATURES_VERSION = 1  # Raise it whenever the same pixels and weights would give other features.
 BATCH = 8
@@ -49,7 +49,9 @@ def predict_rows(predict: Callable[[Any, Any], Any], state: Any, x: Rows) -> NDA
     return predict_all(predict, state, batches, pixels=not isinstance(x, NestedRows))
 
 
-def extracted(function: Any, batches: Iterable[NDArray[Any]], size: int) -> NDArray[np.floating]:
+def extract_features(
+    function: Any, batches: Iterable[NDArray[Any]], size: int
+) -> NDArray[np.floating]:
     """Computes the features of batches of pictures, each padded to `size` rows.
 
     On a CPU two batches run at once, since the layers between products leave cores idle.
@@ -99,25 +101,26 @@ def cached_features(
     recipe = (backbone.image_size, backbone.config.dtype, READER_VERSION, _FEATURES_VERSION)
     name = "-".join(map(str, ("features", backbone.name, file_digest(weights)[:24], *recipe)))
     name += precision_suffix(jax.local_devices()[0])
-    with _extracting, only_on(jax.local_devices()), open_store(name) as store:
+    store = Store(name)
+    with _extracting, using_devices(jax.local_devices()):
         size = BATCH * Layout().batch_scale
-        at_once = _BATCHES_SAVED_AT_ONCE * sum(hosts.from_all(size))
+        at_once = _BATCHES_SAVED_AT_ONCE * sum(hosts.all_gather(size))
         places = {key: (part, row) for part in parts for row, key in enumerate(part.keys)}
         known = {key: store.get(key) for key in places}
         missing_somewhere = set().union(
-            *hosts.from_all({key for key in known if known[key] is None})
+            *hosts.all_gather({key for key in known if known[key] is None})
         )
         missing = [key for key in places if key in missing_somewhere]
         function = backbone_function(backbone, weights, shape) if missing else None
-        with counting(f"{backbone.name} features", len(missing)) as advance:
+        with progress_bar(f"{backbone.name} features", len(missing)) as advance:
             for start in range(0, len(missing), at_once):
                 keys = missing[start : start + at_once]
-                local_places = [places[key] for key in keys[hosts.own_rows(len(keys))]]
-                features = extracted(function, _batches(local_places, size), size)
+                local_places = [places[key] for key in keys[hosts.local_rows(len(keys))]]
+                features = extract_features(function, _batches(local_places, size), size)
                 known |= (new := {k: row.tobytes() for k, row in zip(keys, features, strict=True)})
                 store.put(new.items())
                 advance(start + len(keys), "")
-                signals.stop_if_relayed()
+                signals.stop_if_interrupted()
     return [
         np.array([np.frombuffer(known[key] or b"", np.float32) for key in part.keys])
         for part in parts

@@ -1,27 +1,24 @@
 """The graph that a run learned: its summary for `result.json`, its table and its picture."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_bench.output.diagram import Diagram, around_label
+from idag_bench.output.figures import learned_graph
 from idag_bench.output.files import write_csv, write_figure
 from idag_bench.runs.children import child_names
 from idag_jax import State, dag
 from idag_jax.core.spec import ModelSpec
 
-if TYPE_CHECKING:  # Matplotlib is slow to import, and few runs draw.
-    from matplotlib.figure import Figure
-
-    from idag_bench.output.diagram import Diagram
-
 EDGE_THRESHOLD = 0.01  # Ten Adam steps at a rate of 1e-3. Weaker edges are noise.
 _MOST_NAMED = 10
 
 
-class Graph(NamedTuple):
+class LearnedGraph(NamedTuple):
     """The adjacency matrix as learned, the exact DAG that pruning leaves, and the mask."""
 
     adjacency: NDArray[np.floating]
@@ -33,7 +30,7 @@ class Graph(NamedTuple):
     """The names of the label's children that the run left out."""
 
 
-def graph_of(spec: ModelSpec, state: State, columns: list[str]) -> Graph:
+def graph_of(spec: ModelSpec, state: State, columns: list[str]) -> LearnedGraph:
     """Reads the learned graph from a state, prunes it, and names its nodes.
 
     A third item from `spec.graph`, if there is one, says whether the nodes are the inputs.
@@ -49,13 +46,11 @@ def graph_of(spec: ModelSpec, state: State, columns: list[str]) -> Graph:
     direct = are_inputs and len(columns) == width
     names = columns if direct else [f"z{index}" for index in range(width)]
     names = [*names, *children][: len(mask)]
-    return Graph(A, dag.prune(A, EDGE_THRESHOLD), mask, names, children)
+    return LearnedGraph(A, dag.prune(A, EDGE_THRESHOLD), mask, names, children)
 
 
-def diagram_of(graph: Graph, label: str) -> "Diagram":
+def diagram_of(graph: LearnedGraph, label: str) -> Diagram:
     """Lays the graph out around the label, with any children that were left out."""
-    from idag_bench.output.diagram import around_label
-
     diagram = around_label(graph.pruned, graph.mask, graph.names, label)
     if diagram.left_out or not graph.children:
         return diagram
@@ -64,13 +59,11 @@ def diagram_of(graph: Graph, label: str) -> "Diagram":
     return diagram._replace(effects=effects | diagram.effects, left_out=graph.children)
 
 
-def draw_graph(graph: Graph, label: str | None, records: list[dict[str, Any]]) -> "Figure":
-    from idag_bench.output.figures import learned_graph
-
+def draw_graph(graph: LearnedGraph, label: str | None, records: list[dict[str, Any]]) -> Any:
     return learned_graph(diagram_of(graph, label or "label"), graph.mask, graph.names, records)
 
 
-def summarize_graph(graph: Graph) -> dict[str, Any]:
+def summarize_graph(graph: LearnedGraph) -> dict[str, Any]:
     """Returns the `graph` of `result.json`: h, the mask, and the edges that pruning leaves."""
     A, pruned, mask, names, _ = graph
     kept, strong = np.count_nonzero(pruned), np.count_nonzero(np.abs(A) > EDGE_THRESHOLD)

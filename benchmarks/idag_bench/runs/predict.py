@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from idag_bench.output.console import as_text, say
+from idag_bench.output.console import escape_formula, say
 from idag_bench.runs.scoring import groups_of
-from idag_bench.runs.trained_model import TrainedModel, cover_of, outputs_of, surprises_of
+from idag_bench.runs.trained_model import TrainedModel, cover_of, out_of_range_encoder, outputs_of
 from idag_bench.settings.config import data_options
 from idag_bench.settings.parsing import Settings, class_numbers
 from idag_data import Dataset, Examples, InputError
@@ -61,11 +61,11 @@ def _outputs_with_warnings(
     model: TrainedModel, parts: Iterable[NamedRows], shares: Shares
 ) -> Iterator[tuple[list[str], Any]]:
     """Yields each part's names and outputs, and then prints any warnings about their values."""
-    surprises = surprises_of(model)
+    out_of_range = out_of_range_encoder(model)
     for names, rows in parts:
         if len(rows):
-            yield names, outputs_of(model, surprises.encode(rows), shares)
-    for notice in surprises.notices():
+            yield names, outputs_of(model, out_of_range.encode(rows), shares)
+    for notice in out_of_range.notices():
         say(f"Warning: {notice}")
 
 
@@ -197,7 +197,7 @@ def _csv(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
 
 def _set(classes: Sequence[str], flags: Sequence[bool]) -> str:
     """Formats a prediction set as names joined by bars. A name that holds a bar is quoted."""
-    return as_text(_csv([itertools.compress(classes, flags)], "|")[:-1])
+    return escape_formula(_csv([itertools.compress(classes, flags)], "|")[:-1])
 
 
 def _columns(model: TrainedModel, outputs: Any, every_class: bool, cover: Any) -> list[Any]:
@@ -212,7 +212,7 @@ def _columns(model: TrainedModel, outputs: Any, every_class: bool, cover: Any) -
         return [label, [""] * len(label), *bounds]
     probabilities, names = (
         softmax(outputs, axis=1),
-        np.array([as_text(n) for n in model.classes], object),
+        np.array([escape_formula(n) for n in model.classes], object),
     )
     shown = [probabilities.max(1), *(probabilities.T if every_class else ())]
     cells = [
@@ -248,7 +248,7 @@ def predict(
         ) as held:
             for names, outputs in _outputs_with_warnings(model, parts, shares):
                 cells = _columns(model, outputs, every_class, cover)
-                held.write(_csv(zip(map(as_text, names), *cells, strict=True)))
+                held.write(_csv(zip(map(escape_formula, names), *cells, strict=True)))
             held.seek(0)
             shutil.copyfileobj(held, sys.stdout)
 

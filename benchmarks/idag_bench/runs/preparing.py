@@ -91,7 +91,7 @@ class Workspace:
             weights = Weights(folder.weights if frozen else None, size)
         else:
             backbone = settings.extractor or settings.backbone
-            weights = hosts.together(lambda: self._weights(backbone, frozen))
+            weights = hosts.run_on_all(lambda: self._weights(backbone, frozen))
             hosts.check_same(
                 lambda: {"the digest of the weights": weights.path and file_digest(weights.path)}
             )

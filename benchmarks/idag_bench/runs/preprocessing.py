@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from idag_bench.runs.frozen import cached_features, pictures
-from idag_bench.runs.views.rendered import rendered
+from idag_bench.runs.views.rendered import list_drawn_views
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings
 from idag_bench.settings.parsing import class_numbers
@@ -19,8 +19,8 @@ from idag_bench.settings.view_names import Functions
 from idag_data import Examples, InputError, Split
 from idag_data.dataset import Rows
 from idag_data.pipeline.encoding import Encoding
-from idag_data.tables.scale import tamed, varies
-from idag_data.tables.source import TableRows
+from idag_data.tables.formats import TableRows
+from idag_data.tables.scale import clip_outliers, varies
 from idag_jax import Classification, Regression
 from idag_jax.core.tasks import Task
 
@@ -106,7 +106,7 @@ def _frozen(
     The features are divided by that scale, their root mean square on the training part.
     """
     parts = list(map(pictures, _inputs(split)))
-    drawn_views = rendered(functions, split, shape, view_share)
+    drawn_views = list_drawn_views(functions, split, shape, view_share)
     parts += [view.pictures for view in drawn_views]
     features = iter(cached_features(*frozen, shape, parts))
     split = _map_inputs(split, lambda _: next(features))
@@ -150,7 +150,7 @@ def _fit_labels(
             f"Every training example has the label {only}, so there is nothing to learn."
         )
     if not classes:
-        pooled = tamed(pooled) if robust else pooled
+        pooled = clip_outliers(pooled) if robust else pooled
         return {"target_mean": float(pooled.mean()), "target_spread": float(pooled.std())}
     shares = np.mean([np.bincount(y, minlength=len(classes)) / len(y) for y in labels], axis=0)
     weights = _class_weights(config, classes, shares)

@@ -17,7 +17,7 @@ from idag_bench.runs.preprocessing import Preprocessing
 from idag_bench.settings.config import RunConfig
 from idag_data import Examples, Split
 from idag_data.dataset import Part
-from idag_data.pipeline.splits import held_out, selecting
+from idag_data.pipeline.splits import selection_domains, validation_mask
 from idag_jax import Algorithm, FitResult, Solver, State
 from idag_jax.core.contract import Predictor
 from idag_jax.training import hosts, scores
@@ -35,7 +35,7 @@ def mean_score(by_domain: Scores, name: str) -> float:
     return math.nan if np.isnan(values).all() else float(np.nanmean(values))
 
 
-def merit(by_domain: Scores, name: str) -> float:
+def selection_value(by_domain: Scores, name: str) -> float:
     """Returns a score over all domains, with its sign set so that higher is better.
 
     That is the minimum for the worst group's accuracy, and the mean for any other score.
@@ -70,7 +70,7 @@ class Scorer:
 
     def _outputs(self, state: State, domains: Mapping[str, Examples]) -> dict[str, NDArray[Any]]:
         def of(examples: Examples) -> NDArray[Any]:
-            x = examples.x[hosts.own_rows(len(examples))]
+            x = examples.x[hosts.local_rows(len(examples))]
             return self.preprocessing.in_units(predict_rows(self.algorithm.predict, state, x))
 
         state = with_means(state, None).replace(opt_state=None)
@@ -120,11 +120,13 @@ class Scorer:
         return record
 
     def _selecting(self, record: dict[str, Any]) -> Scores:
-        return {name: record["validation"][name] for name in selecting(self.split.validation)}
+        return {
+            name: record["validation"][name] for name in selection_domains(self.split.validation)
+        }
 
     def _merit(self, record: dict[str, Any]) -> float:
         score = "loss" if self.config.swad else record.get("select_by", self.config.select_by)
-        return merit(self._selecting(record), score)
+        return selection_value(self._selecting(record), score)
 
     def selection_score(self, record: dict[str, Any]) -> float:
         """Returns the number by which a validated step is selected. Higher is better."""
@@ -137,7 +139,7 @@ class Scorer:
         if not (chosen := self._selecting(record)):
             return logged
         for name in next(iter(chosen.values())):
-            over_domains = merit if name == scores.WORST_GROUP else mean_score
+            over_domains = selection_value if name == scores.WORST_GROUP else mean_score
             logged[f"validation_{name}"] = over_domains(chosen, name)
         logged["validation_examples"] = sum(
             domain_scores["examples"] for domain_scores in chosen.values()
@@ -147,7 +149,7 @@ class Scorer:
     def _test_parts(self, outputs: NDArray[Any], name: str) -> Scores:
         """Scores two parts of the test domain: one for oracle selection, and the rest to report."""
         examples = self.split.test[name]
-        held = held_out(name, examples, self.config.validation_share, self.config.seed)
+        held = validation_mask(name, examples, self.config.validation_share, self.config.seed)
         if examples.parts is not None:
             held &= examples.parts != Part.TEST
         return {
@@ -170,7 +172,7 @@ class Scorer:
         held, tested = self._outputs(state, split.validation), self._outputs(state, split.test)
         seen, test = self._by_domain(held, split.validation), self._by_domain(tested, split.test)
         by_domain = seen if unseen is None else seen | test
-        chosen = {name: seen[name] for name in selecting(split.validation)}
+        chosen = {name: seen[name] for name in selection_domains(split.validation)}
         pooled = self._pooled(tested) if tested else {}
         spec, columns = self.config.components.algorithm, self.preprocessing.encoding.features
         groups = [
@@ -184,7 +186,7 @@ class Scorer:
             "test_loss": pooled.get("loss"),
             "validation_accuracy": mean_score(chosen, "accuracy"),
             "worst_group_accuracy": pooled.get(scores.WORST_GROUP),
-            "validation_worst_group_accuracy": merit(chosen, scores.WORST_GROUP),
+            "validation_worst_group_accuracy": selection_value(chosen, scores.WORST_GROUP),
             "accuracy": {
                 name: domain_scores.get("accuracy") for name, domain_scores in by_domain.items()
             },
@@ -213,7 +215,7 @@ class Scorer:
                 key: facts[key]
                 for key in ("train_domains", "test_domain", "views_saw", "view_survival")
             },
-            "validation_domains": selecting(self.split.validation),
+            "validation_domains": selection_domains(self.split.validation),
             "selection": "swad" if averaged else selection,
             "select_by": config.select_by,
             "solved": isinstance(self.algorithm, Solver),

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from idag_bench.output.console import say
 from idag_bench.output.locking import sole_writer
-from idag_bench.output.progress import counting
-from idag_bench.output.solving import solving
+from idag_bench.output.progress import progress_bar, solving
 from idag_bench.output.summaries import show_data
 from idag_bench.runs import plugin_check
 from idag_bench.runs.across_hosts import common_to_hosts
@@ -58,7 +57,7 @@ def begin(
         even = tuple(1 / len(preprocessing.classes) for _ in preprocessing.classes)
         preprocessing = dataclasses.replace(preprocessing, class_shares=even)
     facts = prepared.data.facts | dataclasses.asdict(preprocessing) | {"network_size": size}
-    hosts.from_all(None)  # Every process has read the folder before the first writes to it.
+    hosts.all_gather(None)  # Every process has read the folder before the first writes to it.
     for run in runs:
         run.folder.begin(run.config, facts | (more or {}), prepared.start)
         run.folder.keep_profile(encoded.profile)
@@ -153,10 +152,10 @@ def fit_runs(
     fits: Sequence[FitResult | NonFiniteError]
     if isinstance(model := prepared.model, Solver):
         plan = dataclasses.replace(plan, full_pass=functools.partial(encoded.full_pass, views=True))
-        with solving(title, lines, signals.stop_if_relayed) as advance:
+        with solving(title, lines, signals.stop_if_interrupted) as advance:
             fits = [fit_solver(model, (), trial, plan) for trial in trials(advance)]
     else:
-        with counting(f"{title} step", config.steps, prepared.start, lines) as advance:
+        with progress_bar(f"{title} step", config.steps, prepared.start, lines) as advance:
             fits = fit_together(model, encoded.batches, trials(advance), plan)
     return [
         fitted if isinstance(fitted, NonFiniteError) else finish(prepared.data, scorer, fitted)
@@ -189,9 +188,9 @@ def train(
 ) -> Finished:
     """Trains, or resumes, the run in `out`."""
     workspace, folder, spec = workspace or Workspace(), RunFolder(out), config.components.algorithm
-    hosts.together(lambda: folder.check_destination(config, data_folders(config.data, dataset)))
+    hosts.run_on_all(lambda: folder.check_destination(config, data_folders(config.data, dataset)))
     with sole_writer(out):
-        data = hosts.together(lambda: workspace.split(config, dataset))
+        data = hosts.run_on_all(lambda: workspace.split(config, dataset))
         hosts.check_same(lambda: common_to_hosts(config, data))
         show_data(data.dataset, data.split, data.warnings)
         start = folder.check_resumable(config, data.facts)

@@ -27,16 +27,17 @@ from idag_data.dataset import Rows
 from idag_data.errors import InputError, choose, listed
 from idag_data.images.array_scale import like_training_files
 from idag_data.images.bit_depth import FRACTIONS, as_bytes
-from idag_data.images.files import read_pictures
+from idag_data.images.decoding import read_images
 from idag_data.pipeline.encoding import Encoding
 from idag_data.pipeline.nested import NestedRows
-from idag_data.pipeline.novelty import Profile, Surprises
 from idag_data.pipeline.passes import input_batches
 from idag_data.sources.arrays import as_rows
+from idag_data.tables.formats import KnownColumns
+from idag_data.tables.novelty import OutOfRange, Profile
 from idag_data.tables.reader import tidy_header
-from idag_data.tables.source import KnownColumns, known_columns
+from idag_data.tables.source import known_columns
 from idag_jax.core.contract import Predictor, State
-from idag_jax.solvers.conformal import left_out_errors
+from idag_jax.solvers.conformal import conformal_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,12 +92,12 @@ class TrainedModel:
     def known_columns(self) -> KnownColumns:
         """A table's columns, and how training read them."""
         config = self.config
-        return KnownColumns.of(self.preparation.encoding.columns, config.decimal, config.sheet)
+        return KnownColumns(self.preparation.encoding.columns, config.decimal, config.sheet)
 
     def _encoded(self, rows: Rows) -> Rows:
-        surprises = surprises_of(self)
-        encoded = surprises.encode(rows)
-        for notice in surprises.notices():
+        out_of_range = out_of_range_encoder(self)
+        encoded = out_of_range.encode(rows)
+        for notice in out_of_range.notices():
             warnings.warn(notice, stacklevel=3)
         return encoded
 
@@ -121,7 +122,7 @@ class TrainedModel:
             return known_columns(frame, "The table", self.known_columns, self.config)
         images = [inputs] if isinstance(inputs, str | os.PathLike | Image.Image) else list(inputs)
         height, width, _ = encoding.shape
-        return encoding.match_channels(read_pictures(images, height, width, encoding.ranges))
+        return encoding.match_channels(read_images(images, height, width, encoding.ranges))
 
     def encode(self, inputs: Any) -> Any:
         """Turns raw inputs into the array that `apply` takes, as training did.
@@ -260,9 +261,9 @@ class TrainedModel:
         return cover(outputs_of(self, self._encoded(self._rows(inputs)), None))
 
 
-def surprises_of(model: TrainedModel) -> Surprises:
+def out_of_range_encoder(model: TrainedModel) -> OutOfRange:
     """Returns an encoder of the model's inputs that notes values unlike training's."""
-    return Surprises(model.preparation.encoding, model._profile)
+    return OutOfRange(model.preparation.encoding, model._profile)
 
 
 def outputs_of(
@@ -276,7 +277,7 @@ def outputs_of(
 
 def cover_of(model: TrainedModel, coverage: float) -> Callable[[Any], NDArray[Any]]:
     """Returns the function from a model's `outputs` to its prediction sets or intervals."""
-    conformal, fitted = left_out_errors(model.state), model.preparation
+    conformal, fitted = conformal_of(model.state), model.preparation
     if not 0 < coverage < 1:
         raise InputError(f"The coverage must be between 0 and 1, such as 0.9, not {coverage:g}.")
     if not conformal:

@@ -13,7 +13,7 @@ import flax.linen as nn
 from idag_bench.settings import plugins
 from idag_bench.settings.config import OptimizerSettings, RunConfig, RunSettings
 from idag_bench.settings.optimizers import unread_settings
-from idag_bench.settings.parsing import Settings, build_config, checked, kinds_of
+from idag_bench.settings.parsing import Settings, build_config, checked, setting_types
 from idag_bench.settings.plugins import Plugin
 from idag_bench.settings.registry import ALGORITHMS, BACKBONES
 from idag_bench.settings.view_names import plugin_views
@@ -56,7 +56,7 @@ class ModelConfig:
 BUILT_IN_BACKBONE = Component(name="model", factory=ModelConfig, config=ModelConfig)
 _SWAD = Component(name="swad", factory=SwadConfig, config=SwadConfig, section="valley")
 _FOR_TRAINING = (
-    *kinds_of(OptimizerSettings),
+    *setting_types(OptimizerSettings),
     *("swad", "average_from", "model.widths", "model.dropout"),
 )
 """The settings that a solver does not read."""
@@ -101,7 +101,7 @@ def _component(plugin: Plugin, kind: str) -> Any:
             return value(**keywords)
         return functools.partial(value, **keywords) if keywords else value
 
-    with plugins.blamed(f"The {kind} {plugin.name} cannot be used"):
+    with plugins.user_errors(f"The {kind} {plugin.name} cannot be used"):
         return Component(
             name=plugin.name,
             factory=functools.cache(factory),
@@ -128,7 +128,7 @@ class Components:
     """The settings that a user's own optimiser does not read."""
 
     def __post_init__(self) -> None:
-        taken = [*kinds_of(RunSettings), *(part.section for part in self.all)]
+        taken = [*setting_types(RunSettings), *(part.section for part in self.all)]
         if clashes := [part.name for part in self.all if taken.count(part.section) > 1]:
             raise InputError(f"A plug-in shares its name with the settings of {listed(clashes)}.")
 
@@ -145,10 +145,10 @@ class Components:
     @functools.cached_property
     def kinds(self) -> dict[str, Any]:
         """Every key that this run reads, with its type."""
-        kinds = kinds_of(RunSettings) | {
+        kinds = setting_types(RunSettings) | {
             f"{part.section}.{key}": kind
             for part in self.all
-            for key, kind in kinds_of(part.config).items()
+            for key, kind in setting_types(part.config).items()
             if key in part.fields
         }
         unread = _FOR_TRAINING if self.solver else self.unread

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from idag_bench.settings.parsing import Settings, build_config, checked, kinds_of
+from idag_bench.settings.parsing import Settings, build_config, checked, setting_types
 from idag_data.options import Options
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ class RunSettings(MemorySettings, LoopSettings, OptimizerSettings, DataSettings)
 
     def only(self, stage: type[T]) -> T:
         """Returns the part of the settings that one stage reads, such as `DataSettings`."""
-        return stage(**{name: getattr(self, name) for name in kinds_of(stage)})
+        return stage(**{name: getattr(self, name) for name in setting_types(stage)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +186,7 @@ class RunConfig(RunSettings):
 
     def tables(self) -> Settings:
         """Returns the settings as `config.json` stores them."""
-        tables = {name: getattr(self, name) for name in kinds_of(RunSettings)}
+        tables = {name: getattr(self, name) for name in setting_types(RunSettings)}
         for part in self.components.all:
             config = self.sections[part.section]
             tables[part.section] = {name: getattr(config, name) for name in part.fields}
@@ -195,7 +195,7 @@ class RunConfig(RunSettings):
 
 def checked_early(settings: Settings) -> Settings:
     """Checks the keys without a dot. The others wait until the algorithm has been imported."""
-    kinds = kinds_of(RunSettings)
+    kinds = setting_types(RunSettings)
     converted: Settings = {}
     for typed, value in settings.items():
         key = typed.strip().lower().replace("-", "_")
@@ -208,5 +208,5 @@ def checked_early(settings: Settings) -> Settings:
 def data_options(settings: Settings) -> Options:
     """Returns those of the settings that say how to read the data."""
     return build_config(
-        {key: settings[key] for key in settings.keys() & kinds_of(Options)}, Options
+        {key: settings[key] for key in settings.keys() & setting_types(Options)}, Options
     )

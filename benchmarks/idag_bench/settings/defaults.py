@@ -10,8 +10,8 @@ from idag_bench.settings.registry import PRETRAINED, WITH_TEXT
 from idag_data import Dataset, InputError
 from idag_data.images.files import ImageFiles
 from idag_data.pipeline.nested import NestedRows
-from idag_data.sources.loading import IMAGE_SETS
-from idag_data.tables.source import TableRows
+from idag_data.sources.image_sets import IMAGE_SETS
+from idag_data.tables.formats import TableRows
 
 if TYPE_CHECKING:
     from idag_bench.settings.components import Components

@@ -8,7 +8,13 @@ import pandas as pd
 
 from idag_bench.settings.config import RunSettings, checked_early
 from idag_bench.settings.optimizers import optimizer_reference
-from idag_bench.settings.parsing import Given, Settings, flatten, kinds_of, read_assignments
+from idag_bench.settings.parsing import (
+    PythonObject,
+    Settings,
+    flatten,
+    read_assignments,
+    setting_types,
+)
 from idag_bench.settings.plugins import name_of
 from idag_data.errors import choose
 
@@ -30,7 +36,7 @@ def references(values: Any) -> list[str]:
         name = f"python:{name_of(value)}"
         name += f"_{len(names) + 1}" if name in names else ""
         names.append(
-            os.fspath(value) if isinstance(value, str | os.PathLike) else Given(name, value)
+            os.fspath(value) if isinstance(value, str | os.PathLike) else PythonObject(name, value)
         )
     return names
 
@@ -40,7 +46,7 @@ def _data(data: Any) -> Any:
         return data
     if isinstance(data, tuple):
         data = dict(zip(("x", "y", "domain"), data, strict=False))
-    return Given("a data frame" if isinstance(data, pd.DataFrame) else "arrays", data)
+    return PythonObject("a data frame" if isinstance(data, pd.DataFrame) else "arrays", data)
 
 
 def settings_from(
@@ -53,7 +59,7 @@ def settings_from(
 
     `others` are further keywords of the caller, which an error message may suggest.
     """
-    kinds, from_options = kinds_of(RunSettings), {}
+    kinds, from_options = setting_types(RunSettings), {}
     for key, value in options.items():
         if "." not in key:
             key = choose(key, [*kinds, *_SETTING_OF, "out", "config", "set", *others], "keyword")

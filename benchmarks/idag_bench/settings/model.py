@@ -12,7 +12,7 @@ import optax
 from idag_bench.settings.components import BUILT_IN_BACKBONE, ModelConfig
 from idag_bench.settings.config import MemorySettings, OptimizerSettings, RunConfig
 from idag_bench.settings.optimizers import is_built, takes_weight_decay
-from idag_bench.settings.parsing import Given
+from idag_bench.settings.parsing import PythonObject
 from idag_bench.settings.registry import PRETRAINED
 from idag_jax import Algorithm, Regression, Solver, SolverSpec
 from idag_jax.backbones import MLP, ConvNet, in_micro_batches, pretrained
@@ -124,7 +124,7 @@ class ModelSettings:
         if not self.spec.batchable:
             return {}
         numbers, given = first_hyper(self.config, self._losses(Regression(), ())), self.optimizer
-        if isinstance(given.optimizer, Given) and is_built(given.optimizer.value):
+        if isinstance(given.optimizer, PythonObject) and is_built(given.optimizer.value):
             return numbers
         return numbers | hyper_fields(given)
 
@@ -173,7 +173,7 @@ def _optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     drops = optax.piecewise_constant_schedule(1.0, dict.fromkeys(settings.drop_steps, 0.2))
     decay = optax.cosine_decay_schedule(1.0, settings.decay_steps or 1, 0.01)
     schedule = (lambda step: drops(step) * decay(step)) if settings.decay_steps else drops
-    if not isinstance(settings.optimizer, Given):
+    if not isinstance(settings.optimizer, PythonObject):
         return coupled_adam(settings.learning_rate, settings.weight_decay, schedule)
     if is_built(custom := settings.optimizer.value):
         return custom

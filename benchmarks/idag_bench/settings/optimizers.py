@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from idag_bench.settings.parsing import Given
+from idag_bench.settings.parsing import PythonObject
 from idag_data.errors import InputError
 
 _RATE_SETTINGS = ("learning_rate", "weight_decay", "decay_steps", "drop_steps")
@@ -30,7 +30,7 @@ def takes_weight_decay(factory: Any) -> bool:
 
 def unread_settings(reference: str | None) -> tuple[str, ...]:
     """Names the settings that have no effect beside this value of the `optimizer` setting."""
-    if not isinstance(reference, Given):
+    if not isinstance(reference, PythonObject):
         return ()
     if is_built(reference.value):
         return _RATE_SETTINGS
@@ -82,7 +82,7 @@ def _contents(value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, s
         yield from _contents(part, (*within, id(value)))
 
 
-def optimizer_reference(optimizer: Any) -> Given:
+def optimizer_reference(optimizer: Any) -> PythonObject:
     """Names an optimiser by its transformations, and a digest of their numbers and schedules."""
     if not (is_built(optimizer) or callable(optimizer)):
         raise InputError(
@@ -94,7 +94,7 @@ def optimizer_reference(optimizer: Any) -> Given:
     names = [text for kind, text in contents if kind == "function" and text not in _PLUMBING]
     title = "+".join(dict.fromkeys(names if built else names[:1])) or "optimizer"
     digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:12]
-    return Given(f"{title}@{digest}", optimizer)
+    return PythonObject(f"{title}@{digest}", optimizer)
 
 
 def differ_only_in_digest(first: str, second: str) -> bool:

@@ -18,12 +18,12 @@ Settings = dict[str, Any]
 """Values by dotted key, such as `model.dropout`."""
 
 
-class Given(str):
+class PythonObject(str):
     """A Python object that stands where a setting expects a name. Files store only the name."""
 
     value: Any
 
-    def __new__(cls, name: str, value: Any = None) -> "Given":
+    def __new__(cls, name: str, value: Any = None) -> "PythonObject":
         given = super().__new__(cls, name)
         given.value = value
         return given
@@ -44,10 +44,10 @@ def _hints(config: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(config)}
 
 
-def kinds_of(config: Any) -> dict[str, Any]:
+def setting_types(config: Any) -> dict[str, Any]:
     """Returns the type of each of a dataclass's settings. A nested dataclass gives dotted keys."""
     kinds = _hints(config).items()
-    return flatten({k: kinds_of(v) if dataclasses.is_dataclass(v) else v for k, v in kinds})
+    return flatten({k: setting_types(v) if dataclasses.is_dataclass(v) else v for k, v in kinds})
 
 
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -111,7 +111,7 @@ def read_assignments(assignments: Sequence[str]) -> Settings:
 
 def build_config(settings: Settings, config: Any, prefix: str = "") -> Any:
     """Builds a config dataclass. With a `prefix`, it takes the checked settings that have it."""
-    settings, values = settings if prefix else checked(settings, kinds_of(config)), {}
+    settings, values = settings if prefix else checked(settings, setting_types(config)), {}
     for field in dataclasses.fields(config):
         key = prefix + field.name
         if dataclasses.is_dataclass(field.default_factory):

@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from idag_bench.settings.parsing import Given
+from idag_bench.settings.parsing import PythonObject
 from idag_data.errors import InputError, choose
 
 
@@ -56,9 +56,9 @@ def installed(kind: str) -> dict[str, str]:
     return {entry.name: entry.value for entry in metadata.entry_points(group=f"idag_jax.{kind}s")}
 
 
-def spelled(reference: str, built_in: Collection[str], kind: str) -> str:
+def canonical_name(reference: str, built_in: Collection[str], kind: str) -> str:
     """Returns a built-in or installed name in its standard spelling, and any other unchanged."""
-    if isinstance(reference, Given) or reference in built_in or ":" in reference:
+    if isinstance(reference, PythonObject) or reference in built_in or ":" in reference:
         return reference
     if reference.endswith(".py"):
         raise InputError(f"Say which {kind} in that file: {reference}:NAME.")
@@ -66,7 +66,7 @@ def spelled(reference: str, built_in: Collection[str], kind: str) -> str:
 
 
 @contextlib.contextmanager
-def blamed(what: str) -> Iterator[None]:
+def user_errors(what: str) -> Iterator[None]:
     """Turns an error in the user's code into a sentence that has their file and line."""
     try:
         yield
@@ -99,7 +99,7 @@ def _executed(path: Path, code: bytes) -> types.ModuleType:
 
 
 def _module(source: str) -> types.ModuleType:
-    with blamed(f"The plug-in {source} could not be loaded"):
+    with user_errors(f"The plug-in {source} could not be loaded"):
         if not source.endswith(".py"):
             return importlib.import_module(source)
         path = Path(source).expanduser().resolve()
@@ -114,7 +114,7 @@ def _plugin(name: str, source: str | None, value: Any, module: Any) -> Plugin:
 
 def load(reference: str, kind: str) -> Plugin:
     """Loads what the user named: `FILE.py:NAME`, `module:NAME`, an entry point, or an object."""
-    if isinstance(reference, Given):
+    if isinstance(reference, PythonObject):
         return _plugin(name_of(reference.value), None, reference.value, None)
     source, _, name = (reference if ":" in reference else installed(kind)[reference]).rpartition(
         ":"
@@ -145,7 +145,7 @@ def _is_installed(module: str, run: Path) -> bool:
     return in_site or not any(near)
 
 
-def find_again(
+def find_stored_plugin(
     record: dict[str, Any], reference: str, kind: str, named: Sequence[Any], run: Path
 ) -> Plugin:
     """Finds a run's plug-in among those `named` or installed. It executes nothing else."""

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from idag_bench.settings.config import RunConfig, checked_early, data_options
 from idag_bench.settings.defaults import defaults
-from idag_bench.settings.parsing import Given, Settings
-from idag_bench.settings.plugins import spelled
+from idag_bench.settings.parsing import PythonObject, Settings
+from idag_bench.settings.plugins import canonical_name
 from idag_bench.settings.registry import (
     ALGORITHMS,
     BACKBONES,
@@ -32,16 +32,16 @@ _SMALL_IMAGE_SIZE = 64
 
 
 def named_set(data: str, options: Options) -> str | None:
-    return None if isinstance(data, Given) else set_name(data, options)
+    return None if isinstance(data, PythonObject) else set_name(data, options)
 
 
 def read_data(data: Any, options: Options) -> Dataset:
-    return read_source(data.value if isinstance(data, Given) else data, options)
+    return read_source(data.value if isinstance(data, PythonObject) else data, options)
 
 
 def _may_be_a_table(settings: Settings) -> bool:
     data = settings.get("data", "")
-    return isinstance(data, Given) or Path(data).suffix.lower() in (*SUFFIXES, ".npz")
+    return isinstance(data, PythonObject) or Path(data).suffix.lower() in (*SUFFIXES, ".npz")
 
 
 def checked_names(settings: Settings) -> Settings:
@@ -52,13 +52,13 @@ def checked_names(settings: Settings) -> Settings:
     for key in ("data", "algorithm"):
         if key not in settings:
             raise InputError(f"Give --{key}, or set {key} in the --config file.")
-    if settings.get("optimizer") and not isinstance(settings["optimizer"], Given):
+    if settings.get("optimizer") and not isinstance(settings["optimizer"], PythonObject):
         raise InputError(
             "optimizer is given from Python, as in idag_bench.train(optimizer=optax.sgd(0.1))."
         )
-    settings["algorithm"] = spelled(settings["algorithm"], ALGORITHMS, "algorithm")
+    settings["algorithm"] = canonical_name(settings["algorithm"], ALGORITHMS, "algorithm")
     if "backbone" in settings:
-        settings["backbone"] = spelled(settings["backbone"], BACKBONES, "backbone")
+        settings["backbone"] = canonical_name(settings["backbone"], BACKBONES, "backbone")
         if settings["backbone"] not in PRETRAINED:
             settings.setdefault("image_size", _SMALL_IMAGE_SIZE)
     for_images = settings.get("frozen") or settings.get("backbone") in ("convnet", *PRETRAINED)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from idag_bench.settings.parsing import Given
+from idag_bench.settings.parsing import PythonObject
 from idag_bench.settings.plugins import installed
 from idag_bench.settings.registry import STYLES_VIEW
 from idag_data.errors import InputError, choose, fold
@@ -35,7 +35,7 @@ def names_and_folders(views: Sequence[str]) -> tuple[list[str], list[Path]]:
     names: list[str] = []
     folders = []
     for view in views:
-        if isinstance(view, Given):
+        if isinstance(view, PythonObject):
             names.append(view)
         elif Path(view).expanduser().is_dir() and _name(view) not in _BUILT_IN:
             folders.append(Path(view).expanduser())

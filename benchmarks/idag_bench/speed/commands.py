@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from idag_bench.output.console import say
-from idag_bench.speed.timing import check_writable, publish
+from idag_bench.speed.timing import check_writable, show_and_save
 from idag_data import InputError
 
 _TRAINING_ROWS, _NUMERIC_COLUMNS, _TEXT_COLUMNS, _CHUNK_ROWS = 1000, 18, 4, 10_000
@@ -69,4 +69,4 @@ def run_benchmark(count: int, repeats: int, json_path: Path | None) -> None:
             _, *warm = (_run(command.format(repeat=i), folder) for i in range(1 + repeats))
             medians = map(statistics.median, zip(*warm, strict=True))
             rows.append(dict(zip(_COLUMNS, (name, *medians), strict=True)))
-    publish(rows, _COLUMNS, ["jax"], json_path)
+    show_and_save(rows, _COLUMNS, ["jax"], json_path)

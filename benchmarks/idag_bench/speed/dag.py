@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from idag_bench.output.console import say
 from idag_bench.speed.dag_contenders import LAYER, Matrices, Timing, time_jax, time_torch
-from idag_bench.speed.timing import check_writable, has_torch, in_own_process, publish
+from idag_bench.speed.timing import check_writable, has_torch, in_own_process, show_and_save
 from idag_data import InputError
 
 _MOST_ENTRIES = 20_000_000
@@ -101,4 +101,4 @@ def run_benchmark(sizes: list[int], graphs: int, repeats: int, json_path: Path |
     }
     devices = ", ".join(sorted({row["device"] for row in rows}))
     print(f"h and its gradient in float32 on {devices}", *[f"for {graphs} graphs"] * (graphs > 1))
-    publish(rows, columns, list(libraries), json_path)
+    show_and_save(rows, columns, list(libraries), json_path)

@@ -18,8 +18,8 @@ from idag_bench.speed.timing import Row, check_writable, in_own_process, save_fi
 from idag_bench.synthetic import Floats
 from idag_data.errors import choose
 from idag_jax import dag
-from idag_jax.dag.discovery.diagnostics.checks import LEVEL
 from idag_jax.dag.discovery.diagnostics.confidence import within_rate
+from idag_jax.dag.discovery.diagnostics.independence import LEVEL
 
 PARTS = ("sizes", "tables", "confidence", "empty")
 
@@ -73,7 +73,9 @@ def _tables(seeds: int, peers: list[str]) -> list[Row]:
     """Scores each method on the kinds of table that satisfy discovery's assumptions."""
     methods: dict[str, Method] = {"ours": _learn_dag} | {name: PEERS[name][1] for name in peers}
     rows = []
-    for setting, (name, method) in itertools.product(simulations.ASSUMED, methods.items()):
+    for setting, (name, method) in itertools.product(
+        simulations.WITHIN_ASSUMPTIONS, methods.items()
+    ):
         scores = []
         for seed in range(seeds):
             X, truth = simulations.simulate(setting, _NODES, _ROWS, seed)
@@ -117,7 +119,7 @@ def _counts(setting: str, seed: int) -> Row:
 def _confidence(seeds: int) -> list[Row]:
     """Sums `_counts` over the seeds, for every kind of table."""
     rows = []
-    for setting in simulations.ASSUMED | simulations.NOT_ASSUMED:
+    for setting in simulations.WITHIN_ASSUMPTIONS | simulations.OUTSIDE_ASSUMPTIONS:
         counts = [_counts(setting, seed) for seed in range(seeds)]
         rows.append({"table": setting} | {k: int(sum(c[k] for c in counts)) for k in counts[0]})
     _show(f"Edges over {seeds} seeds, with {_RESAMPLES} resamples", rows, {})

@@ -8,9 +8,15 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from idag_bench.output.console import say
-from idag_bench.runs.frozen import BATCH, extracted
+from idag_bench.runs.frozen import BATCH, extract_features
 from idag_bench.speed.step_cases import PHOTO
-from idag_bench.speed.timing import check_writable, has_torch, in_own_process, publish, time_network
+from idag_bench.speed.timing import (
+    check_writable,
+    has_torch,
+    in_own_process,
+    show_and_save,
+    time_network,
+)
 from idag_data.errors import InputError, choose
 from idag_jax.backbones.pretrained import PUBLISHED, pretrained
 from idag_jax.training.sharding import Layout
@@ -32,7 +38,7 @@ def _time_features(name: str, repeats: int) -> tuple[Any, float, list[Any], dict
     backbone, published = pretrained(name, weights=None), PUBLISHED[name]
     variables = jax.jit(backbone.init)(jax.random.key(0), batches[0][:1])
     function = jax.tree_util.Partial(backbone.apply, variables)
-    features, _, median = time_network(lambda: extracted(function, batches, size), repeats)
+    features, _, median = time_network(lambda: extract_features(function, batches, size), repeats)
     collections = (flatten_dict(tree["network"], sep=".") for tree in variables.values())
     network = {
         "weights": {path: np.array(value) for flat in collections for path, value in flat.items()},
@@ -62,4 +68,4 @@ def run_benchmark(names: list[str], repeats: int, json_path: Path | None) -> Non
             speedup = peer_median / median
             rows[-1] |= {"peer_rate": rate / speedup, "times_peer": speedup, "error": error}
     print("Features of 224×224 images in float32, with random weights")
-    publish(rows, _COLUMNS, ["jax", "torch"] if with_torch else ["jax"], json_path)
+    show_and_save(rows, _COLUMNS, ["jax", "torch"] if with_torch else ["jax"], json_path)

@@ -111,4 +111,6 @@ def run_benchmark(data: Path | None, count: int, json_path: Path | None) -> None
             size = _BATCH * len(domains)
             measure("PyTorch DataLoader", len(paths), _time_data_loader, paths, size)
     rows.sort(key=lambda row: row["examples"])
-    timing.publish(rows, _COLUMNS, ["pillow", "torch"] if with_torch else ["pillow"], json_path)
+    timing.show_and_save(
+        rows, _COLUMNS, ["pillow", "torch"] if with_torch else ["pillow"], json_path
+    )

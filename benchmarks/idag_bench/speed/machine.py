@@ -48,7 +48,7 @@ def _precision_of_products() -> str:
     return f"{name}, with {bits} of 23 bits"
 
 
-def check_starts() -> None:
+def check_jax_starts() -> None:
     """Raises `InputError` if JAX cannot start its backend."""
     try:
         jax.devices()
@@ -56,7 +56,7 @@ def check_starts() -> None:
         raise InputError(f"JAX cannot start: {error}") from error
 
 
-def check_not_fallen_back(has_gpu: bool) -> None:
+def check_accelerator_in_use(has_gpu: bool) -> None:
     """Raises `InputError` if JAX is on the CPU although it should be on an accelerator."""
     platforms = jax.config.jax_platforms or ""  # type: ignore[attr-defined]
     if jax.default_backend() != "cpu" or platforms.startswith("cpu"):
@@ -77,7 +77,7 @@ def check_not_fallen_back(has_gpu: bool) -> None:
     )
 
 
-def facts() -> list[list[str]]:
+def describe_machine() -> list[list[str]]:
     """Returns the rows of `idag doctor`'s first table, each a name and a value."""
     kinds = Counter(device.device_kind for device in jax.devices())
     devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())

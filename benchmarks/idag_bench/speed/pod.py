@@ -11,7 +11,7 @@ import numpy as np
 from idag_bench.output.console import say, show_table
 from idag_bench.speed.step_cases import PHOTO, Case
 from idag_bench.speed.step_jax import build_algorithm
-from idag_bench.speed.timing import Row, check_writable, in_own_process, publish
+from idag_bench.speed.timing import Row, check_writable, in_own_process, show_and_save
 from idag_data.errors import choose
 from idag_jax.backbones.pretrained import PUBLISHED
 from idag_jax.training.sharding import Layout
@@ -76,7 +76,7 @@ def _compile(case: Case, devices: int, shard_state: bool) -> Row:
         "y": jax.ShapeDtypeStruct(rows, np.int32, sharding=layout.along(0)),
     }
     state = jax.eval_shape(algorithm.init, jax.random.key(0), batch)
-    step, shardings = one_step(algorithm, layout, state), layout.of_state(state)
+    step, shardings = one_step(algorithm, layout, state), layout.state_sharding(state)
     placed = jax.tree.broadcast(shardings, state)
     state = jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), state, placed)
     anywhere = [jax.export.DisabledSafetyCheck.platform()]
@@ -121,7 +121,7 @@ def run_benchmark(
         matching = [hardware for hardware in HARDWARE if hardware.devices == devices]
         rows.append(row | {"estimates": {h.name: roofline(row, h) for h in matching}})
     print(f"An iDAG step on {backbone} in float32, for each simulated device")
-    publish(rows, _COLUMNS, ["jax"], json_path)
+    show_and_save(rows, _COLUMNS, ["jax"], json_path)
     if estimates := {name: times for row in rows for name, times in row["estimates"].items()}:
         print("\nEstimates from the manufacturers' peak figures, not measurements")
         show_table(

@@ -109,13 +109,13 @@ def _outliers(A: Floats, rows: int, rng: np.random.Generator) -> Floats:
 
 Simulator = Callable[[Floats, int, np.random.Generator], Floats]
 
-ASSUMED: dict[str, Simulator] = {
+WITHIN_ASSUMPTIONS: dict[str, Simulator] = {
     "linear Gaussian": _linear,
     "additive non-linear": partial(_ancestral, _additive),
     "log-normal margins": _log_normal,
     "mixed types": partial(_ancestral, _mixed),
 }
-NOT_ASSUMED: dict[str, Simulator] = {
+OUTSIDE_ASSUMPTIONS: dict[str, Simulator] = {
     "heavy tails": lambda A, rows, rng: sample(A, rng.standard_t(2, (rows, len(A)))),
     "skewed noise": lambda A, rows, rng: sample(A, rng.exponential(1, (rows, len(A)))),
     "outliers": _outliers,
@@ -130,7 +130,9 @@ def simulate(setting: str, nodes: int, rows: int, seed: int) -> Simulation:
     """Draws a graph with two edges for each node, and a table from it."""
     rng = np.random.default_rng(seed)
     A = random_dag("random", nodes, rng)
-    return Simulation(_standardised((ASSUMED | NOT_ASSUMED)[setting](A, rows, rng)), A != 0)
+    return Simulation(
+        _standardised((WITHIN_ASSUMPTIONS | OUTSIDE_ASSUMPTIONS)[setting](A, rows, rng)), A != 0
+    )
 
 
 def unrelated(nodes: int, rows: int, seed: int) -> Simulation:

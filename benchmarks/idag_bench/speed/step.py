@@ -6,7 +6,7 @@ from pathlib import Path
 from idag_bench.output.console import say
 from idag_bench.speed.step_cases import CASES, Case
 from idag_bench.speed.step_jax import time_step
-from idag_bench.speed.timing import Row, check_writable, has_torch, in_own_process, publish
+from idag_bench.speed.timing import Row, check_writable, has_torch, in_own_process, show_and_save
 from idag_data.errors import InputError, choose
 
 _PEER = "idag_bench.speed.step_torch:time_step"
@@ -54,4 +54,4 @@ def run_benchmark(
     cases = [dataclasses.replace(case, batch=batch or case.batch) for case in cases]
     rows = [row for case in cases for row in _rows(case, dtype, repeats, with_torch)]
     print(f"A training step in {dtype} on {rows[0]['device']}")
-    publish(rows, _COLUMNS, ["jax", "torch"] if with_torch else ["jax"], json_path)
+    show_and_save(rows, _COLUMNS, ["jax", "torch"] if with_torch else ["jax"], json_path)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.output.console import say, show_table
-from idag_bench.output.destinations import check_file, is_versioned
+from idag_bench.output.destinations import check_file, is_versioned_json
 from idag_bench.output.files import write_json
 from idag_bench.settings.allocator import reuse_memory
 from idag_data import InputError
@@ -90,7 +90,9 @@ def has_torch() -> bool:
 def check_writable(json_path: Path | None) -> None:
     """Refuses a `--json` path that cannot or must not be written, before any time is spent."""
     if json_path:
-        check_file(json_path, "bench", lambda path: is_versioned(path, "machine"), option="--json")
+        check_file(
+            json_path, "bench", lambda path: is_versioned_json(path, "machine"), option="--json"
+        )
         if not json_path.parent.is_dir():
             raise InputError(f"--json must name a file in a folder that exists, not {json_path}.")
 
@@ -113,7 +115,9 @@ def save_figures(rows: list[Row], libraries: list[str], json_path: Path | None) 
         write_json(json_path, {"format_version": 1, "machine": machine, "results": rows})
 
 
-def publish(rows: list[Row], columns: Columns, libraries: list[str], path: Path | None) -> None:
+def show_and_save(
+    rows: list[Row], columns: Columns, libraries: list[str], path: Path | None
+) -> None:
     """Prints the rows, and saves them if there is a path."""
     show_figures(rows, columns)
     save_figures(rows, libraries, path)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from idag_data.images.files import pixel_view
+from idag_data.images.decoding import pixel_view
 
 CROP_DRAWS = 4
 COLOUR_DRAWS = 6
@@ -42,7 +42,7 @@ def _jitter(image: Image.Image, draws: NDArray[np.floating]) -> Image.Image:
     return image.point(table.tolist() * 3).convert("RGB", tuple(mixing.ravel()))
 
 
-def turn_hue(pixels: NDArray[np.uint8], turn: float) -> NDArray[np.uint8]:
+def rotate_hue(pixels: NDArray[np.uint8], turn: float) -> NDArray[np.uint8]:
     """Rotates the hue by at most a third of a turn, in 16-bit integers and with no division.
 
     The hue is measured as a distance from red, around a hexagon whose side is the chroma. A channel
@@ -64,7 +64,7 @@ def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> NDArray[
     Brightness, contrast, saturation and hue each change by up to 0.3.
     """
     pixels = np.asarray(_jitter(image, draws[1:4]))[:, :: -1 if draws[0] < 0.5 else 1]
-    pixels = turn_hue(pixels, _JITTER * (2 * draws[4] - 1))
+    pixels = rotate_hue(pixels, _JITTER * (2 * draws[4] - 1))
     if draws[5] < 0.1:
         return np.asarray(Image.fromarray(pixels).convert("L").convert("RGB"))
     return pixels

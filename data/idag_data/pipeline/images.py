@@ -15,7 +15,8 @@ from idag_data.cores import usable_cores
 from idag_data.dataset import Examples
 from idag_data.errors import InputError
 from idag_data.images import augment
-from idag_data.images.files import ImageFiles, open_image, pixel_view
+from idag_data.images.decoding import open_image, pixel_view
+from idag_data.images.files import ImageFiles
 from idag_data.pipeline.order import ROUNDS, Order
 from idag_data.pipeline.passes import Batch
 from idag_data.pipeline.runtime import LAST_STEP, python_stage, tensorflow, traced

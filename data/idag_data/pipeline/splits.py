@@ -44,7 +44,7 @@ class Split:
         return Split(train, validation, test, self.notices)
 
 
-def held_out(name: str, examples: Examples, share: float, seed: int) -> NDArray[np.bool_]:
+def validation_mask(name: str, examples: Examples, share: float, seed: int) -> NDArray[np.bool_]:
     """Returns a mask of the validation rows, stratified by label.
 
     They are evenly spaced in a shuffle that is sorted by label, so every class gives its share.
@@ -66,12 +66,12 @@ def _domains_with(domains: Mapping[str, Examples], part: Part) -> list[str]:
     ]
 
 
-def selecting(validation: Mapping[str, Examples]) -> list[str]:
+def selection_domains(validation: Mapping[str, Examples]) -> list[str]:
     """Lists the validation domains whose scores select a model."""
     return _domains_with(validation, Part.VALIDATION) or list(validation)
 
 
-def roles(
+def domain_roles(
     dataset: Dataset, test_domain: str | None, train_domains: Sequence[str]
 ) -> tuple[list[str], str | None]:
     """Returns the names of the training domains and the test domain, as the data spells them.
@@ -173,7 +173,7 @@ def split(
     """
     if not 0 <= validation_share < 1:
         raise InputError(f"validation_share must be between 0 and 1, not {validation_share}.")
-    trained, tested = roles(dataset, test_domain, train_domains)
+    trained, tested = domain_roles(dataset, test_domain, train_domains)
     domains = dataset.domains if tested is None else without_views(dataset.domains, tested)
     test = in_parts(domains, Part.TEST) if tested is None else {tested: dataset.domains[tested]}
     unused = {tested, *_domains_with(dataset.domains, Part.TRAIN)}.difference(trained)
@@ -183,7 +183,7 @@ def split(
     result = Split({}, dict(given_validation), test)
     for name in trained:
         examples = train.get(name, domains[name])
-        held = held_out(name, examples, 0 if given_validation else validation_share, seed)
+        held = validation_mask(name, examples, 0 if given_validation else validation_share, seed)
         result.train[name] = examples.take(np.flatnonzero(~held))
         if held.any():
             result.validation[name] = examples.take(np.flatnonzero(held))

@@ -44,7 +44,7 @@ def _class_warnings(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def warnings_about(dataset: Dataset) -> list[str]:
+def dataset_warnings(dataset: Dataset) -> list[str]:
     """Lists the source's notices, and anything odd about the classes, columns and files."""
     warnings = [*dataset.notices, *(_class_warnings(dataset) if dataset.classes else ())]
     inputs = {name: examples.x for name, examples in dataset.domains.items()}

@@ -11,7 +11,7 @@ from typing import Any
 
 from idag_data.cache import Store
 from idag_data.errors import InputError
-from idag_data.images.image_bytes import byte_range
+from idag_data.images.decoding import byte_range
 from idag_data.pipeline.runtime import tensorflow, traced
 
 _HEADER = struct.Struct("<QI")  # A record's length, and the checksum of that length.

@@ -57,10 +57,6 @@ class KnownColumns(dict[str, Kind]):
             fold(c.name) for c in columns if any(map(is_spreadsheet_error, c.shares or ()))
         }
 
-    @classmethod
-    def of(cls, *arguments: Any) -> "KnownColumns":
-        return cls(*arguments)
-
     def format_of(self, name: str) -> ColumnFormat:
         return self._formats.get(fold(name), ColumnFormat())
 

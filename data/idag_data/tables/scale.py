@@ -19,7 +19,7 @@ def varies(values: Any) -> bool:
     return bool(np.ptp(values) > 0 and (exact or values.std() > _ROUNDING * size))
 
 
-def tamed(values: Any) -> Any:
+def clip_outliers(values: Any) -> Any:
     """Clips extreme outliers, beside which float32 could not tell the other values apart."""
     for share in (0.05, 0.01, 0.001):
         low, high = np.quantile(values, [share, 1 - share], method="nearest")

@@ -20,7 +20,7 @@ from idag_jax.core.descent import pooled
 from idag_jax.core.method import Method
 from idag_jax.core.model import init_linear
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Head, Outcome, evaluated
+from idag_jax.core.step import Features, Head, Outcome, inference_features
 
 _MOMENTUM = 0.9
 
@@ -70,7 +70,7 @@ class Arm(Method):
         return Outcome(_head_in_context(state, contexts), 0.0, {"context": running_mean}, {})
 
     def adapt(self, state: State, x: Inputs) -> State:
-        features = evaluated(self.network, state, x)
+        features = inference_features(self.network, state, x)
         return state.replace(extra={"context": _contexts(state, features).mean(0)})
 
     def extend(self, algorithm: Algorithm) -> Algorithm:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Scalar
 
 from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Metrics, State
-from idag_jax.core.descent import Descent, Report, pooled
+from idag_jax.core.descent import Descent, LossReport, pooled
 from idag_jax.core.method import Method
 
 
@@ -27,7 +27,7 @@ class Iga(Method):
             squares = jnp.square(by_domain - pooled(by_domain, batch))
             return (batch["mask"].any(0) * squares.reshape(len(squares), -1).sum(1)).sum()
 
-        def objective(state: State) -> tuple[Scalar, Report]:
+        def objective(state: State) -> tuple[Scalar, LossReport]:
             gradients, report = descent.by_domain(state, batch)
             mismatch = optax.tree.sum(jax.tree.map(gap, gradients))
             total = report.metrics["loss"] + state.hyper["penalty_weight"] * mismatch

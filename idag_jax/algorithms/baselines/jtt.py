@@ -16,7 +16,7 @@ from idag_jax.core.contract import Batch, Metrics, State
 from idag_jax.core.descent import Descent
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Outcome, features_in_use
+from idag_jax.core.step import Features, Outcome, batch_features
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ class Jtt(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         first, mask = state.replace(**state.extra), batch["mask"]
         since = state.step - self.config.first_steps
-        guesses = self.head(first)(features_in_use(self.network, first, batch)[0]).argmax(-1)
+        guesses = self.head(first)(batch_features(self.network, first, batch)[0]).argmax(-1)
         wrong = (guesses != batch["y"]) & (since >= 0)
         weights = mask * jnp.where(wrong, state.hyper["upweight"], 1)
         losses = self.task.loss(self.head(state)(features), batch["y"])

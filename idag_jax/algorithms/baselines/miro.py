@@ -15,7 +15,7 @@ from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, State
 from idag_jax.core.method import Method
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.step import Features, Outcome, copy_of_network, features_in_use
+from idag_jax.core.step import Features, Outcome, batch_features, copy_of_network
 
 _FIRST_VARIANCE, _LEAST_VARIANCE = 0.1, 1e-5
 
@@ -40,7 +40,7 @@ class Miro(Method):
         return state.replace(extra=copy_of_network(state))
 
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
-        first, _ = features_in_use(self.network, state.replace(**state.extra), batch)
+        first, _ = batch_features(self.network, state.replace(**state.extra), batch)
         variances = jax.nn.softplus(state.params["variances"]) + _LEAST_VARIANCE
         log_losses = (jnp.square(first - features) / variances + jnp.log(variances)) / 2
         log_loss = masked_mean(log_losses.mean(-1), batch["mask"])

@@ -9,7 +9,7 @@ from jaxtyping import Scalar
 
 from idag_jax.core.config import ErmConfig
 from idag_jax.core.contract import Batch, Metrics, State
-from idag_jax.core.descent import Descent, Report, domains_of
+from idag_jax.core.descent import Descent, LossReport, domains_of
 from idag_jax.core.method import Method
 
 
@@ -36,7 +36,7 @@ class Mldg(Method):
             batch["mask"].sum(), 1
         )
 
-        def objective(state: State) -> tuple[Scalar, Report]:
+        def objective(state: State) -> tuple[Scalar, LossReport]:
             gradient, report = descent.gradient(lambda at: descent.loss(at, rest), state)
             ahead = optax.tree.add_scale(state.params, -state.hyper["inner_rate"], gradient)
             meta_test, _ = descent.loss(state.replace(params=ahead), held)

@@ -7,16 +7,15 @@ import enum
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse.csgraph import breadth_first_order
 
 from idag_jax.dag.discovery.model import problem
-from idag_jax.dag.discovery.model.families import Families, as_set
+from idag_jax.dag.discovery.model.families import LinearFamilies, as_set
 from idag_jax.dag.discovery.search.equivalence import representative, settled_edges
 from idag_jax.dag.discovery.search.orderings import search
 from idag_jax.invariance import Children
 from idag_jax.invariance.covariances import RIDGE, Covariances, Flags
 from idag_jax.invariance.moments import Floats, Moments, whitening
-from idag_jax.invariance.parents import carriers, stepwise_parents
+from idag_jax.invariance.parents import child_columns, stepwise_parents
 from idag_jax.invariance.refinement import split_space
 
 MOST_SEARCHED = 40  # With more inputs, the search for edges among them takes many seconds.
@@ -64,11 +63,13 @@ def _edges_among(by_domain: Moments, order: Any, scales: Floats) -> problem.Edge
     within = scatter * np.outer(scales[order], scales[order]) / counts[:, None, None]
     within, none = within + RIDGE * np.eye(size), np.zeros((size, size), bool)
     rows = np.empty((int(counts.sum()), 0))  # The search only counts them.
-    search_problem = problem.Problem(
+    search_problem = problem.LinearProblem(
         rows, np.zeros(0, int), "invariance", None, np.eye(size) == 0, none
     )
-    vars(search_problem)["moments"] = problem.Moments(counts, within, np.average(within, 0, counts))
-    families = Families(search_problem)
+    vars(search_problem)["moments"] = problem.DomainCovariances(
+        counts, within, np.average(within, 0, counts)
+    )
+    families = LinearFamilies(search_problem)
     edges = search(families, [range(size)], np.random.default_rng(0))
     varies = np.array([families.fit(node, as_set(row)).varies for node, row in enumerate(edges)])
     return representative(edges, settled_edges(edges, none, varies), None)
@@ -132,7 +133,9 @@ def _without_children(
     slope_margin: float,
 ) -> InputGraph | None:
     """Chooses columns or a basis as the nodes. Returns None if the label would have no parent."""
-    if by_domain and (effects := carriers(children, by_domain, inputs)).any():
+    from scipy.sparse.csgraph import breadth_first_order  # Slow to import.
+
+    if by_domain and (effects := child_columns(children, by_domain, inputs)).any():
         nodes, graph = inputs, graph._replace(verdict=Verdict.COLUMNS)
         candidates = ~effects
     else:

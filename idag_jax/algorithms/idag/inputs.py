@@ -17,7 +17,7 @@ from idag_jax.core.contract import Algorithm, Batch, Refitting, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import MAX_FEATURES, Backbone, Featurizer
 from idag_jax.core.spec import AlgorithmSpec
-from idag_jax.core.step import Features, Outcome, Shared, features_in_use
+from idag_jax.core.step import Features, Outcome, Shared, batch_features
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.invariance import Thresholds, moments
 from idag_jax.invariance.children import children_from_sums
@@ -106,7 +106,7 @@ class _Inputs(Method):
 
     def summarize(self, state: State, batch: Batch) -> tuple[moments.Sums, Array]:
         """Returns the sums for the test, and each domain's totals of (inputs, label, 1)."""
-        features, batch = features_in_use(self.network, state, batch)
+        features, batch = batch_features(self.network, state, batch)
         x, mask = batch["x"].astype(features.dtype), batch["mask"]
         (_, domains, width), (centre, axes) = x.shape, state.extra["notes"]["basis"]
         axes = axes[:, : moments.empty_basis(width, domains).axes.shape[1]]
@@ -114,7 +114,7 @@ class _Inputs(Method):
         label = batch["y"].reshape(*mask.shape, 1).astype(x.dtype)
         if isinstance(self.task, Classification):
             label = jax.nn.one_hot(batch["y"], self.task.num_classes, dtype=x.dtype)
-        fold = jax.vmap(moments.fold_of, 1, 1)(x, label, mask)
+        fold = jax.vmap(moments.assign_folds_by_hash, 1, 1)(x, label, mask)
         rows = jnp.concatenate([x - centre, label, mask[..., None]], axis=-1)
         totals = jnp.where(mask[..., None], rows, 0).sum(0)
         return moments.sum_batch(moments.Basis(centre, axes), x, label, mask, fold), totals

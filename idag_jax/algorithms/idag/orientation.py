@@ -19,11 +19,11 @@ from idag_jax.core.batches import as_arrays, flat_rows, is_vectors, with_mask
 from idag_jax.core.contract import Algorithm, Batch, Inputs, Refitting, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import MAX_FEATURES
-from idag_jax.core.step import Features, copy_of_network, evaluated
+from idag_jax.core.step import Features, copy_of_network, inference_features
 from idag_jax.core.tasks import Classification
 from idag_jax.invariance.children import (
-    BLUR,
-    MOST_CHILDREN,
+    CHILD_NOISE,
+    MAX_CHILDREN,
     Children,
     Thresholds,
     are_additive,
@@ -33,8 +33,8 @@ from idag_jax.invariance.children import (
 from idag_jax.invariance.moments import (
     Basis,
     Sums,
+    assign_folds_by_hash,
     empty_basis,
-    fold_of,
     principal_basis,
     sum_batch,
 )
@@ -106,7 +106,7 @@ class Orienting(Method):
         if isinstance(self.task, Classification):
             even = jnp.full((domains, self.task.num_classes), 1 / self.task.num_classes, dtype)
             orientation = orientation._replace(
-                evidence=init_evidence(self.step_key(state), MOST_CHILDREN, even)
+                evidence=init_evidence(self.step_key(state), MAX_CHILDREN, even)
             )
         return _with_orientation(state, orientation)
 
@@ -124,7 +124,7 @@ class Orienting(Method):
         features = (
             x
             if orientation.reader is None
-            else evaluated(self.network, state.replace(**orientation.reader), x)
+            else inference_features(self.network, state.replace(**orientation.reader), x)
         )
         with jax.default_matmul_precision("highest"):
             return orientation.children.values(features)
@@ -142,7 +142,7 @@ class Orienting(Method):
 
         def with_children() -> tuple[Array, Evidence]:
             values = self.child_values(state, flat_rows(batch["x"])).reshape(*rows, -1)
-            blurred = values + BLUR * jax.random.normal(
+            blurred = values + CHILD_NOISE * jax.random.normal(
                 self.step_key(state), values.shape, like.dtype
             )
             scaled, blurred = (
@@ -162,7 +162,7 @@ class Orienting(Method):
         orientation = state.extra.get("orientation")
         if orientation is None or orientation.reader is None or orientation.evidence is not None:
             return 0.0
-        shape, strengths = (*batch["mask"].shape, MOST_CHILDREN), orientation.children.strengths
+        shape, strengths = (*batch["mask"].shape, MAX_CHILDREN), orientation.children.strengths
         values = jax.lax.cond(
             self.explains(state),
             lambda: self.child_values(state, flat_rows(batch["x"])).reshape(shape),
@@ -193,13 +193,15 @@ class Orienting(Method):
         orientation, batch = state.extra["orientation"], with_mask(batch)
         x, rows, dtype = flat_rows(batch["x"]), batch["mask"].shape, orientation.basis.centre.dtype
         features = (
-            x.astype(dtype) if orientation.reader is None else evaluated(self.network, state, x)
+            x.astype(dtype)
+            if orientation.reader is None
+            else inference_features(self.network, state, x)
         )
         if isinstance(self.task, Classification):
             label = jax.nn.one_hot(batch["y"], self.task.num_classes, dtype=dtype)
         else:
             label = batch["y"].reshape(*rows, 1).astype(dtype)
-        fold = fold_of(x, flat_rows(label), batch["mask"].ravel()).reshape(rows)
+        fold = assign_folds_by_hash(x, flat_rows(label), batch["mask"].ravel()).reshape(rows)
         return sum_batch(orientation.basis, features.reshape(*rows, -1), label, batch["mask"], fold)
 
     def refit(self, state: State, sums: Any) -> State:
@@ -239,7 +241,7 @@ class Orienting(Method):
                 counts / counts.sum(1, keepdims=True), orientation.basis.centre.dtype
             )
             orientation = orientation._replace(
-                evidence=init_evidence(self.step_key(state), MOST_CHILDREN, shares)
+                evidence=init_evidence(self.step_key(state), MAX_CHILDREN, shares)
             )
         return _with_orientation(state, orientation)
 

@@ -17,7 +17,7 @@ from idag_jax.core.contract import Algorithm, Batch, Refitting, State
 from idag_jax.core.method import Method
 from idag_jax.core.model import Backbone
 from idag_jax.core.spec import AlgorithmSpec
-from idag_jax.core.step import Features, Outcome, Shared, features_in_use
+from idag_jax.core.step import Features, Outcome, Shared, batch_features
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.dag.discovery.model.scores import residual_variances
 from idag_jax.dag.discovery.search.continuous import solve
@@ -108,7 +108,7 @@ class _SolvedGraph(IdagMethod):
         return given
 
     def summarize(self, state: State, batch: Batch) -> Array:
-        features, batch = features_in_use(self.network, state, batch)
+        features, batch = batch_features(self.network, state, batch)
         mask = batch["mask"][..., None]
         label = batch["y"].reshape(mask.shape)
         if isinstance(self.task, Classification):

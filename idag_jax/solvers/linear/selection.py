@@ -7,13 +7,13 @@ import numpy as np
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.solvers.blending import blend_greedily
 from idag_jax.solvers.conformal import fit_conformal
-from idag_jax.solvers.folds import deal, held_out_masks, spread_confined_classes
+from idag_jax.solvers.folds import assign_folds, held_out_masks, spread_confined_classes
 from idag_jax.solvers.lbfgs import Status
 from idag_jax.solvers.objective import Penalties, balanced_weights, fit_head
+from idag_jax.solvers.progress import stage
 from idag_jax.solvers.reports import count_statuses
 from idag_jax.solvers.shortcuts import remove_feature_shortcuts
 from idag_jax.solvers.training_set import Floats, TrainingSet
-from idag_jax.solvers.watching import stage
 
 UNIT, ROOT = 0, 1
 """The two forms in which a head reads features: see `forms`."""
@@ -128,7 +128,9 @@ def select_heads(
         (of_final if is_final else of_folds).append(status)
         return head
 
-    fold = deal(data.domain, data.y, folds if data.domain.any() else _RANDOM_FOLDS, by_size=False)
+    fold = assign_folds(
+        data.domain, data.y, folds if data.domain.any() else _RANDOM_FOLDS, by_size=False
+    )
     left_out = np.zeros((len(candidates), len(data.y), task.num_outputs))
     for number, held in enumerate(held_out_masks(spread_confined_classes(fold, data.y)), 1):
         inputs = dict(in_basis)

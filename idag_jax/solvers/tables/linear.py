@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from idag_jax.invariance.covariances import within_domains
 from idag_jax.invariance.moments import grouped_moments
-from idag_jax.invariance.parents import steady_columns, stepwise_parents
+from idag_jax.invariance.parents import invariant_columns, stepwise_parents
 from idag_jax.solvers.folds import in_largest_domains
 from idag_jax.solvers.lbfgs import Status
 from idag_jax.solvers.objective import Objective, Penalties
@@ -64,7 +64,7 @@ def _parents(data: TrainingSet, outputs: int) -> NDArray[np.intp]:
     margin = 2 if len(tested) == x.shape[1] else np.sqrt(2 * np.log(x.shape[1]))
     by_domain = grouped_moments(x[:, tested], label, domain, domain.max() + 1)
     covariances = within_domains(by_domain.total(0), by_domain.counts, by_domain.means)
-    return tested[stepwise_parents(covariances, steady_columns(by_domain, covariances), margin)]
+    return tested[stepwise_parents(covariances, invariant_columns(by_domain, covariances), margin)]
 
 
 def fit_linear(data: TrainingSet, ramps: Ramps, outputs: int) -> Iterator[tuple[Floats, Status]]:

@@ -14,14 +14,14 @@ from idag_jax.core.tasks import Classification, Task
 from idag_jax.solvers.blending import blend_near_prior
 from idag_jax.solvers.conformal import fit_conformal
 from idag_jax.solvers.factory import features, make_solver
-from idag_jax.solvers.folds import deal, held_out_masks, spread_confined_classes
+from idag_jax.solvers.folds import assign_folds, held_out_masks, spread_confined_classes
 from idag_jax.solvers.lbfgs import Status
 from idag_jax.solvers.near_copies import copies_of, copy_groups
+from idag_jax.solvers.progress import stage
 from idag_jax.solvers.reports import build_report, count_statuses
 from idag_jax.solvers.shortcuts import find_table_shortcuts
 from idag_jax.solvers.tables.portfolio import NAMES, PRIOR, Blend, Portfolio
 from idag_jax.solvers.training_set import Floats, TrainingSet, is_regression, outlier_bounds
-from idag_jax.solvers.watching import stage
 
 _MAX_CLASSES = 200
 _CACHED_FITS = 16  # Nested cross-validation over five folds fits this many sets of rows.
@@ -53,7 +53,7 @@ def _cross_validate(
     Only a sample of a large domain is scored. A row is not scored if its class is absent from the
     other folds, or if a copy of it is in them.
     """
-    fold = spread_confined_classes(deal(data.domain, data.y, folds, copies), data.y)
+    fold = spread_confined_classes(assign_folds(data.domain, data.y, folds, copies), data.y)
     masks, sizes = held_out_masks(fold), np.bincount(data.domain)
     per_domain = min(_MAX_SCORED, _MAX_OUTPUTS // len(NAMES) // outputs) / len(sizes)
     scored = np.random.default_rng(seed).random(len(fold)) * sizes[data.domain] < per_domain

@@ -9,9 +9,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from idag_jax.solvers.progress import tick
 from idag_jax.solvers.tables.ramps import Ramps
 from idag_jax.solvers.training_set import TrainingSet, is_regression
-from idag_jax.solvers.watching import tick
 
 _MEMBERS = 4
 _WIDTH = 64

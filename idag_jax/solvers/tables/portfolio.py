@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from idag_jax.solvers.progress import stage
 from idag_jax.solvers.tables import linear, trees
 from idag_jax.solvers.tables.network import Networks, fit_networks
 from idag_jax.solvers.tables.ramps import Ramps, fit_ramps
 from idag_jax.solvers.tables.trees import BoostedTrees, Forest, join_trees
 from idag_jax.solvers.threads import is_small, limit_threads
 from idag_jax.solvers.training_set import Floats, TrainingSet, is_regression
-from idag_jax.solvers.watching import stage
 
 _EPOCHS = {"networks, briefly trained": 6, "networks": 25}
 _ROWS_AT_ONCE = 8192

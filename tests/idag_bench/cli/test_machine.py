@@ -15,7 +15,7 @@ from idag_bench.cli import distributed, process
 from idag_bench.cli.gpus import local_gpu_ids
 from idag_bench.cli.process import trim
 from idag_bench.runs.frozen import precision_suffix
-from idag_bench.speed import agreement, machine
+from idag_bench.speed import device_checks, machine
 from idag_data import InputError
 from idag_data.cores import usable_cores
 
@@ -38,16 +38,16 @@ def test_the_doctor_lists_what_it_finds_and_passes_on_two_devices(idag):
 def test_the_doctor_notices_half_precision(idag, monkeypatch):
     exact = idag_jax.acyclicity
     monkeypatch.setattr(idag_jax, "acyclicity", lambda A: exact(A.astype("bfloat16")))
-    monkeypatch.setattr(agreement, "CHECKS", dict(list(agreement.CHECKS.items())[:1]))
+    monkeypatch.setattr(device_checks, "CHECKS", dict(list(device_checks.CHECKS.items())[:1]))
     outcome = idag("doctor")
     assert outcome.code == 1 and "DIFFERS" in outcome.out and "the DAG layer" in outcome.err
 
 
 def test_the_doctor_takes_a_step_at_the_precision_that_training_uses(monkeypatch):
-    monkeypatch.setattr(agreement, "training_step", lambda precision: precision)
+    monkeypatch.setattr(device_checks, "training_step", lambda precision: precision)
     for precision in (None, "bfloat16"):
         with jax.default_matmul_precision(precision):
-            assert agreement.CHECKS["that step, at the precision that training uses"][0]() == (
+            assert device_checks.CHECKS["that step, at the precision that training uses"][0]() == (
                 precision
             )
 
@@ -68,7 +68,7 @@ def test_the_doctor_fails_when_jax_has_fallen_back_to_the_cpu(
     monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
     monkeypatch.setattr(process, "_NVIDIA_DEVICES", gpus)
     monkeypatch.setattr(machine, "_PLUGINS", plugins)
-    monkeypatch.setattr(agreement, "CHECKS", {"nothing": (lambda: 0.0, 1.0)})
+    monkeypatch.setattr(device_checks, "CHECKS", {"nothing": (lambda: 0.0, 1.0)})
     outcome = idag("doctor")
     assert outcome.code == bool(cause)
     assert not cause or ("fallen back to the CPU" in outcome.err and cause in outcome.err)
@@ -87,7 +87,7 @@ def test_features_are_cached_by_precision_except_on_a_cpu():
 def test_naming_an_accelerator_keeps_the_cpu_but_never_trains_on_it_unasked(monkeypatch):
     def platforms(value, command):
         monkeypatch.setenv("JAX_PLATFORMS", value)
-        process.keep_the_cpu(command)
+        process.add_cpu_platform(command)
         return os.environ["JAX_PLATFORMS"]
 
     assert [platforms("cuda", name) for name in ("discover", "predict")] == ["cpu", "cuda,cpu"]
@@ -113,8 +113,8 @@ def test_discovery_from_python_needs_no_cpu_backend(monkeypatch):
 
 DAMAGING_A_PROGRAM = """
 import os, pathlib, warnings
-from idag_bench.cli.process import keep_compiled_programs
-keep_compiled_programs()
+from idag_bench.cli.process import enable_compile_cache
+enable_compile_cache()
 import jax
 
 def run():

@@ -19,14 +19,14 @@ def compare(tmp_path, monkeypatch):
     def described(name, arrays, **options):
         np.savez(path := tmp_path / name, **ARRAYS | arrays)
         options = {"data": str(path), "algorithm": "erm"} | options
-        config, dataset = api._resolved(options, Path(tmp_path, "run"), None, ())
+        config, dataset = api._resolve_run(options, Path(tmp_path, "run"), None, ())
         facts = common_to_hosts(config, Workspace().split(config, dataset))
         return {key: repr(value) for key, value in facts.items()}
 
     def run(arrays, **options):
         both = [described("here.npz", {}), described("there.npz", arrays, **options)]
         monkeypatch.setattr(hosts.jax, "process_count", lambda: 2)
-        monkeypatch.setattr(hosts, "from_all", lambda _: both)
+        monkeypatch.setattr(hosts, "all_gather", lambda _: both)
         hosts.check_same(dict)
 
     return run

@@ -20,7 +20,7 @@ def rng(tmp_path, monkeypatch):
 
 
 def test_tick_boxes_codes_and_rare_categories_reach_onnx_and_names_do_not(rng, idag, monkeypatch):
-    monkeypatch.setattr("idag_data.pipeline.encoding.MAX_CATEGORIES", 5)
+    monkeypatch.setattr("idag_data.tables.encoding.MAX_CATEGORIES", 5)
     columns = {
         "ticked": rng.choice(["yes", "", "NA"], 120),
         "flag": rng.choice([1, np.nan], 120),

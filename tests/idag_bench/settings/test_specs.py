@@ -102,7 +102,7 @@ def test_every_setting_changes_the_step(name):
 def test_generic_code_names_no_algorithm():
     """The registry names them, as does the code that is about one of them."""
     bench = ROOT / "benchmarks/idag_bench"
-    parts = ("settings/registry.py", "estimators.py", "reproduce", "speed")
+    parts = ("settings/registry.py", "applied/estimators.py", "studies/reproduce", "speed")
     about_them = [bench / part for part in parts]
     folders = (bench, ROOT / "idag_jax/core", ROOT / "idag_jax/training")
     found = []

@@ -133,7 +133,7 @@ def test_ctrl_c_or_an_error_on_one_device_stops_the_others(cause, request):
         if index:
             os.kill(os.getpid(), signal.SIGINT)
         for _ in range(6000):
-            signals.stop_if_relayed()
+            signals.stop_if_interrupted()
             time.sleep(0.01)
         ended.append(index)
 

@@ -12,9 +12,9 @@ from PIL import Image, ImageEnhance
 
 import idag_data
 from idag_data import InputError
-from idag_data.images import augment
+from idag_data.images import augment, decoding
 from idag_data.images import files as images
-from idag_data.sources.checks import warnings_about
+from idag_data.sources.checks import dataset_warnings
 from tests.support import assert_trees_equal, write_pictures
 
 PICTURE = np.kron(
@@ -24,7 +24,7 @@ PICTURE = PICTURE.astype(np.uint8)
 
 
 def read(path):
-    return np.asarray(images.open_image(path, 224), float)
+    return np.asarray(decoding.open_image(path, 224), float)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_unreadable_images_are_reported_or_skipped_and_other_files_ignored(pictu
     idag_data.load(pictures)
     (cats / "cut.jpg").write_bytes((cats / "cut.jpg").read_bytes()[:-60])
     Image.new("1", (100, 100)).save(cats / "huge.png")
-    monkeypatch.setattr(images, "MAX_PIXELS", 9999)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 9999)
     for stray in ("._0.png", "Thumbs.db", "notes.txt"):
         (cats / stray).write_text("x")
     with pytest.raises(
@@ -93,7 +93,7 @@ def test_a_missing_class_folder_shifts_no_label(pictures):
     dataset = idag_data.load(pictures)
     assert dataset.classes == ("cat", "dog")
     assert dataset.domains["photo"].y.tolist() == [1] * 6
-    messages = "\n".join(warnings_about(dataset))
+    messages = "\n".join(dataset_warnings(dataset))
     for part in (
         "photo has no example of class cat",
         "empty holds no",
@@ -183,7 +183,7 @@ def test_each_jitter_equals_pillows(position, draw, expected):
 def test_a_turn_of_the_hue_equals_hsvs(colour, turn):
     hue, saturation, value = colorsys.rgb_to_hsv(*colour)
     expected = colorsys.hsv_to_rgb((hue + turn) % 1, saturation, value)
-    turned = augment.turn_hue(np.array([[colour]], np.uint8), turn)
+    turned = augment.rotate_hue(np.array([[colour]], np.uint8), turn)
     np.testing.assert_allclose(turned[0, 0], expected, atol=0.501)
 
 

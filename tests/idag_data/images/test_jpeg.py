@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from idag_data.images.files import MAX_PIXELS, open_image, pixel_view
+from idag_data.images.decoding import MAX_PIXELS, open_image, pixel_view
 from idag_data.images.jpeg import plain_jpeg
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(37, 45, 3), dtype=np.uint8))

@@ -11,7 +11,8 @@ from PIL import Image, ImageCms
 
 import idag_data
 from idag_data import InputError
-from idag_data.images.files import check_images, open_image, read_pictures
+from idag_data.images.decoding import open_image, read_images
+from idag_data.images.files import check_images
 from idag_data.options import EarlierOptions
 from idag_data.pipeline.encoding import Encoding
 from idag_data.sources.loading import read_source
@@ -73,7 +74,7 @@ def test_the_range_is_fitted_on_training_images_and_stored(tmp_path, stored, suf
     assert alone.cache_keys != encoding(alone).cache_keys == parts.test["t"].x.cache_keys[:1]
     for pixels in (
         encoding(alone).pixels(),
-        read_pictures([path], 16, 16, encoding.ranges),
+        read_images([path], 16, 16, encoding.ranges),
         255 * encoding(np.broadcast_to(np.atleast_3d(stored(2 * RAMP)), (1, 16, 16, 3))),
     ):
         np.testing.assert_allclose(pixels[0, ..., 0], brighter, atol=1)
@@ -156,7 +157,7 @@ def test_a_tiffs_further_pages_are_refused_but_its_thumbnail_is_not(tmp_path):
     files, problems = check_images(paths, 16)
     assert list(problems) == [1]
     assert "has 2 pages" in problems[1]
-    np.testing.assert_array_equal(read_pictures(paths[:1], 16, 16, files.ranges)[0, ..., 0], first)
+    np.testing.assert_array_equal(read_images(paths[:1], 16, 16, files.ranges)[0, ..., 0], first)
     with pytest.raises(InputError, match="has 2 pages"):
-        read_pictures(paths, 16, 16, files.ranges)
+        read_images(paths, 16, 16, files.ranges)
     assert not check_images(paths, 16, as_released=True)[1]

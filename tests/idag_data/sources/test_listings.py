@@ -7,7 +7,7 @@ import pytest
 
 import idag_data
 from idag_data import InputError
-from idag_data.pipeline.splits import selecting
+from idag_data.pipeline.splits import selection_domains
 from idag_data.sources.checks import fingerprint
 from idag_data.tables.source import is_table
 from tests import stand_ins
@@ -133,9 +133,12 @@ def test_wilds_sets_side_by_side_keep_their_official_splits(tmp_path):
     assert patches.classes == ("normal", "tumor")
     assert sizes(split.train) == {"hospital_0": 4, "hospital_3": 4, "hospital_4": 4}
     assert sizes(split.validation) == dict.fromkeys(split.train, 2) | {"hospital_1": 6}
-    assert (selecting(split.validation), sizes(split.test)) == (["hospital_1"], {"hospital_2": 6})
+    assert (selection_domains(split.validation), sizes(split.test)) == (
+        ["hospital_1"],
+        {"hospital_2": 6},
+    )
     other = idag_data.split(patches, test_domain="hospital_1")
-    assert list(other.train) == selecting(other.validation) == list(split.train)
+    assert list(other.train) == selection_domains(other.validation) == list(split.train)
     with pytest.raises(InputError, match="no example of hospital_2 for training"):
         idag_data.split(patches, test_domain="hospital_0", train_domains=["hospital_2"])
 

@@ -10,8 +10,10 @@ import pytest
 import idag_data
 from idag_data import InputError
 from idag_data.options import Options
-from idag_data.pipeline.encoding import RARE, Encoding
-from idag_data.tables.source import KnownColumns, known_columns
+from idag_data.pipeline.encoding import Encoding
+from idag_data.tables.encoding import RARE
+from idag_data.tables.formats import KnownColumns
+from idag_data.tables.source import known_columns
 from idag_data.tables.variables import read_variables
 
 ROWS = 120
@@ -42,7 +44,7 @@ def stored(x):
 def read_new_values(encoding, values):
     """Reads new values of the column `a`, as a trained model does."""
     new = pd.DataFrame({"noise": 0.0, "a": values})
-    return known_columns(new, "new", KnownColumns.of(encoding.columns), Options())
+    return known_columns(new, "new", KnownColumns(encoding.columns), Options())
 
 
 @pytest.mark.parametrize("blank", ["NA", "?", "n/a", "NULL", "-"])

@@ -13,7 +13,7 @@ from idag_data import InputError
 from idag_data.options import Options
 from idag_data.pipeline.encoding import Encoding
 from idag_data.sources import arrays
-from idag_data.sources.checks import fingerprint, warnings_about
+from idag_data.sources.checks import dataset_warnings, fingerprint
 from idag_data.tables import reader
 from idag_data.tables.variables import read_variables
 
@@ -112,7 +112,7 @@ def test_cells_held_as_numbers_have_no_decimal_mark():
 
 def test_na_among_categories_is_pointed_out():
     dataset = idag_data.load(FRAME.assign(drug=["EU", "NA"] * 2), **NAMED, categorical="drug")
-    assert "NA was taken as blank in 2 cells of 'drug'" in warnings_about(dataset)[0]
+    assert "NA was taken as blank in 2 cells of 'drug'" in dataset_warnings(dataset)[0]
 
 
 def test_the_sheet_with_the_named_columns_is_read(tmp_path):

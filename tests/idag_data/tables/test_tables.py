@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import idag_data
 from idag_data import InputError
-from idag_data.sources.checks import fingerprint, warnings_about
+from idag_data.sources.checks import dataset_warnings, fingerprint
 from idag_data.tables import labels
 from idag_data.tables.cells import Cells
 from tests.support import write_hospitals
@@ -150,10 +150,10 @@ def test_the_encoding_is_fitted_on_training_rows_only(load):
 def test_warnings(load, tmp_path):
     frame = pd.read_csv(write_hospitals(tmp_path / "made.csv"))
     options = {"label": "num", "domain": "dataset", "positive": ">0"}
-    assert warnings_about(load(frame.to_csv(index=False), **options, ignore=["id", "chol"])) == []
+    assert dataset_warnings(load(frame.to_csv(index=False), **options, ignore=["id", "chol"])) == []
     frame.loc[frame.dataset == "Hungary", ["oldpeak", "num"]] = np.nan, 1
     frame.iloc[1, 1:] = frame.iloc[0, 1:]
-    messages = "\n".join(warnings_about(load(frame.to_csv(index=False), **options)))
+    messages = "\n".join(dataset_warnings(load(frame.to_csv(index=False), **options)))
     for part in (
         "'id' looks like a row id",
         "'chol' is always 0 in Switzerland. If that means unknown, pass --missing 'chol=0'",
@@ -168,7 +168,7 @@ def test_the_heart_disease_table_gets_its_warnings(shared):
     dataset = idag_data.load(
         shared / "tables/heart-disease.csv", label="num", domain="dataset", positive=">0"
     )
-    messages = "\n".join(warnings_about(dataset))
+    messages = "\n".join(dataset_warnings(dataset))
     assert "'id' looks like a row id" in messages
     assert "'chol' is always 0 in Switzerland" in messages
     assert sum(map(len, dataset.domains.values())) == 920

@@ -224,7 +224,7 @@ def test_a_version_2_checkpoint_of_idag_drift_predicts_with_its_corrected_head(
     counts = {"input_directions": np.int32(0), "feature_directions": np.int32(1)}
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "FORMAT_VERSION", 2)
-        Checkpoints(tmp_path).save_alone(state.replace(extra=counts | {"stable_head": head}))
+        Checkpoints(tmp_path).save_as_only(state.replace(extra=counts | {"stable_head": head}))
     opened = Checkpoints(tmp_path).restore(0, state)
     assert_trees_close(algorithm.predict(opened, x[:, 0]), head(x[:, 0].reshape(-1, 4)))
     epoch = epoch_of(x, y)

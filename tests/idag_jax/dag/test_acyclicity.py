@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
 
@@ -102,6 +102,10 @@ def test_a_cycle_of_any_length_has_its_whole_weight(schedule, seed, length, powe
     A = A.astype(np.float32)
     F = series(A)
     h, gradient = SCHEDULES[schedule](A)
+    if np.trace(F) > np.finfo(np.float32).max:  # A strong cycle of two.
+        assert h == np.inf
+        return
+    assume(np.trace(F) < 1e30)  # Near the largest float32, the gradient overflows first.
     assert relative(h, np.trace(F)) < 1e-4
     assert relative(gradient, 2 * A * F.T) < 1e-4
 

@@ -73,7 +73,7 @@ def test_interacting_causes_are_named_and_make_no_confident_edge_between_their_e
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", simulations.NOT_ASSUMED)
+@pytest.mark.parametrize("setting", simulations.OUTSIDE_ASSUMPTIONS)
 def test_confident_edges_are_real_outside_the_assumptions(setting):
     confident = real = 0
     for seed in range(2):

@@ -70,7 +70,7 @@ def test_sums_over_uneven_batches_give_what_all_the_rows_give():
     def total(basis):
         parts = []
         for rows in (slice(700), slice(700, None)):
-            fold = jax.vmap(moments.fold_of, 1, 1)(grid[rows], label[rows])
+            fold = jax.vmap(moments.assign_folds_by_hash, 1, 1)(grid[rows], label[rows])
             parts.append(moments.sum_batch(basis, grid[rows], label[rows], fold >= 0, fold))
         return jax.tree.map(lambda a, b: np.add(a, b, dtype=float), *parts)
 

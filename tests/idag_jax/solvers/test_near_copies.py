@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from idag_jax.solvers.folds import deal
+from idag_jax.solvers.folds import assign_folds
 from idag_jax.solvers.near_copies import copies_of, copy_groups
 
 
@@ -10,7 +10,7 @@ def test_near_copies_share_a_fold(width, times, jitter):
     rng, source = np.random.default_rng(0), np.arange(150 * times) % 150
     x = rng.normal(size=(150, width))[source] + jitter * rng.normal(size=(len(source), width))
     y = rng.integers(2, size=150)[source]
-    fold = deal(np.zeros_like(y), y, 4, groups := copy_groups(x, y))
+    fold = assign_folds(np.zeros_like(y), y, 4, groups := copy_groups(x, y))
     assert (fold == fold[source]).all()
     assert np.bincount(fold).min() > 0.2 * len(y)
     assert copies_of(np.arange(len(y)) < 150, groups)[150:].all()

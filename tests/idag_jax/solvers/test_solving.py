@@ -12,7 +12,7 @@ import idag_jax
 from idag_jax.solvers import objective, threads
 from idag_jax.solvers.auto import SPEC as AUTO
 from idag_jax.solvers.lbfgs import Status, lbfgs
-from idag_jax.solvers.watching import watched
+from idag_jax.solvers.progress import watched
 
 TASK = idag_jax.Classification(2)
 X = np.random.default_rng(0).normal(size=(16, 3, 2)).astype(np.float32)

@@ -13,7 +13,7 @@ import idag_jax
 from idag_jax import Classification, Regression
 from idag_jax.solvers.blending import blend_near_prior
 from idag_jax.solvers.conformal import fit_conformal
-from idag_jax.solvers.folds import deal
+from idag_jax.solvers.folds import assign_folds
 from idag_jax.solvers.objective import Objective, Penalties
 from idag_jax.solvers.shortcuts import find_table_shortcuts
 from idag_jax.solvers.tables import linear
@@ -110,9 +110,9 @@ def test_the_blend_finds_the_good_candidate_and_calibrates_it():
 def test_leaving_out_a_fold_keeps_the_other_folds(sizes, most):
     domain = np.repeat(np.arange(len(sizes)), np.multiply(sizes, 6))
     y = np.random.default_rng(0).integers(3, size=len(domain))
-    fold = deal(domain, y, most)
+    fold = assign_folds(domain, y, most)
     for kept in (fold != each for each in range(fold.max() + 1) if fold.max() > 1):
-        inner = deal(domain[kept], y[kept], fold.max())
+        inner = assign_folds(domain[kept], y[kept], fold.max())
         assert len({*zip(fold[kept], inner, strict=True)}) == fold.max() == inner.max() + 1
 
 

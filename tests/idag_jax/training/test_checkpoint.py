@@ -95,7 +95,7 @@ def test_a_persistent_read_error_stops_the_run_and_renames_nothing(tmp_path):
 def test_no_host_sets_a_checkpoint_aside_alone(tmp_path, monkeypatch, others, message):
     fit(stream(), steps=6, checkpoint_dir=tmp_path)
     flip_a_bit(tmp_path / "6")
-    monkeypatch.setattr("idag_jax.training.hosts.from_all", lambda own: [own, others])
+    monkeypatch.setattr("idag_jax.training.hosts.all_gather", lambda own: [own, others])
     with pytest.raises(CheckpointError, match=message):
         fit(stream(), steps=9, checkpoint_dir=tmp_path)
     assert names(tmp_path) == ["3", "6"]

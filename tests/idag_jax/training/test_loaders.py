@@ -85,7 +85,7 @@ def test_random_batches_have_few_shapes():
 
 def test_processes_agree_on_a_shape_and_wait_for_the_longest(monkeypatch):
     other = iter([[20, 1, 0], [2, 2, 2], []])
-    monkeypatch.setattr(hosts, "from_all", lambda own: [own, next(other)])
+    monkeypatch.setattr(hosts, "all_gather", lambda own: [own, next(other)])
     (first, *_) = flat_batches(DOMAIN)
     batches = list(regrouped_in_step([first], (0, 1, 2), 1, first))
     assert [(len(batch["y"]), batch["mask"].sum()) for batch in batches] == [(32, 12), (2, 0)]

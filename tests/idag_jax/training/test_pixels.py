@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import idag_data
 import idag_jax
 from idag_jax.backbones import MLP
-from idag_jax.training.pixels import flip_and_jitter, unpacked
+from idag_jax.training.pixels import flip_and_jitter, unpack_pixels
 from tests.support import assert_trees_close, assert_trees_equal, write_pictures
 
 
@@ -30,7 +30,9 @@ def test_the_device_augments_examples_and_views_as_pillow_does_on_the_host(tmp_p
     )
     assert as_bytes["pixels"].dtype == np.uint8
     assert (as_bytes["jitter"][..., 5] < 0.1).any()
-    assert_trees_close(unpacked(as_bytes), on_host, 4 / 255)  # Pillow rounds at each of 4 changes.
+    assert_trees_close(
+        unpack_pixels(as_bytes), on_host, 4 / 255
+    )  # Pillow rounds at each of 4 changes.
 
 
 def test_training_on_bytes_equals_training_on_their_floats_and_resumes_exactly(tmp_path):
@@ -38,7 +40,7 @@ def test_training_on_bytes_equals_training_on_their_floats_and_resumes_exactly(t
     batches = idag_data.training_batches(domains, 4, as_bytes=True)
     algorithm = idag_jax.erm(MLP((4,)), task=idag_jax.Classification(2))
     straight = idag_jax.fit(algorithm, batches, steps=6).state
-    floats = [jax.device_get(unpacked(batch)) for batch in islice(batches(0), 6)]
+    floats = [jax.device_get(unpack_pixels(batch)) for batch in islice(batches(0), 6)]
     assert_trees_close(straight, idag_jax.fit(algorithm, floats).state)
     for steps in (2, 6):
         resumed = idag_jax.fit(algorithm, batches, steps=steps, checkpoint_dir=tmp_path / "run")

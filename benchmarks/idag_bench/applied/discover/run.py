@@ -13,15 +13,15 @@ from idag_bench.applied.discover import graph_files, knowledge, target
 from idag_bench.output.console import say, show_table
 from idag_bench.output.destinations import DISCOVERY, check_file, check_folder, starts_with
 from idag_bench.output.files import write_csv, write_figure, write_json
-from idag_bench.output.progress import counting
+from idag_bench.output.progress import progress_bar
 from idag_data import InputError
 from idag_data.errors import listed
 from idag_data.tables.variables import Variables
 from idag_jax import dag
-from idag_jax.dag.discovery.diagnostics.checks import LEVEL
 from idag_jax.dag.discovery.diagnostics.diagnosis import GraphTest
 from idag_jax.dag.discovery.diagnostics.effects import Effect
-from idag_jax.training.signals import deferred_stops
+from idag_jax.dag.discovery.diagnostics.independence import LEVEL
+from idag_jax.training.signals import deferred_signals
 
 FORMAT_VERSION = 2
 _MAX_EDGES_PRINTED = 40
@@ -101,7 +101,7 @@ def _learn(table: Variables, bootstrap: int, options: dict[str, Any]) -> dag.Lea
     try:
         with (
             warnings.catch_warnings(record=True) as caught,
-            counting("resample", bootstrap) as advance,
+            progress_bar("resample", bootstrap) as advance,
         ):
             warnings.simplefilter("always", UserWarning)
             graph = dag.learn_dag(
@@ -173,7 +173,7 @@ def discover(
     }
     check_destination(out, [])  # The folder may have changed during the search.
     out.mkdir(parents=True, exist_ok=True)
-    with deferred_stops(True):  # An interrupt must not leave files of two graphs.
+    with deferred_signals(True):  # An interrupt must not leave files of two graphs.
         write_json(out / "discovery.json", result)  # First, as it marks the folder as ours.
         write_csv(out / "edges.csv", header, edges)
         write_figure(out / "graph.png", figure, 110)

@@ -12,8 +12,8 @@ from idag_data.tables.scale import digits_needed
 from idag_data.tables.variables import Variables
 from idag_jax import Classification, Regression
 from idag_jax.dag import LearnedDag
-from idag_jax.dag.discovery.diagnostics.checks import LEVEL
 from idag_jax.dag.discovery.diagnostics.effects import Estimate
+from idag_jax.dag.discovery.diagnostics.independence import LEVEL
 from idag_jax.dag.discovery.model import likelihoods
 from idag_jax.dag.discovery.model.table import read_column
 from idag_jax.training import scores

@@ -8,7 +8,7 @@ from PIL import Image, ImageColor
 
 from idag_bench.output.diagram import CAUSE, EFFECT, GREY, Diagram
 from idag_bench.output.figures import diagram_figure
-from idag_bench.output.markup import bar, data_url, details, markup_grid, page, picture
+from idag_bench.output.pages import bar, data_url, details, markup_grid, page, picture
 from idag_bench.output.table import data_name
 
 GENERATOR = "idag explain"

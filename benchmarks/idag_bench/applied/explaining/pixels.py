@@ -9,7 +9,7 @@ from PIL import Image
 
 from idag_bench.applied.explaining.responses import DrawnExamples, ExplainedModel, Floats, Indices
 from idag_bench.output.figures import as_rgb
-from idag_bench.output.markup import data_url
+from idag_bench.output.pages import data_url
 
 _THUMBNAIL = 128
 _CELLS = 14  # Along the longer side of a large picture's map.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from idag_bench.runs.folder import RunFolder
-from idag_bench.runs.frozen import BATCH, cached_features, call, extracted, pictures
+from idag_bench.runs.frozen import BATCH, cached_features, call, extract_features, pictures
 from idag_bench.runs.trained_model import TrainedModel
 from idag_bench.settings.model import ModelSettings
 from idag_data import Dataset, Examples
@@ -72,7 +72,7 @@ class ExplainedModel:
         """Returns the responses to several arrays or trees of inputs, concatenated."""
         size = BATCH if self.is_costly else 128
         if extractor := self.trained._extractor:
-            return self._from_features(extracted(extractor, _batches(parts, size), size))
+            return self._from_features(extract_features(extractor, _batches(parts, size), size))
         return self._run_head(parts, size)
 
     def respond_cached(self, parts: list[Rows]) -> Floats:

@@ -10,7 +10,7 @@ from idag_bench.applied.explaining.page import GENERATOR, change_format, html
 from idag_bench.output.console import printable
 from idag_bench.output.destinations import check_file
 from idag_bench.output.files import save_text
-from idag_bench.output.markup import is_page_of
+from idag_bench.output.pages import is_page_of
 from idag_bench.output.table import warning_notes
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.predict import read_labelled

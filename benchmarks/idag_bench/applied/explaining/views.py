@@ -13,7 +13,7 @@ from idag_bench.applied.explaining.responses import (
     Indices,
     as_inputs,
 )
-from idag_bench.runs.views.choices import functions
+from idag_bench.runs.views.choices import view_functions
 from idag_bench.settings import plugins
 from idag_bench.settings.registry import STYLES_VIEW
 from idag_bench.settings.view_names import (
@@ -56,7 +56,7 @@ def choose_views(
             if not requested and STYLES_VIEW in names and not function_names([view]):
                 raise InputError("It changes features, and not pictures.")
             loaded = {name: plugins.load(name, "view").value for name in plugin_views([view])}
-            transforms |= functions([view], loaded, model.encoding)
+            transforms |= view_functions([view], loaded, model.encoding)
             for folder in folders:
                 dataset = with_views(dataset, folder, trained, None)
         except (InputError, OSError) as error:

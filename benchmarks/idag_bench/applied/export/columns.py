@@ -11,10 +11,10 @@ import pandas as pd
 from idag_bench.applied.export.graph import GraphBuilder, Value, integers
 from idag_data.errors import InputError, fold
 from idag_data.options import Options
-from idag_data.pipeline.encoding import FARTHEST, RARE, Column
 from idag_data.tables import durations
 from idag_data.tables.cells import Cells
 from idag_data.tables.dates import CYCLES, GRID
+from idag_data.tables.encoding import MAX_DEVIATIONS, RARE, Column
 from idag_data.tables.names import BLANKS, name_key
 
 _INPUT_TYPES = {
@@ -175,7 +175,7 @@ def encode_columns(g: GraphBuilder, columns: Sequence[Column], options: Options)
         values, indices, means, spreads = zip(*numbers, strict=True)
         centred = g.op("Sub", g.op("Concat", *values, axis=1), np.array(means, np.float64))
         scaled = g.op("Div", centred, np.array(spreads, np.float64))
-        blocks.append((_zero_beyond(g, scaled, FARTHEST), indices))
+        blocks.append((_zero_beyond(g, scaled, MAX_DEVIATIONS), indices))
     filled = [index for _, indices in blocks for index in indices]
     order = np.full(width, len(filled), np.int64)  # Unused columns read the zero padding.
     order[filled] = range(len(filled))

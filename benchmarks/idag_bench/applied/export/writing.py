@@ -8,7 +8,7 @@ import jax
 
 from idag_bench.applied.export.tracing import for_any_rows
 from idag_bench.output.destinations import check_file
-from idag_bench.output.files import named_by_user, replacing
+from idag_bench.output.files import atomic_write, prepare_destination
 from idag_bench.runs.sources import stored_data_folders
 from idag_bench.runs.trained_model import TrainedModel
 from idag_data.errors import InputError
@@ -101,6 +101,6 @@ def write(model: TrainedModel, path: Path) -> dict[str, Any]:
     if path.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"A model cannot be exported as {path.suffix}. Use .onnx or .jax.")
     content, description = (_as_onnx if path.suffix.lower() == ".onnx" else _as_jax)(model)
-    with replacing(named_by_user(path)) as partial:
+    with atomic_write(prepare_destination(path)) as partial:
         partial.write_bytes(content)
     return description

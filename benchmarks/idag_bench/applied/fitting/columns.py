@@ -7,7 +7,12 @@ from numpy.typing import NDArray
 from scipy.special import expit, ndtri
 from scipy.stats import rankdata
 
-from idag_bench.applied.fitting.outer import MIN_SITE_ROWS, FoldModel, Problem, rows_by_site
+from idag_bench.applied.fitting.cross_validation import (
+    MIN_SITE_ROWS,
+    CrossValidation,
+    FoldModel,
+    rows_by_site,
+)
 from idag_jax.invariance.heterogeneity import heterogeneity
 from idag_jax.solvers.lbfgs import Status
 from idag_jax.solvers.objective import loss
@@ -25,7 +30,9 @@ _RIDGE = 10.0
 _NEWTON_STEPS = 8
 
 
-def _importance(problem: Problem, folds: list[FoldModel], masks: NDArray[np.bool_]) -> Floats:
+def _importance(
+    problem: CrossValidation, folds: list[FoldModel], masks: NDArray[np.bool_]
+) -> Floats:
     """Returns each column's share of the rise in left-out loss when it is shuffled."""
     (x, y, _), rng = problem.rows, np.random.default_rng(problem.seed)
     count, rises = int(np.clip(_SHUFFLED_VALUES // len(masks), 100, 2000)), np.zeros(len(masks))
@@ -76,7 +83,7 @@ def compare_slopes(slopes: Floats, variances: Floats) -> str:
 
 
 def _site_slopes(
-    problem: Problem, masks: NDArray[np.bool_], is_shortcut: NDArray[np.bool_]
+    problem: CrossValidation, masks: NDArray[np.bool_], is_shortcut: NDArray[np.bool_]
 ) -> list[dict[str, Any]]:
     """Estimates each column's slope at each site, given the other columns, and compares them.
 
@@ -121,7 +128,7 @@ def _site_slopes(
 
 
 def describe_columns(
-    problem: Problem, folds: list[FoldModel], shortcuts: list[str]
+    problem: CrossValidation, folds: list[FoldModel], shortcuts: list[str]
 ) -> list[dict[str, Any]]:
     """Describes each column, the most important first.
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from idag_bench.applied.fitting.columns import ALIKE, SIGN, STRENGTH
-from idag_bench.applied.fitting.outer import MIN_SITE_ROWS
+from idag_bench.applied.fitting.cross_validation import MIN_SITE_ROWS
 from idag_bench.applied.fitting.references import COMPONENTS, MEAN
 from idag_bench.output.table import Number, Score, Table, data_name, warning_notes
 from idag_bench.runs.folder import RunFolder

@@ -9,7 +9,8 @@ from idag_bench.applied.explaining.page import sections
 from idag_bench.applied.fitting import findings as tables
 from idag_bench.applied.fitting.columns import SIGN, STRENGTH
 from idag_bench.applied.fitting.findings import Findings
-from idag_bench.output.markup import grid, page, picture
+from idag_bench.output.figures import new_figure
+from idag_bench.output.pages import grid, page, picture
 from idag_bench.output.table import Score, Table
 
 _MAX_SITES_SHOWN = 45
@@ -23,7 +24,7 @@ def _shorten(names: list[str]) -> list[str]:
 
 def _scores_figure(findings: Findings) -> Figure:
     sites = sorted(findings["sites"], key=lambda site: -site["rows"])[:_MAX_SITES_SHOWN]
-    figure = Figure(figsize=(12, max(3.6, 1 + 0.2 * len(sites))), layout="constrained")
+    figure = new_figure(12, max(3.6, 1 + 0.2 * len(sites)))
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     styles = zip(sites[0]["scores"], "o|sx", ("C0", "grey", "C2", "C1"), strict=True)
     for name, marker, colour in styles:
@@ -46,7 +47,7 @@ def _scores_figure(findings: Findings) -> Figure:
 
 def _columns_figure(findings: Findings) -> Figure:
     columns = tables.leading_columns(findings)
-    figure = Figure(figsize=(12, 1.2 + 0.35 * len(columns)), layout="constrained")
+    figure = new_figure(12, 1.2 + 0.35 * len(columns))
     bars, slopes = figure.subplots(1, 2, sharey=True, width_ratios=(2, 3))
     colours = [_COLOURS.get(column["behaviour"], "C0") for column in columns]
     percents = [100 * column["importance"] for column in columns]

@@ -8,14 +8,20 @@ from scipy.special import softmax
 
 from idag_bench.applied.explaining.measure import measure
 from idag_bench.applied.fitting.columns import describe_columns
+from idag_bench.applied.fitting.cross_validation import (
+    COVERAGE,
+    CrossValidation,
+    LeftOut,
+    predict_left_out,
+    score_sites,
+)
 from idag_bench.applied.fitting.findings import FORMAT_VERSION, read_findings
-from idag_bench.applied.fitting.outer import COVERAGE, LeftOut, Problem, by_site, leave_out
 from idag_bench.applied.fitting.page import html
-from idag_bench.output.destinations import RUN, check_file, kinds_in
+from idag_bench.output.destinations import RUN, check_file, output_kinds
 from idag_bench.output.files import write_json, write_text
 from idag_bench.output.locking import sole_writer
-from idag_bench.output.markup import is_page_of
-from idag_bench.output.solving import solving
+from idag_bench.output.pages import is_page_of
+from idag_bench.output.progress import solving
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.sources import data_folders
@@ -24,13 +30,13 @@ from idag_bench.runs.trained_model import open_run
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_data import Dataset, InputError
-from idag_data.pipeline.splits import roles
+from idag_data.pipeline.splits import domain_roles
 
 _BINS = 10
 _MIN_ROWS = 8
 
 
-def _reliability(problem: Problem, left_out: LeftOut) -> list[list[float]]:
+def _reliability(problem: CrossValidation, left_out: LeftOut) -> list[list[float]]:
     """Returns the mean prediction and the mean outcome, in bins of equally many left-out rows."""
     outputs, y = next(iter(left_out.outputs.values())), problem.rows[1]
     if problem.score == "rmse":
@@ -43,11 +49,11 @@ def _reliability(problem: Problem, left_out: LeftOut) -> list[list[float]]:
     return [[float(predicted[rows].mean()), float(observed[rows].mean())] for rows in bins]
 
 
-def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
+def _findings(problem: CrossValidation, result: dict[str, Any]) -> dict[str, Any]:
     """Runs the outer cross-validation, and returns the contents of fit.json."""
     count, report = int(problem.fold.max()) + 1, result.get(problem.model.spec.section) or {}
     with solving("left-out folds", parts=count) as advance:
-        left_out = leave_out(problem, advance)
+        left_out = predict_left_out(problem, advance)
     features = zip(problem.fitted.encoding.features, problem.origins, strict=True)
     shortcuts = [origin for name, origin in features if name in report.get("shortcuts", ())]
     columns = describe_columns(problem, left_out.folds, shortcuts) if problem.origins else []
@@ -61,7 +67,7 @@ def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
         "folds": count,
         "copies": problem.copy_counts(),
         "coverage": COVERAGE,
-        "sites": by_site(problem, left_out),
+        "sites": score_sites(problem, left_out),
         "reliability": _reliability(problem, left_out),
         "columns": columns,
         "shortcuts": list(dict.fromkeys(shortcuts)),
@@ -71,7 +77,7 @@ def _findings(problem: Problem, result: dict[str, Any]) -> dict[str, Any]:
 
 def _check_page(folder: RunFolder) -> None:
     """Checks that the page may be written. Outside a run folder, any page there is another's."""
-    is_run = RUN in kinds_in(folder.path)
+    is_run = RUN in output_kinds(folder.path)
     check_file(folder.page, "fit", lambda path: is_run and is_page_of(path, ""))
 
 
@@ -86,7 +92,7 @@ def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
             f"`idag fit` is for a method that makes its own choices, and {spec.name} does not. "
             "Train it with `idag train`, or compare it on held-out domains with `idag sweep`."
         )
-    trained, _ = roles(dataset, config.test_domain, config.train_domains)
+    trained, _ = domain_roles(dataset, config.test_domain, config.train_domains)
     if (rows := sum(len(dataset.domains[name]) for name in trained)) < _MIN_ROWS:
         raise InputError(
             f"`idag fit` needs {_MIN_ROWS} rows or more to leave some out, not {rows}."
@@ -100,7 +106,7 @@ def fit(config: RunConfig, dataset: Dataset, out: Path) -> dict[str, Any]:
             data = workspace.split(config, dataset)
             encoded = workspace.prepare(data, config, folder, config.steps).encoded
             names = data.prompts and data.prompts.class_embeddings
-            problem = Problem.of(encoded, ModelSettings.of(config), config.seed, names)
+            problem = CrossValidation.of(encoded, ModelSettings.of(config), config.seed, names)
             findings = _findings(problem, result)
             model = open_run(out, [plugin.value for plugin in config.components.plugins.values()])
             write_json(folder.findings, findings | {"explanation": measure(model, folder, dataset)})

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from idag_bench.settings.plugins import blamed
+from idag_bench.settings.plugins import user_errors
 from idag_bench.settings.view_names import (
     PAIRED,
     READY_MADE,
@@ -64,7 +64,7 @@ def _resampled(text: str, encoding: Encoding) -> Transformation:
     return _resampling(tuple(index for index, name in enumerate(owners) if name in chosen))
 
 
-def functions(views: Sequence[str], plugins: Functions, encoding: Encoding) -> Functions:
+def view_functions(views: Sequence[str], plugins: Functions, encoding: Encoding) -> Functions:
     """Returns the views that are functions, by name, after tracing each on this data's shape."""
     by_name: Functions = {}
     x = encoding.zeros(2, 2)
@@ -78,7 +78,7 @@ def functions(views: Sequence[str], plugins: Functions, encoding: Encoding) -> F
             raise InputError(f"{name} is for images. These inputs take a function (key, x).")
         else:
             by_name[name] = READY_MADE.get(name) or plugins[name]
-        with blamed(f"The view {name} fails as (key, x) under jit"):
+        with user_errors(f"The view {name} fails as (key, x) under jit"):
             view = jax.eval_shape(by_name[name], jax.random.key(0), x)
             view_shapes = [leaf.shape for leaf in jax.tree.leaves(view)]
         fits = shapes in (view_shapes, [shape[:2] + shape[3:] for shape in view_shapes])

@@ -17,9 +17,9 @@ import idag_data
 import idag_jax
 from idag_bench.output import figures
 from idag_bench.output.console import say
-from idag_bench.output.files import replacing, write_figure, write_json
+from idag_bench.output.files import atomic_write, write_figure, write_json
 from idag_bench.output.locking import sole_writer
-from idag_bench.output.progress import counting
+from idag_bench.output.progress import progress_bar
 from idag_bench.runs.folder import usable_step
 from idag_bench.runs.frozen import predict_rows
 from idag_bench.settings.parsing import (
@@ -27,14 +27,14 @@ from idag_bench.settings.parsing import (
     build_config,
     checked,
     differences,
-    kinds_of,
+    setting_types,
     settings_of,
 )
 from idag_data import Dataset, Examples, InputError
 from idag_data.images.bit_depth import Range
 from idag_data.images.files import ImageFiles
 from idag_data.pipeline.passes import input_batches
-from idag_data.pipeline.splits import roles
+from idag_data.pipeline.splits import domain_roles
 from idag_data.sources.checks import fingerprint
 from idag_data.views.learned import FORMAT_VERSION, LearnedViews, inputs_digest
 from idag_jax.core.config import check_fields
@@ -82,7 +82,7 @@ def views_config(settings: Settings) -> ViewsConfig:
 
     The learning rate decays over all the steps.
     """
-    settings = checked(settings, kinds_of(ViewsConfig))
+    settings = checked(settings, setting_types(ViewsConfig))
     size = settings.get("size", "small" if jax.default_backend() == "cpu" else "paper")
     small = ViewsConfig(
         size="small", steps=2000, batch_size=4, image_size=64, cyclegan=CycleGanConfig.small()
@@ -131,7 +131,7 @@ def _begin(views: LearnedViews, description: dict[str, Any], config: ViewsConfig
             what = f"other settings: {changes}" if changes else "other domains or images"
             raise InputError(f"{views.path} holds views made with {what}. Choose another --out.")
         finished = saved["finished"]
-    hosts.from_all(None)
+    hosts.all_gather(None)
     if hosts.is_first():
         write_json(views.manifest, description | {"finished": finished})
 
@@ -144,7 +144,7 @@ def _train(
         pair, config.batch_size, seed=config.seed, augmented=False, share=share, as_bytes=True
     )
     checkpoints = Checkpoints(folder)
-    with counting(" ↔ ".join(pair), config.steps, usable_step(checkpoints)) as advance:
+    with progress_bar(" ↔ ".join(pair), config.steps, usable_step(checkpoints)) as advance:
         try:
             return idag_jax.fit(
                 algorithm,
@@ -162,13 +162,13 @@ def _train(
 def _write(paths: list[Path], x: Any, translate: Translate, value_range: Range) -> None:
     """Translates and saves those views that are not on the disk yet."""
     paths[0].parent.mkdir(exist_ok=True)
-    missing = hosts.from_all([row for row, path in enumerate(paths) if not path.exists()])[0]
+    missing = hosts.all_gather([row for row, path in enumerate(paths) if not path.exists()])[0]
     if not isinstance(x, ImageFiles):
         views = (
             value_range[0] + (value_range[1] - value_range[0]) * translate(x) if missing else None
         )
         if views is not None and hosts.is_first():
-            with replacing(paths[0]) as partial, partial.open("wb") as file:
+            with atomic_write(paths[0]) as partial, partial.open("wb") as file:
                 np.save(file, views.round().astype(np.uint8) if x.dtype == np.uint8 else views)
         return
     size = _WRITTEN_AT_ONCE * jax.process_count()
@@ -179,13 +179,13 @@ def _write(paths: list[Path], x: Any, translate: Translate, value_range: Range) 
         views = (255 * translate(x[whole])).round().astype(np.uint8)
         # Equal images share a file, and two processes must not write the same one.
         files = list({paths[row]: row for row in rows}.values())
-        for row in files[hosts.own_rows(len(files))]:
-            with replacing(paths[row]) as partial:
+        for row in files[hosts.local_rows(len(files))]:
+            with atomic_write(paths[row]) as partial:
                 Image.fromarray(views[row - start]).save(partial, "PNG")
 
 
 def _translate(predict: Any, state: idag_jax.State, x: Any) -> NDArray[np.floating]:
-    return predict_rows(predict, state, x[hosts.own_rows(len(x))])
+    return predict_rows(predict, state, x[hosts.local_rows(len(x))])
 
 
 def learn_views(
@@ -204,7 +204,7 @@ def learn_views(
             **settings_of(config),
         }
     )
-    names, _ = roles(dataset, test_domain, train_domains)
+    names, _ = domain_roles(dataset, test_domain, train_domains)
     if len(names) < 2:
         raise InputError(
             "A CycleGAN needs two domains besides the test domain. With one, give `idag train` "
@@ -234,7 +234,7 @@ def learn_views(
                 examples = x[np.linspace(0, len(x) - 1, min(len(x), _ON_THE_SHEET)).astype(int)]
                 sheet[source, -1] = names[source], np.concatenate(list(input_batches(examples)))
                 sheet[source, target] = f"→ {names[target]}", translate(examples)
-        hosts.from_all(None)  # Every process has written its views.
+        hosts.all_gather(None)  # Every process has written its views.
         if hosts.is_first():
             figure = figures.contact_sheet([sheet[key] for key in sorted(sheet)])
             write_figure(out / "contact-sheet.png", figure, 100)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from idag_bench.output.console import say
 from idag_data import Examples, InputError
-from idag_data.cache import file_digest, open_store
+from idag_data.cache import Store, file_digest
+from idag_jax.backbones.text import embed_texts, logit_scale
 
 PLAIN = "a photo of"
 STYLES = (
@@ -60,8 +61,6 @@ class Prompts(NamedTuple):
 
 def embed_prompts(weights: Path, classes: Sequence[str], styles: Sequence[str]) -> Prompts:
     """Embeds "STYLE a CLASS", or a style with `{}` where the class goes. Each is cached."""
-    from idag_jax.backbones.text import embed_texts, logit_scale
-
     styles = list(
         dict.fromkeys([PLAIN, *(styles or STYLES[: max(_MOST_PROMPTS // len(classes), 2)])])
     )
@@ -75,18 +74,16 @@ def embed_prompts(weights: Path, classes: Sequence[str], styles: Sequence[str]) 
         for style in styles
         for name in names
     ]
-    with open_store(f"prompts-{file_digest(weights)[:24]}") as store:
-        known = {text: store.get(text) for text in texts}
-        if missing := [text for text in known if known[text] is None]:
-            say(f"Embedding {len(missing):,} prompts")
-            try:
-                vectors = embed_texts(weights, missing)
-            except ValueError as error:
-                raise InputError(str(error)) from error
-            known |= (
-                new := {text: row.tobytes() for text, row in zip(missing, vectors, strict=True)}
-            )
-            store.put(new.items())
+    store = Store(f"prompts-{file_digest(weights)[:24]}")
+    known = {text: store.get(text) for text in texts}
+    if missing := [text for text in known if known[text] is None]:
+        say(f"Embedding {len(missing):,} prompts")
+        try:
+            vectors = embed_texts(weights, missing)
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        known |= (new := {text: row.tobytes() for text, row in zip(missing, vectors, strict=True)})
+        store.put(new.items())
     embeddings = np.array([np.frombuffer(known[text] or b"", np.float32) for text in texts])
     return Prompts(
         unit_length(embeddings.reshape(len(styles), len(names), -1)), logit_scale(weights)

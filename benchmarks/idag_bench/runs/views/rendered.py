@@ -80,7 +80,7 @@ def _read(
     return np.stack([view(groups[row]) for row in rows])
 
 
-def rendered(
+def list_drawn_views(
     functions: Functions, split: Split, shape: Sequence[int], share: float
 ) -> list[Rendered]:
     """Lists each function's views of the training images, to be drawn when they are read.

@@ -58,12 +58,12 @@ def survival(train: dict[str, Examples], is_classification: bool) -> dict[str, f
     return shares
 
 
-def failed(shares: dict[str, float | None]) -> list[str]:
+def failed_views(shares: dict[str, float | None]) -> list[str]:
     """Names the views that keep too little of the label."""
     return [name for name, share in shares.items() if share is not None and share < LEAST_SURVIVAL]
 
 
-def without(examples: Examples, names: list[str]) -> Examples:
+def without_views_named(examples: Examples, names: list[str]) -> Examples:
     """Marks these views as absent, so that with none left RICE is ERM."""
     masks = {name: np.zeros(len(examples), bool) for name in names if name in examples.views}
     return dataclasses.replace(examples, view_masks={**examples.view_masks, **masks})

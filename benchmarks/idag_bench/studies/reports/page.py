@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from idag_bench.output import figures
-from idag_bench.output.markup import grid, page, picture
-from idag_bench.output.summaries import model_name
+from idag_bench.output.pages import grid, page, picture
+from idag_bench.output.summaries import describe_selection
 from idag_bench.output.table import Table
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.graph import draw_graph, graph_of
@@ -50,7 +50,7 @@ def _graph(folder: RunFolder, records: figures.Records) -> str:
 def _run_section(title: str, folder: RunFolder, is_open: bool) -> str:
     """Renders a run's curves, confusion matrix and graph, in a section that folds away."""
     result, records = folder.result() or {}, folder.records()
-    parts = [f"<p>The model is from {escape(model_name(result))}.</p>"]
+    parts = [f"<p>The model is from {escape(describe_selection(result))}.</p>"]
     parts.append(picture(figures.curves(records, result), "Training and validation curves"))
     parts.append(_confusion(result, folder.description()["classes"]))
     if result.get("children"):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from idag_bench.output.destinations import check_file
 from idag_bench.output.files import save_text
-from idag_bench.output.markup import is_page_of
+from idag_bench.output.pages import is_page_of
 from idag_bench.output.table import Table
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.sources import stored_data_folders

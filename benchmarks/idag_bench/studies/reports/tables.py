@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from idag_bench.applied.fitting import findings, page
-from idag_bench.output.summaries import model_name
+from idag_bench.output.summaries import describe_selection
 from idag_bench.output.table import Number, Score, Table, data_name, warning_notes
 from idag_bench.runs.folder import RunFolder
 from idag_bench.settings.registry import REFERENCE
@@ -50,7 +50,7 @@ def result_table(result: Result, score_name: str | None) -> Table:
     notes = ["One seed, so there is no spread; the intervals cover the sampling of examples."]
     if result["graph"]:
         notes.append(f"This model's graph has h = {result['graph']['h']:.3g}; 0 is a DAG.")
-    title = f"{result['algorithm']} on {data_name(result['data'])}, {model_name(result)}"
+    title = f"{result['algorithm']} on {data_name(result['data'])}, {describe_selection(result)}"
     header = ["domain", "role", "examples", score.title, "95% interval"]
     return Table(title, header, rows, notes + warning_notes([result]), 2)
 

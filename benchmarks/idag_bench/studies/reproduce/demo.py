@@ -5,13 +5,13 @@ from pathlib import Path
 
 from idag_bench.output import figures
 from idag_bench.output.console import show_table
-from idag_bench.output.destinations import check_file, check_folder, kinds_in
+from idag_bench.output.destinations import check_file, check_folder, output_kinds
 from idag_bench.output.files import write_figure
 from idag_bench.runs.graph import diagram_of, graph_of
 from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.train import train
 from idag_bench.settings.resolve import resolve
-from idag_jax.training.sharding import only_on, usable_devices
+from idag_jax.training.sharding import usable_devices, using_devices
 
 # For each method: its algorithm, the data, the unseen domain, and what shifts.
 _CASES = {
@@ -24,7 +24,7 @@ def run_demo(out: Path, steps: int | None) -> None:
     """Trains the four runs, prints their accuracies and draws `demo.png`."""
     picture, runs = out / "demo.png", [*out.glob("erm"), *out.glob("*-digits/erm")]
     check_folder(out, "demo", "the demo")
-    check_file(picture, "demo", lambda _: any(map(kinds_in, runs)))
+    check_file(picture, "demo", lambda _: any(map(output_kinds, runs)))
     length = {} if steps is None else {"steps": steps}
     rows, panels, diagrams = [], [], []
     for method, (algorithm, data, unseen, shift) in _CASES.items():
@@ -33,7 +33,7 @@ def run_demo(out: Path, steps: int | None) -> None:
             settings = {"data": data, "test_domain": unseen, "algorithm": name}
             config, dataset = resolve(settings | length)
             devices = usable_devices()  # Only as many are used as divide the batch.
-            with only_on(devices[: math.gcd(config.batch_size, len(devices))]):
+            with using_devices(devices[: math.gcd(config.batch_size, len(devices))]):
                 result, fitted = train(config, dataset, out / data / name, workspace)
             seen, accuracies[title] = result["validation_accuracy"], result["test_accuracy"]
             rows.append([shift * (name == "erm"), title, f"{seen:.1%}", f"{accuracies[title]:.1%}"])

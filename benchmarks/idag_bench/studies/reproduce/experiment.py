@@ -14,14 +14,14 @@ from idag_bench.studies.sweeps.study import pop_subtables, pop_table
 from idag_data.errors import InputError, choose
 from idag_data.tables.reader import read_table
 from idag_data.versioned import read_versioned
-from idag_jax.solvers.folds import deal
+from idag_jax.solvers.folds import assign_folds
 
 FORMAT_VERSION = 1
 _SITE_GROUPS = 4
 
 
 @dataclass(frozen=True)
-class Changes:
+class Overrides:
     """What the command line changes in a preset."""
 
     settings: Settings
@@ -120,7 +120,7 @@ def group_sites(source: Path, domain: str, out: Path) -> Path:
     frame = read_table(source, [domain])
     column = choose(domain, frame.columns, "column")
     sites = frame[column].astype(str).to_numpy()
-    frame[column] = [f"group {1 + group}" for group in deal(sites, sites, _SITE_GROUPS)]
+    frame[column] = [f"group {1 + group}" for group in assign_folds(sites, sites, _SITE_GROUPS)]
     copy = out / f"{source.stem}.csv"
     check_file(copy, "reproduce", lambda path: b"group 1" in path.read_bytes())
     out.mkdir(parents=True, exist_ok=True)

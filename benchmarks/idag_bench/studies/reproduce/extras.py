@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import idag_data
 import idag_jax
-from idag_bench.output.figures import series
+from idag_bench.output.figures import new_figure, series
 from idag_bench.output.files import write_figure
 from idag_bench.output.table import Table
 from idag_bench.studies.sweeps.folder import SweepFolder
@@ -40,7 +40,7 @@ def _save(figure: Figure, folder: SweepFolder, name: str) -> None:
 def training_curves(folder: SweepFolder) -> None:
     """Draws iDAG's Figure D.1: the unseen domain's accuracy, and h, during training."""
     selected = _selected(folder)
-    figure = Figure(figsize=(4.5 * len(selected), 7), layout="constrained")
+    figure = new_figure(4.5 * len(selected), 7)
     columns = figure.subplots(2, len(selected), squeeze=False, sharex=True, sharey="row").T
     for (top, bottom), (domain, methods) in zip(columns, selected.items(), strict=True):
         for index, (method, runs) in enumerate(methods.items()):
@@ -60,7 +60,7 @@ def training_curves(folder: SweepFolder) -> None:
 def single_domain_bars(folder: SweepFolder) -> None:
     """Draws RICE's Figure 3. A dashed line is the same method on all the training domains."""
     selected = _selected(folder)
-    figure = Figure(figsize=(4 * len(selected), 4), layout="constrained")
+    figure = new_figure(4 * len(selected), 4)
     panels = figure.subplots(1, len(selected), squeeze=False, sharey=True)[0]
     for axes, (domain, methods) in zip(panels, selected.items(), strict=True):
         means = {m: 100 * np.mean([r.scores["accuracy"] for r in methods[m]]) for m in methods}

@@ -19,7 +19,7 @@ from idag_bench.settings.resolve import read_data
 from idag_bench.speed.step_cases import CASES
 from idag_bench.speed.step_jax import time_step
 from idag_bench.studies.reproduce import experiment
-from idag_bench.studies.reproduce.experiment import Changes, SavedResults
+from idag_bench.studies.reproduce.experiment import Overrides, SavedResults
 from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_bench.studies.sweeps.runner import run_sweep
 from idag_bench.studies.sweeps.selection import select_runs
@@ -46,7 +46,7 @@ class Benchmark(NamedTuple):
     score: str = "accuracy"
 
 
-def read_benchmarks(tables: Settings, changes: Changes, out: Path) -> list[Benchmark]:
+def read_benchmarks(tables: Settings, changes: Overrides, out: Path) -> list[Benchmark]:
     """Returns a benchmark for each of a preset's `[parts]` and `[files]`."""
     overrides = changes.run_settings
     root = experiment.data_root(overrides.pop("data_dir", None))
@@ -140,7 +140,7 @@ def _step_milliseconds(name: str) -> float:
     return time_step(case, "float32", _TIMED_STEPS)[0].median_ms
 
 
-def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
+def run(tables: Settings, changes: Overrides, out: Path) -> list[Table]:
     benchmarks = read_benchmarks(tables, changes, out)
     names = list(dict.fromkeys([REFERENCE, *changes.chosen(ALGORITHMS, "algorithm")]))
     for benchmark in benchmarks:

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from idag_bench.output.progress import counting
+from idag_bench.output.progress import progress_bar
 from idag_bench.output.table import Table, spread
 from idag_bench.settings.parsing import Settings, build_config, settings_of
-from idag_bench.studies.reproduce.experiment import Changes, SavedResults, percent
+from idag_bench.studies.reproduce.experiment import Overrides, SavedResults, percent
 from idag_bench.synthetic import Floats, Planted, planted_graph, sample
 from idag_jax import Algorithm, AlgorithmSpec, Classification, IdagConfig, State, dag, fit
 from idag_jax.algorithms.baselines import erm
@@ -132,11 +132,11 @@ def _cells(runs: list[dict[str, float]]) -> list[str]:
     return [*aucs, f"{max(column['h']):.2g}", *accuracies]
 
 
-def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
+def run(tables: Settings, changes: Overrides, out: Path) -> list[Table]:
     config = build_config(changes.applied_to(tables), PlantedConfig)
     saved, methods, rows = SavedResults(out, settings_of(config)), _methods(config), []
     seeds = range(config.first_seed, config.first_seed + config.seeds)
-    with counting("planted", len(_VIEWS) * len(methods)) as advance:
+    with progress_bar("planted", len(_VIEWS) * len(methods)) as advance:
         for view in _VIEWS:
             for name, method in methods.items():
                 runs = saved.by_seed(f"{view}, {name}", seeds, _train_once, config, *method, view)

@@ -14,7 +14,7 @@ from idag_bench.settings.parsing import Settings, build_config, read_toml
 from idag_bench.studies.reports.tables import sweep_table
 from idag_bench.studies.reproduce import leaderboard, planted, shortcuts, synthetic, triangle
 from idag_bench.studies.reproduce import tables as real_tables
-from idag_bench.studies.reproduce.experiment import Changes
+from idag_bench.studies.reproduce.experiment import Overrides
 from idag_bench.studies.reproduce.extras import EXTRAS, FIGURES
 from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_bench.studies.sweeps.runner import run_sweep
@@ -67,7 +67,7 @@ def _published(table: Settings) -> Table | None:
     return Table(title, ["method", *map(str, columns)], rows) if rows else None
 
 
-def _sweep(tables: Settings, changes: Changes, extras: tuple[str, ...], out: Path) -> list[Table]:
+def _sweep(tables: Settings, changes: Overrides, extras: tuple[str, ...], out: Path) -> list[Table]:
     """Runs a preset's sweep, and makes its extras once every trial is done."""
     check_folder(out, "reproduce", SWEEP, FIGURES if extras else ())
     study, overrides = parse_study(tables), checked_early(changes.run_settings)
@@ -82,7 +82,7 @@ def _sweep(tables: Settings, changes: Changes, extras: tuple[str, ...], out: Pat
     return [sweep_table(folder, None, None), *filter(None, made)]
 
 
-def reproduce(name: str, scale: str, changes: Changes, out: Path) -> None:
+def reproduce(name: str, scale: str, changes: Overrides, out: Path) -> None:
     """Runs an experiment and prints its tables. `name` is a preset's name, or a copy's path."""
     is_copy = name.lower().endswith(".toml")
     path = Path(name) if is_copy else PRESETS[choose(name, PRESETS, "preset")]

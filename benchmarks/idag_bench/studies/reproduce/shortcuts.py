@@ -20,7 +20,7 @@ from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.train import train
 from idag_bench.settings.config import RunConfig, checked_early, data_options
 from idag_bench.settings.model import ModelSettings
-from idag_bench.settings.parsing import Given, Settings, build_config, flatten
+from idag_bench.settings.parsing import PythonObject, Settings, build_config, flatten
 from idag_bench.settings.registry import REFERENCE
 from idag_bench.settings.resolve import read_data, resolve
 from idag_bench.studies.reproduce import experiment
@@ -65,7 +65,7 @@ def _load(case: ShortcutCase, root: Path, seed: int, out: Path) -> tuple[Setting
     """Returns a case's settings and its data for one seed."""
     settings = case.settings | {"seed": seed}
     if (name := settings.get("data", "")) in BUILDERS:
-        return settings | {"data": Given(name)}, BUILDERS[name](root, seed)
+        return settings | {"data": PythonObject(name)}, BUILDERS[name](root, seed)
     if case.is_table:
         source, domain = root / "tables" / case.name, str(settings.get("domain"))
         settings["data"] = experiment.group_sites(source, domain, out / "tables")
@@ -143,7 +143,7 @@ def _error_table(results: dict[str, dict[str, Runs]]) -> Table:
     return Table(title, ["table", *methods], rows)
 
 
-def run(tables: Settings, changes: experiment.Changes, out: Path) -> list[Table]:
+def run(tables: Settings, changes: experiment.Overrides, out: Path) -> list[Table]:
     methods, cases = pop_subtables(tables, "methods"), pop_cases(tables)
     config = build_config(changes.applied_to(tables), ShortcutsConfig)
     root, saved = experiment.data_root(config.data_dir), experiment.SavedResults(out, {})

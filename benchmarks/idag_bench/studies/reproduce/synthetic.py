@@ -7,7 +7,7 @@ import numpy as np
 
 from idag_bench.output.table import Table, spread
 from idag_bench.settings.parsing import Settings, build_config, settings_of
-from idag_bench.studies.reproduce.experiment import Changes, SavedResults
+from idag_bench.studies.reproduce.experiment import Overrides, SavedResults
 from idag_bench.synthetic import LABEL, LABEL_SETTINGS, cause_label_effect
 from idag_jax import learn_dag
 from idag_jax.core.config import check_fields
@@ -36,7 +36,7 @@ def _weights(config: SyntheticConfig, setting: str, method: str, seed: int) -> l
     return learn_dag(X, domains, target=LABEL).adjacency[LABEL, :LABEL].tolist()
 
 
-def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
+def run(tables: Settings, changes: Overrides, out: Path) -> list[Table]:
     config = build_config(changes.applied_to(tables), SyntheticConfig)
     saved, seeds, rows = SavedResults(out, settings_of(config)), range(config.seeds), []
     for setting, (link, *_) in LABEL_SETTINGS.items():

@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 from scipy.stats import gmean
 
+from idag_bench.applied.fitting.cross_validation import (
+    CrossValidation,
+    predict_left_out,
+    score_sites,
+)
 from idag_bench.applied.fitting.findings import counted_scores, mean_coverage
-from idag_bench.applied.fitting.outer import Problem, by_site, leave_out
 from idag_bench.applied.fitting.references import LINEAR, MEAN, TREES
-from idag_bench.output.progress import counting
+from idag_bench.output.progress import progress_bar
 from idag_bench.output.table import Score, Table
 from idag_bench.runs.data import InputSettings, RunData
 from idag_bench.settings.keywords import settings_from
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.parsing import Settings, build_config, settings_of
 from idag_bench.settings.resolve import resolve
-from idag_bench.studies.reproduce.experiment import Changes, SavedResults, pop_files
+from idag_bench.studies.reproduce.experiment import Overrides, SavedResults, pop_files
 from idag_data.errors import InputError, listed
 
 _PLANTED = "planted"
@@ -34,7 +38,7 @@ class TablesConfig:
     strongest: float = 3.0
 
 
-def _with_shortcut(problem: Problem, config: TablesConfig) -> tuple[Problem, Any]:
+def _with_shortcut(problem: CrossValidation, config: TablesConfig) -> tuple[CrossValidation, Any]:
     """Adds a column that follows the label. Also returns x with that column's sign reversed."""
     (x, y, domain), rng = problem.rows, np.random.default_rng(config.seed)
     strengths = rng.permutation(np.linspace(config.weakest, config.strongest, len(problem.sites)))
@@ -45,21 +49,21 @@ def _with_shortcut(problem: Problem, config: TablesConfig) -> tuple[Problem, Any
     return replace(problem, batch=batch, origins=[*problem.origins, _PLANTED]), flipped
 
 
-def _cross_validate(problem: Problem, test_x: Any = None) -> dict[str, Any]:
+def _cross_validate(problem: CrossValidation, test_x: Any = None) -> dict[str, Any]:
     """Returns the scores by left-out site, and the columns that each fold took for shortcuts."""
-    with counting("left-out folds", problem.fold.max() + 1, lines=0) as advance:
-        left_out = leave_out(problem, advance, test_x)
+    with progress_bar("left-out folds", problem.fold.max() + 1, lines=0) as advance:
+        left_out = predict_left_out(problem, advance, test_x)
     features = [*problem.fitted.encoding.features, _PLANTED][: len(problem.origins)]
     report = problem.model.spec.report
     assert report
     named = [report(fold.state, features)["shortcuts"] for fold in left_out.folds]
-    return {"score": problem.score, "sites": by_site(problem, left_out), "shortcuts": named}
+    return {"score": problem.score, "sites": score_sites(problem, left_out), "shortcuts": named}
 
 
 def _plain_and_planted(path: Path, options: Settings, config: TablesConfig) -> dict[str, Any]:
     run, dataset = resolve(settings_from(options | {"data": path, "seed": config.seed}, {}, {}))
     data = RunData(InputSettings.of(run), dataset).encoded(None)
-    problem = Problem.of(data, ModelSettings.of(run), config.seed)
+    problem = CrossValidation.of(data, ModelSettings.of(run), config.seed)
     plain = _cross_validate(problem)
     return {"plain": plain, _PLANTED: _cross_validate(*_with_shortcut(problem, config))}
 
@@ -105,7 +109,7 @@ def _planted_table(results: dict[str, Any]) -> Table:
     return Table(title, ["table", *leads, "folds that name it"], rows, [note])
 
 
-def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
+def run(tables: Settings, changes: Overrides, out: Path) -> list[Table]:
     files = pop_files(tables)
     by_stem = {Path(name).stem: name for name in files}
     stems = replace(changes, methods=[Path(name).stem for name in changes.methods])
@@ -120,7 +124,7 @@ def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
             f"{config.data_dir} lacks {', '.join(absent)}. docs/tables.md says where each is "
             "from, and --method FILE runs one alone."
         )
-    with counting("tables", len(paths)) as advance:
+    with progress_bar("tables", len(paths)) as advance:
         for name, path in paths.items():
             results[path.stem] = saved.once(name, _plain_and_planted, path, files[name], config)
             advance(len(results), name)

@@ -14,11 +14,12 @@ from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 from matplotlib.figure import Figure
 
+from idag_bench.output.figures import new_figure
 from idag_bench.output.files import write_figure
-from idag_bench.output.progress import counting
+from idag_bench.output.progress import progress_bar
 from idag_bench.output.table import Table
 from idag_bench.settings.parsing import Settings, build_config, settings_of
-from idag_bench.studies.reproduce.experiment import Changes, SavedResults
+from idag_bench.studies.reproduce.experiment import Overrides, SavedResults
 from idag_jax.core.config import check_fields
 from rice_jax import consistency_loss
 
@@ -123,7 +124,7 @@ def _simulate(config: TriangleConfig, name: str, number: Array) -> Float[Array, 
 
 
 def _figure(errors: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    figure = new_figure(7, 4.5)
     axes = figure.subplots()
     for name, means in errors.items():
         axes.plot(CORRELATIONS, means, marker="o", label=name)
@@ -137,7 +138,7 @@ def _mean_errors(config: TriangleConfig, name: str, saved: SavedResults) -> Any:
     """Returns a loss's test error at each correlation, as the mean over the simulations."""
     simulate = jax.jit(jax.vmap(functools.partial(_simulate, config, name)))
     size, errors = min(config.simulations, _SIMULATIONS_AT_ONCE), []
-    with counting(name, config.simulations) as advance:
+    with progress_bar(name, config.simulations) as advance:
         for start in range(0, config.simulations, size):
             numbers = start + np.arange(size)
             errors += saved.once(f"{name} {start}", lambda n: simulate(n).tolist(), numbers)
@@ -145,7 +146,7 @@ def _mean_errors(config: TriangleConfig, name: str, saved: SavedResults) -> Any:
     return np.mean(errors[: config.simulations], axis=0)
 
 
-def run(tables: Settings, changes: Changes, out: Path) -> list[Table]:
+def run(tables: Settings, changes: Overrides, out: Path) -> list[Table]:
     config = build_config(changes.applied_to(tables), TriangleConfig)
     saved = SavedResults(out, settings_of(config))
     errors = {name: _mean_errors(config, name, saved) for name in LOSSES}

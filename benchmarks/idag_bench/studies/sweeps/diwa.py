@@ -10,26 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from idag_bench.output.console import say
+from idag_bench.runs.checks import trained_inputs
 from idag_bench.runs.data import InputSettings, RunData
 from idag_bench.runs.preparing import Workspace
-from idag_bench.runs.scoring import Scorer, merit
+from idag_bench.runs.scoring import Scorer, selection_value
 from idag_bench.runs.train import Run, begin, finish
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
-from idag_bench.settings.parsing import differences, flatten, kinds_of
+from idag_bench.settings.parsing import differences, flatten, setting_types
 from idag_bench.studies.sweeps.folder import SweepFolder
-from idag_bench.studies.sweeps.networks import trained_inputs
 from idag_bench.studies.sweeps.selection import validation_scores
 from idag_bench.studies.sweeps.trials import DataReader, DiwaAverage, Job, SweepTrial, group_by
 from idag_data.errors import InputError, listed
 from idag_data.options import Options
 from idag_jax import Algorithm, Classification, FitResult, Regression, State
 from idag_jax.training.averaging import Averager
-from idag_jax.training.pixels import unpacked
+from idag_jax.training.pixels import unpack_pixels
 from idag_jax.training.sharding import Layout
 
 _AFFECT_INITIALIZATION = {
-    *kinds_of(Options),
+    *setting_types(Options),
     *("data", "train_domains", "validation_share"),
     *("algorithm", "backbone", "frozen", "model.weights"),
 }
@@ -167,7 +167,9 @@ def _best_first(folder: SweepFolder, trials: Sequence[SweepTrial]) -> list[Sweep
     merits = {}
     for trial in trials:
         if result := folder.result(trial):
-            value = merit(validation_scores(result["scores"], result), result["select_by"])
+            value = selection_value(
+                validation_scores(result["scores"], result), result["select_by"]
+            )
             merits[trial.draw] = np.nan_to_num(value, nan=-np.inf)
     return sorted((t for t in trials if t.draw in merits), key=lambda t: -merits[t.draw])
 
@@ -192,7 +194,7 @@ def write_average(
     (scorer,) = begin(prepared, [Run(config, run)], {"diwa": average.kind})
     encoded, algorithm = prepared.encoded, cast(Algorithm, prepared.model)
 
-    like = algorithm.init(jax.random.key(config.seed), unpacked(next(encoded.batches(0))))
+    like = algorithm.init(jax.random.key(config.seed), unpack_pixels(next(encoded.batches(0))))
     numbers = ModelSettings.of(config).hyper().items()
     hyper = {name: np.asarray(value, like.hyper[name].dtype) for name, value in numbers}
     like = like.replace(hyper=like.hyper | hyper, step=np.int32(average.steps))
@@ -213,7 +215,7 @@ def write_average(
     state, draws = model(total), sorted(total.draws)
     run.forget_records()  # They are of the averages that the greedy search tried.
     _validate(scorer, state)
-    run.checkpoints.save_alone(state.replace(opt_state=None))
+    run.checkpoints.save_as_only(state.replace(opt_state=None))
     summary = f"The model is the mean of the weights of draw {listed(draws)}."
     report = {"kind": average.kind, "draws": draws, "among": average.among, "summary": summary}
     finish(data, scorer, FitResult(state, state, []), {"selection": "diwa", "diwa": report})

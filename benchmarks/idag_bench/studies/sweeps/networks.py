@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from idag_bench.runs.checks import trained_inputs
 from idag_bench.settings.config import RunConfig
 from idag_bench.settings.model import ModelSettings
-from idag_bench.settings.plugins import blamed
+from idag_bench.settings.plugins import user_errors
 from idag_bench.studies.sweeps.folder import SweepFolder
 from idag_bench.studies.sweeps.study import Study
 from idag_bench.studies.sweeps.trials import DataReader, rows_of
 from idag_data import Dataset, InputError, fit_encoding
-from idag_data.pipeline.encoding import Encoding
 from idag_data.tables.source import is_table
 from idag_jax.core.model import Featurizer
 
@@ -29,20 +29,11 @@ class _Bottleneck(NamedTuple):
     """False if the user sets or searches it."""
 
 
-def trained_inputs(model: ModelSettings, encoding: Encoding) -> Encoding:
-    """Returns the encoding of what the trained layers see: a frozen backbone's features, if any."""
-    if not model.extractor:
-        return encoding
-    extract = model.extractor.build(None).init_with_output
-    features, _ = jax.eval_shape(extract, jax.random.key(0), encoding.zeros(1))
-    return Encoding("array", features.shape[1:])
-
-
 def _automatic_width(config: RunConfig, dataset: Dataset) -> int:
     """Returns the width of a bottleneck that depends on the backbone's width, found by tracing."""
     inputs, model = [examples.x for examples in dataset.domains.values()], ModelSettings.of(config)
     encoding = fit_encoding(inputs if is_table(dataset) else inputs[:1])
-    with blamed(f"{model.spec.name} on {config.backbone} does not fit this data"):
+    with user_errors(f"{model.spec.name} on {config.backbone} does not fit this data"):
         init = Featurizer(model.backbone.build(None), None).init_with_output
         zeros = trained_inputs(model, encoding).zeros(1)
         features, variables = jax.eval_shape(lambda x: init(jax.random.key(0), x, False), zeros)

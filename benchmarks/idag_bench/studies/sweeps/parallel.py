@@ -13,8 +13,8 @@ from idag_data import InputError
 from idag_jax import Algorithm
 from idag_jax.core.contract import Batch
 from idag_jax.training import signals
-from idag_jax.training.pixels import unpacked
-from idag_jax.training.sharding import Layout, only_on
+from idag_jax.training.pixels import unpack_pixels
+from idag_jax.training.sharding import Layout, using_devices
 from idag_jax.training.stepper import Stepper, copied, stack
 
 _MAX_VMAPPED_TRIALS = 32
@@ -33,7 +33,7 @@ def vmap_is_faster(algorithm: Algorithm, batch: Batch, count: int) -> bool:
     Both programs stay compiled, so training does not compile the winner again.
     """
     layout = Layout()
-    state = layout.replicate(algorithm.init(jax.random.key(0), unpacked(batch)))
+    state = layout.replicate(algorithm.init(jax.random.key(0), unpack_pixels(batch)))
     if count * sum(leaf.nbytes for leaf in jax.tree.leaves(state)) > _MAX_VMAPPED_BYTES:
         return False
 
@@ -63,7 +63,7 @@ def run_on_groups(groups: Sequence[Sequence[Any]], work: Callable[[int], None]) 
     After a signal, or an error in any thread, all of them save and stop.
     """
     if len(groups) == 1:
-        with only_on(groups[0]):
+        with using_devices(groups[0]):
             return work(0)
     stops: list[int] = []
     errors: list[BaseException] = []
@@ -71,14 +71,14 @@ def run_on_groups(groups: Sequence[Sequence[Any]], work: Callable[[int], None]) 
     def run(index: int) -> None:
         signals.relayed.set(stops)
         try:
-            with only_on(groups[index]):
+            with using_devices(groups[index]):
                 work(index)
         except BaseException as error:
             errors.append(error)
             stops.append(0)
 
     threads = [threading.Thread(target=run, args=(i,), daemon=True) for i in range(len(groups))]
-    with signals.deferred_stops(True) as received:
+    with signals.deferred_signals(True) as received:
         for thread in threads:
             thread.start()
         for thread in threads:

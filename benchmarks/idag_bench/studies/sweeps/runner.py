@@ -38,11 +38,11 @@ from idag_bench.studies.sweeps.trials import (
 from idag_bench.studies.sweeps.weights import WeightRetention
 from idag_data.dataset import Dataset, without_views
 from idag_data.errors import InputError, choose, listed
-from idag_data.sources.checks import fingerprint, warnings_about
-from idag_data.sources.loading import DIGIT_SETS
+from idag_data.sources.checks import dataset_warnings, fingerprint
+from idag_data.sources.digit_sets import DIGIT_SETS
 from idag_jax import Algorithm, NonFiniteError
 from idag_jax.training import signals
-from idag_jax.training.sharding import only_on
+from idag_jax.training.sharding import using_devices
 
 _LOGGED_FIELDS = ("method", "test_domain", "seed", "draw", "left_out")
 
@@ -178,7 +178,7 @@ def _register_jobs(worker: _Worker, keep_weights: str | None) -> list[Job]:
             worker.split(first)
     dataset = read.for_job(jobs[0]._replace(settings=jobs[0].settings | {"seed": 0}))
     check_folder(folder.path, "sweep", SWEEP, data=data_folders(jobs[0].config.data, dataset))
-    for warning in warnings_about(dataset):
+    for warning in dataset_warnings(dataset):
         say(f"Warning: {warning}")
     facts |= {
         "data": jobs[0].config.data,
@@ -205,7 +205,7 @@ def run_sweep(
     keep_weights = keep_weights and choose(keep_weights, ("selected", "all"), "keep_weights")
     folder, groups = SweepFolder(out), parallel.device_groups(devices_per_trial)
     workers = [_Worker(study, folder, batching, log) for _ in groups]
-    with only_on(groups[0]):
+    with using_devices(groups[0]):
         jobs = _register_jobs(workers[0], keep_weights)
     batches, retention = _batches(jobs)[shard[0] :: shard[1]], WeightRetention(folder)
     trials = [job.trial for batch in batches for job in batch]
@@ -214,7 +214,7 @@ def run_sweep(
     def close_cells(worker: _Worker, finished: list[SweepTrial]) -> None:
         """Averages and deletes weights at once, so that few are on the disk at a time."""
         for average in retention.pending_averages(finished):
-            signals.stop_if_relayed()
+            signals.stop_if_interrupted()
             worker.average(average, first_draws[average.members[0].cell])
         retention.delete_unneeded(finished)
 
@@ -225,7 +225,7 @@ def run_sweep(
 
         def work(index: int) -> None:
             while True:
-                signals.stop_if_relayed()
+                signals.stop_if_interrupted()
                 try:
                     batch, end = queue.popleft()
                 except IndexError:
@@ -242,7 +242,7 @@ def run_sweep(
     if again := retention.to_retrain(trials) & {trial.folder for trial in trials}:
         say(f"{len(again):,} runs to train again, as their deleted weights are now needed")
         train(lambda trial: trial.folder in again)
-    with only_on(groups[0]):
+    with using_devices(groups[0]):
         close_cells(workers[0], trials)
     for average in retention.pending_averages(trials):
         if draws := [trial.draw for trial in average.members if folder.lost_weights(trial)]:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from idag_bench.runs.scoring import merit
+from idag_bench.runs.scoring import selection_value
 from idag_bench.studies.sweeps.folder import Result, Results
 from idag_bench.studies.sweeps.study import Rule
 from idag_bench.studies.sweeps.trials import DiwaAverage, SweepTrial, group_by
@@ -40,7 +40,7 @@ def _merit(rule: Rule, result: Result, model: Result, left_out_runs: Results) ->
             return math.nan
     else:
         scores = validation_scores(model["scores"], result)
-    return merit(scores, result["select_by"])
+    return selection_value(scores, result["select_by"])
 
 
 def select_runs(rule: Rule, runs: Results) -> dict[tuple[str, str, int], SelectedRun]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from idag_bench.settings.components import Components, components_of
 from idag_bench.settings.config import checked_early
-from idag_bench.settings.parsing import Settings, build_config, checked, flatten, kinds_of
+from idag_bench.settings.parsing import Settings, build_config, checked, flatten, setting_types
 from idag_bench.settings.registry import DEFAULT
 from idag_bench.settings.resolve import checked_names
 from idag_bench.studies.sweeps.search import Space
@@ -162,7 +162,7 @@ def parse_study(tables: Settings) -> Study:
     return Study(
         search=flatten(pop_table(tables, "search")) if "search" in tables else None,
         methods={name: _parse_method(t) for name, t in pop_subtables(tables, "methods").items()},
-        sweep=checked(pop_table(tables, "sweep"), kinds_of(SweepConfig)),
+        sweep=checked(pop_table(tables, "sweep"), setting_types(SweepConfig)),
         cyclegan=flatten(pop_table(tables, "views_learning")),
         settings=checked_early(flatten(tables)),
     )

@@ -20,8 +20,8 @@ from idag_bench.studies.sweeps.study import DiwaKind, Study, SweepConfig, SweepM
 from idag_data.dataset import Dataset, Part, in_parts
 from idag_data.errors import InputError, choose
 from idag_data.options import Options
-from idag_data.pipeline.splits import roles
-from idag_data.sources.loading import DIGIT_SETS
+from idag_data.pipeline.splits import domain_roles
+from idag_data.sources.digit_sets import DIGIT_SETS
 
 T = TypeVar("T")
 
@@ -145,7 +145,7 @@ class Row(NamedTuple):
         return {key: options for key, options in space.items() if key not in self.method.settings}
 
     def training_domains(self, test_domain: str) -> list[str]:
-        return list(roles(self.dataset, test_domain, self.config.train_domains)[0])
+        return list(domain_roles(self.dataset, test_domain, self.config.train_domains)[0])
 
     def job(self, seed: int, number: int, test_domain: str, left_out: str | None = None) -> Job:
         """Returns the job of draw `number`."""

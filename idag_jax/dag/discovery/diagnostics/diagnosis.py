@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from idag_jax.dag.discovery.diagnostics import checks, sensitivity
+from idag_jax.dag.discovery.diagnostics import independence, sensitivity
 from idag_jax.dag.discovery.diagnostics.confidence import HIGH_CONFIDENCE
 from idag_jax.dag.discovery.model.problem import Edges, Floats
 from idag_jax.dag.discovery.search.equivalence import settled_edges
@@ -60,9 +60,9 @@ def diagnose(model: FittedDag, known: Edges, may_drop: bool) -> Diagnosis:
     """Tests a model. The directions of `known` edges stay settled whatever the tests say."""
     names, confounded = [column.name for column in model.table.columns], np.zeros_like(known)
     if may_drop:
-        model, confounded, spurious = checks.hidden_causes(model)
+        model, confounded, spurious = independence.hidden_causes(model)
         model = model.with_edges(model.edges & ~spurious)
-    p_value, tests, failures = checks.check_independences(model)
+    p_value, tests, failures = independence.check_independences(model)
     interactions = np.array([sensitivity.interaction_strength(model, n) for n in range(len(names))])
     interacts = interactions > 0
     misspecified = np.isin(range(len(names)), np.argwhere(failures | confounded)) | interacts
@@ -71,7 +71,7 @@ def diagnose(model: FittedDag, known: Edges, may_drop: bool) -> Diagnosis:
     )
 
     trusted = ~(misspecified | misspecified[:, None]) & (bounds >= HIGH_CONFIDENCE)
-    colliders = checks.evident_colliders(model, trusted)
+    colliders = independence.evident_colliders(model, trusted)
     settled = settled_edges(model.edges, known, model.varies, colliders)
     settled &= (known | trusted) & ~model.reversible
     dropped = may_drop & (interacts | interacts[:, None]) & (bounds < _EXPLAINED_AWAY) & ~confounded

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc, fdtrc
 
-from idag_jax.dag.discovery.diagnostics.checks import LEVEL
+from idag_jax.dag.discovery.diagnostics.independence import LEVEL
 from idag_jax.dag.discovery.model import likelihoods
 from idag_jax.dag.discovery.model.problem import Edges, Floats, Rows, rows_by_group
 from idag_jax.dag.discovery.search.fitted_dag import FittedDag

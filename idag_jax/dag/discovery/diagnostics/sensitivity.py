@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy.special import chdtrc, ndtr
 
-from idag_jax.dag.discovery.diagnostics.checks import LEVEL, rows_to_test
+from idag_jax.dag.discovery.diagnostics.independence import LEVEL, rows_to_test
 from idag_jax.dag.discovery.model import likelihoods
 from idag_jax.dag.discovery.model.problem import Floats, Rows
 from idag_jax.dag.discovery.model.table import standardised

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import expit
 
 from idag_jax.dag.discovery.model import likelihoods
-from idag_jax.dag.discovery.model.problem import Floats, Problem, Rows
+from idag_jax.dag.discovery.model.problem import Floats, LinearProblem, Rows
 
 MIN_DOMAIN_VARIANCE = 1e-4  # As a share of the pooled variance. It keeps likelihoods finite.
 
@@ -109,10 +109,10 @@ def _logistic_losses(X: Floats, y: Rows, parents: Rows) -> Floats:
     return fit.loss + np.append(changes, 0) / 2
 
 
-class Families(FamilyScorer):
+class LinearFamilies(FamilyScorer):
     """Scores linear families from covariances. `noise` is the common variance of least squares."""
 
-    def __init__(self, problem: Problem, noise: float = 1.0) -> None:
+    def __init__(self, problem: LinearProblem, noise: float = 1.0) -> None:
         self.problem, self.noise = problem, noise
         self.required = [as_set(row) for row in problem.required]
         self.movable = problem.allowed & ~problem.required

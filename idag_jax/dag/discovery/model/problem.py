@@ -26,7 +26,7 @@ def _covariance(X: Floats) -> Floats:
     return centred.T @ centred / len(X) + JITTER * np.eye(X.shape[1])
 
 
-class Moments(NamedTuple):
+class DomainCovariances(NamedTuple):
     """The sufficient statistics of a linear Gaussian model.
 
     Attributes:
@@ -41,7 +41,7 @@ class Moments(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class LinearProblem:
     """Numeric data, the score to minimise, and the edges that may or must exist.
 
     `X` is centred. For any score but least squares it is also standardised.
@@ -55,10 +55,10 @@ class Problem:
     required: Edges
 
     @functools.cached_property
-    def moments(self) -> Moments:
+    def moments(self) -> DomainCovariances:
         pooled, groups = _covariance(self.X), rows_by_group(self.domain)
         within = [_covariance(self.X[rows]) for rows in groups] if len(groups) > 1 else [pooled]
-        return Moments(np.bincount(self.domain).astype(float), np.stack(within), pooled)
+        return DomainCovariances(np.bincount(self.domain).astype(float), np.stack(within), pooled)
 
     @functools.cached_property
     def binary_target(self) -> Rows | None:
@@ -67,7 +67,7 @@ class Problem:
             return None
         return (y == y.max()).astype(int)
 
-    def resampled(self, rng: np.random.Generator) -> "Problem":
+    def resampled(self, rng: np.random.Generator) -> "LinearProblem":
         """Returns a bootstrap resample, stratified by domain."""
         rows = np.concatenate([rng.choice(rows, len(rows)) for rows in rows_by_group(self.domain)])
         return dataclasses.replace(self, X=self.X[rows], domain=self.domain[rows])

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from idag_jax.dag.discovery.model import scores
-from idag_jax.dag.discovery.model.families import Families
-from idag_jax.dag.discovery.model.problem import Edges, Floats, Problem, Score
+from idag_jax.dag.discovery.model.families import LinearFamilies
+from idag_jax.dag.discovery.model.problem import Edges, Floats, LinearProblem, Score
 from idag_jax.dag.discovery.model.table import TypedTable, standardised
 from idag_jax.dag.discovery.search.continuous import Solution, solve
 from idag_jax.dag.discovery.search.orderings import search, topological_order
@@ -28,7 +28,7 @@ def _as_numbers(table: TypedTable) -> Floats:
     return X
 
 
-def linear_problem(table: TypedTable, score: Score) -> Problem:
+def linear_problem(table: TypedTable, score: Score) -> LinearProblem:
     X = _as_numbers(table)
     X -= X.mean(0)
     varies = np.array([not column.is_constant for column in table.columns])
@@ -36,10 +36,12 @@ def linear_problem(table: TypedTable, score: Score) -> Problem:
     # Least squares compares the columns' variances, so it may only rescale all alike.
     X /= min(deviations[varies], default=1) if score == "least-squares" else deviations
     domain = np.unique(table.domain, return_inverse=True)[1]
-    return Problem(X, domain, score, table.target, table.allowed, table.required)
+    return LinearProblem(X, domain, score, table.target, table.allowed, table.required)
 
 
-def solve_continuous(problem: Problem, sparsity: float, roughly: bool) -> tuple[Edges, Solution]:
+def solve_continuous(
+    problem: LinearProblem, sparsity: float, roughly: bool
+) -> tuple[Edges, Solution]:
     """Runs the continuous solver. `roughly` stops early, when the ordering is already clear."""
     (counts, within, pooled), size = problem.moments, len(problem.allowed)
     shared = (np.arange(size) == problem.target) | (problem.score != "invariance")
@@ -69,17 +71,23 @@ def _equal_variance_order(covariance: Floats) -> tuple[list[int], float]:
     return order, float(np.mean(variances))
 
 
-def search_from(problem: Problem, start: Edges, restarts: int, rng: np.random.Generator) -> Edges:
+def search_from(
+    problem: LinearProblem, start: Edges, restarts: int, rng: np.random.Generator
+) -> Edges:
     """Searches over orderings from a DAG's, and from random ones or the equal-variance one."""
     if problem.score == "least-squares":
         order, noise = _equal_variance_order(problem.moments.pooled)
-        return search(Families(problem, noise), [topological_order(start), order], rng)
+        return search(LinearFamilies(problem, noise), [topological_order(start), order], rng)
     random_orders = [rng.permutation(len(start)).tolist() for _ in range(restarts)]
-    return search(Families(problem), [topological_order(start), *random_orders], rng)
+    return search(LinearFamilies(problem), [topological_order(start), *random_orders], rng)
 
 
 def bootstrap_graphs(
-    problem: Problem, start: Edges | None, sparsity: float, count: int, rng: np.random.Generator
+    problem: LinearProblem,
+    start: Edges | None,
+    sparsity: float,
+    count: int,
+    rng: np.random.Generator,
 ) -> Iterator[Edges]:
     """Yields the graphs of resamples: by a search from `start`, or else by the solver alone."""
     for _ in range(count):

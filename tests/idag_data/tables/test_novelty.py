@@ -3,19 +3,20 @@
 import numpy as np
 import pandas as pd
 
-from idag_data.pipeline.encoding import Column, Encoding
-from idag_data.pipeline.novelty import Surprises, profile_of
-from idag_data.tables.source import TableRows
+from idag_data.pipeline.encoding import Encoding
+from idag_data.tables.encoding import Column
+from idag_data.tables.formats import TableRows
+from idag_data.tables.novelty import OutOfRange, fit_profile
 
 NAMES = ["height", "dose"]
 ENCODING = Encoding("table", (2,), columns=tuple(Column(name, "number", 0, 1) for name in NAMES))
 
 
 def messages(profile, *parts):
-    surprises = Surprises(ENCODING, profile)
+    out_of_range = OutOfRange(ENCODING, profile)
     for x in parts:
-        surprises.encode(TableRows(pd.DataFrame(x, columns=NAMES)))
-    return " ".join(surprises.notices())
+        out_of_range.encode(TableRows(pd.DataFrame(x, columns=NAMES)))
+    return " ".join(out_of_range.notices())
 
 
 def site(height, shift=0, rows=200):
@@ -26,7 +27,7 @@ def site(height, shift=0, rows=200):
 
 def test_a_mixture_of_sites_gives_no_warning_and_a_shifted_site_does():
     sites = [site(height) for height in range(5)]
-    profile = profile_of([*sites, site(2, shift=3, rows=2)])
+    profile = fit_profile([*sites, site(2, shift=3, rows=2)])
 
     def notices(x):
         return messages(profile, x)
@@ -37,7 +38,7 @@ def test_a_mixture_of_sites_gives_no_warning_and_a_shifted_site_does():
 
 
 def test_warnings_do_not_depend_on_how_rows_are_chunked():
-    profile = profile_of([site(height) for height in range(5)])
+    profile = fit_profile([site(height) for height in range(5)])
     x = site(5)
     x[[3, 150], 1], x[[4, 190], 1] = 50, 1e6
     whole = messages(profile, x)

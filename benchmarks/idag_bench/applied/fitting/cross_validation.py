@@ -17,8 +17,8 @@ from idag_bench.settings.model import ModelSettings
 from idag_data import InputError
 from idag_data.pipeline.passes import input_batches
 from idag_jax import Solver, State
-from idag_jax.solvers.conformal import left_out_errors
-from idag_jax.solvers.folds import deal, domains_have_both_classes
+from idag_jax.solvers.conformal import conformal_of
+from idag_jax.solvers.folds import assign_folds, domains_have_both_classes
 from idag_jax.solvers.near_copies import copies_of, copy_groups
 from idag_jax.solvers.threads import limit_threads
 from idag_jax.training import scores
@@ -44,7 +44,7 @@ class FoldModel(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class CrossValidation:
     """Holds all the training rows, encoded, and the method to cross-validate on them."""
 
     batch: dict[str, NDArray[Any]]
@@ -58,7 +58,9 @@ class Problem:
     class_embeddings: Any = None
 
     @classmethod
-    def of(cls, data: EncodedData, model: ModelSettings, seed: int, names: Any = None) -> "Problem":
+    def of(
+        cls, data: EncodedData, model: ModelSettings, seed: int, names: Any = None
+    ) -> "CrossValidation":
         """Gathers the training split. `names` are the class names' embeddings, if any."""
         batch = jax.tree.map(lambda *parts: np.concatenate(parts), *data.full_pass(views=True))
         batch.setdefault("domain", np.indices(batch["mask"].shape)[1])
@@ -79,7 +81,7 @@ class Problem:
     def fold(self) -> NDArray[np.intp]:
         """Each row's outer fold."""
         _, y, domain = self.rows
-        return deal(domain, y, getattr(self.model.config, "folds", _FOLDS), self.copies)
+        return assign_folds(domain, y, getattr(self.model.config, "folds", _FOLDS), self.copies)
 
     @functools.cached_property
     def score(self) -> str:
@@ -131,8 +133,10 @@ class LeftOut(NamedTuple):
     folds: list[FoldModel]
 
 
-def leave_out(
-    problem: Problem, advance: Callable[[int, str], None], test_x: NDArray[Any] | None = None
+def predict_left_out(
+    problem: CrossValidation,
+    advance: Callable[[int, str], None],
+    test_x: NDArray[Any] | None = None,
 ) -> LeftOut:
     """Predicts each fold by the method and by the references, fitted to the other folds.
 
@@ -147,7 +151,7 @@ def leave_out(
             references = reference_outputs(x[train], y[train], new, width, is_table, problem.seed)
         for name, values in ({problem.model.spec.name: outputs} | references).items():
             result.outputs.setdefault(name, np.zeros((len(y), width)))[held] = values
-        if (conformal := left_out_errors(fold.state)) and problem.fitted.classes:
+        if (conformal := conformal_of(fold.state)) and problem.fitted.classes:
             result.covered[held] = conformal.sets(outputs, COVERAGE)[np.arange(len(new)), y[held]]
         elif conformal:
             lower, upper = conformal.intervals(outputs, COVERAGE).T
@@ -163,7 +167,7 @@ def rows_by_site(domain: NDArray[Any], sites: int) -> list[NDArray[np.intp]]:
     return np.split(np.argsort(domain, kind="stable"), ends[:-1])
 
 
-def by_site(problem: Problem, left_out: LeftOut) -> list[dict[str, Any]]:
+def score_sites(problem: CrossValidation, left_out: LeftOut) -> list[dict[str, Any]]:
     """Scores every model at each site. With one site, its folds stand in for sites."""
     (_, y, domain), names, units = problem.rows, problem.sites, problem.fitted.in_units
     if len(names) == 1:

@@ -40,7 +40,7 @@ class Profile(NamedTuple):
     most: Any
 
 
-class Surprises:
+class OutOfRange:
     """Encodes a model's inputs, a part at a time, and collects those unlike training's."""
 
     def __init__(self, encoding: _Encoding, profile: Profile | None) -> None:
@@ -96,7 +96,7 @@ def _listed(names: Iterable[str]) -> str:
     return listed(dict.fromkeys(map(str, names)))
 
 
-def profile_of(domains: Iterable[Any]) -> Profile:
+def fit_profile(domains: Iterable[Any]) -> Profile:
     """Computes the `Profile` of the training domains, from each one's encoded rows."""
     pooled = np.concatenate(parts := list(domains))
     cuts = np.quantile(pooled, _CUTS, axis=0, method="nearest")

@@ -25,8 +25,8 @@ def _flat(tree: Any) -> Any:
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)
 
 
-def worst_of_all_processes(error: float) -> float:
-    return float(np.max(hosts.from_all(error)))
+def max_over_processes(error: float) -> float:
+    return float(np.max(hosts.all_gather(error)))
 
 
 def dag_layer() -> float:
@@ -57,7 +57,7 @@ def collectives() -> float:
         gap = jnp.abs(jax.lax.all_gather(local, "batch", tiled=True) - numbers).max()
         return jax.lax.psum(local, "batch") + jax.lax.pmax(gap, "batch")
 
-    sharded = layout.shard(numbers[hosts.own_rows(len(numbers))])
+    sharded = layout.shard(numbers[hosts.local_rows(len(numbers))])
     return _relative_error(exchange(sharded), numbers.sum())
 
 
@@ -80,14 +80,14 @@ def training_step(precision: str | None = "highest") -> float:
     with jax.default_matmul_precision("highest"):
         state = jax.device_get(jax.jit(algorithm.init)(jax.random.key(0), batch))
         expected = update(*jax.device_put((state, batch), cpu))
-    local = jax.tree.map(lambda whole: whole[hosts.own_rows(rows)], batch)
+    local = jax.tree.map(lambda whole: whole[hosts.local_rows(rows)], batch)
     with jax.default_matmul_precision(precision):
         sharded_update = jax.jit(update, out_shardings=layout.replicated)
         actual = sharded_update(layout.replicate(state), layout.shard(local))
     return _relative_error(actual, expected)
 
 
-def step_as_trained() -> float:
+def step_at_training_precision() -> float:
     """Checks that step at training's precision: TF32 on recent GPUs, and bfloat16 on TPUs."""
     return training_step(jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
 
@@ -96,6 +96,6 @@ CHECKS: dict[str, tuple[Callable[[], float], float]] = {
     "the DAG layer, against SciPy in float64": (dag_layer, 1e-4),
     "the collectives": (collectives, 1e-6),
     "a step on all devices, against one CPU": (training_step, 1e-3),
-    "that step, at the precision that training uses": (step_as_trained, 1e-1),
+    "that step, at the precision that training uses": (step_at_training_precision, 1e-1),
 }
 """Each check and its tolerance, by description."""
