@@ -13,6 +13,7 @@ from idag_jax.solvers.training_set import Floats, Labels, TrainingSet, is_regres
 
 _KL_WEIGHT = 0.01  # τ
 _MIN_SHARE = 0.02  # A candidate with less is not worth running.
+_FLAT_SLOPE = 1e-3  # Of the relative loss, by the logarithm of a share.
 _OPTIONS: dict[str, Any] = {"maxiter": 60, "gtol": 1e-6}
 
 
@@ -122,6 +123,8 @@ def _fit_shares(
         return value / baseline + _KL_WEIGHT * penalty, gradient
 
     point, status = lbfgs(objective, np.append(0, log_prior), **_OPTIONS)
+    if np.abs(objective(point)[1]).max() < _FLAT_SLOPE:  # Only shares near 0 are still moving.
+        status = Status.CONVERGED
     shares = np.exp(log_softmax(point[1:]))
     shares *= shares >= _MIN_SHARE
     return shares / shares.sum(), status

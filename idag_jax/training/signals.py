@@ -10,21 +10,6 @@ from typing import Any
 relayed = contextvars.ContextVar[list[int]]("relayed")
 """In a worker thread, the list to which the main thread adds the signals that it receives."""
 
-_deferred = contextvars.ContextVar[tuple[dict[Any, Any], list[int]]]("deferred")
-"""The original signal handlers, and the signals that are waiting for them."""
-
-
-@contextlib.contextmanager
-def _handled_by(handlers: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
-    """Installs a handler for each signal, and yields the previous ones, which it then restores."""
-    previous = {number: signal.signal(number, new) for number, new in handlers.items()}
-    previous = {number: old or signal.SIG_DFL for number, old in previous.items()}
-    try:
-        yield previous
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
 
 @contextlib.contextmanager
 def deferred_signals(enabled: bool) -> Iterator[list[int]]:
@@ -43,24 +28,14 @@ def deferred_signals(enabled: bool) -> Iterator[list[int]]:
         received.append(number)
 
     stops = [s for s in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(s) != signal.SIG_IGN]
-    with _handled_by(dict.fromkeys(stops, record)) as original:
-        token = _deferred.set((original, received))
-        try:
-            yield received
-        finally:
-            _deferred.reset(token)
+    previous = {number: signal.signal(number, record) for number in stops}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
     if received:
         signal.raise_signal(received[0])
-
-
-@contextlib.contextmanager
-def prompt_stops() -> Iterator[None]:
-    """Lets signals through at once, for long work within `deferred_signals` that cannot be saved."""
-    original, received = _deferred.get(({}, []))
-    with _handled_by(original):
-        if received:
-            signal.raise_signal(received.pop(0))
-        yield
 
 
 def stop_if_interrupted() -> None:

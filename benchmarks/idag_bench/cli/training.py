@@ -156,5 +156,5 @@ def reproduce(
     settings = {"data": data, "data_dir": data_dir, "backbone": backbone, "steps": steps}
     sweep = flags.given({"draws": draws, "seeds": seeds, "test_domains": test_domain})
     running = read_shard(shard), keep_weights, devices_per_trial
-    changes = preset.Changes(flags.given(settings), sweep, set_ or [], method or [], *running)
+    changes = preset.Overrides(flags.given(settings), sweep, set_ or [], method or [], *running)
     preset.reproduce(name, scale, changes, out)

@@ -13,8 +13,8 @@ from flax import nnx
 import idag_jax
 import rice_jax
 from idag_jax import Classification, testing
+from idag_jax.training.averaging import with_fresh_statistics
 from idag_jax.training.sharding import Layout
-from idag_jax.training.swad import with_fresh_statistics
 from tests.support import CLASSES, INPUTS, assert_trees_close, assert_trees_equal, make_batch
 
 TASK = Classification(CLASSES)

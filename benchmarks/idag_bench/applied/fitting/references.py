@@ -5,11 +5,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn import dummy, ensemble, linear_model
-from sklearn.decomposition import PCA
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 MEAN, LINEAR, TREES = "the mean", "scikit-learn linear", "scikit-learn boosting"
 COMPONENTS = 32
@@ -17,6 +12,9 @@ COMPONENTS = 32
 
 
 def _models(x: NDArray[Any], y: NDArray[Any], is_table: bool, seed: int) -> dict[str, Any]:
+    # Slow to import, and a report needs only this module's names.
+    from sklearn import decomposition, dummy, ensemble, linear_model, pipeline, preprocessing
+
     if y.dtype.kind == "f":
         mean, linear = dummy.DummyRegressor(), linear_model.Ridge()
         trees = ensemble.HistGradientBoostingRegressor(random_state=seed)
@@ -26,11 +24,11 @@ def _models(x: NDArray[Any], y: NDArray[Any], is_table: bool, seed: int) -> dict
         trees = ensemble.HistGradientBoostingClassifier(
             random_state=seed, early_stopping=can_stratify and len(y) > 10_000
         )
-    reduced = [] if is_table else [PCA(min(COMPONENTS, *x.shape), random_state=seed)]
+    reduced = [] if is_table else [decomposition.PCA(min(COMPONENTS, *x.shape), random_state=seed)]
     return {
         MEAN: mean,
-        LINEAR: make_pipeline(StandardScaler(), linear),
-        TREES: make_pipeline(*reduced, trees),
+        LINEAR: pipeline.make_pipeline(preprocessing.StandardScaler(), linear),
+        TREES: pipeline.make_pipeline(*reduced, trees),
     }
 
 
@@ -38,6 +36,8 @@ def reference_outputs(
     x: NDArray[Any], y: NDArray[Any], new: NDArray[Any], outputs: int, is_table: bool, seed: int
 ) -> dict[str, NDArray[Any]]:
     """Fits each reference to x and y, and returns its logits or targets for the `new` rows."""
+    from sklearn.exceptions import ConvergenceWarning
+
     models, predictions = _models(x, y, is_table, seed), {}
     for name, model in models.items():
         model = model if np.ptp(y) else models[MEAN]
