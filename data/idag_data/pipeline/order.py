@@ -51,8 +51,8 @@ def epoch_order(size: int, key: Sequence[int]) -> NDArray[np.intp]:
     rows = successor[:size].copy()
     successor[:size] = np.arange(size)  # A row that has arrived stays.
     while True:
-        for _ in range(min(len(successor) // size, 64)):
-            rows = successor.take(rows)
+        for _ in range(min(len(successor) // size, 192)):
+            rows = successor.take(rows, mode="wrap")  # That mode skips the check of bounds.
         if rows.max() < size:
             return rows
         successor = successor.take(successor)  # Each hop now goes twice as far.
