@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from idag_bench.applied.explaining.run import Explanation
     from idag_bench.output.table import Table
     from idag_bench.runs.trained_model import TrainedModel
-    from idag_bench.settings.config import RunConfig
+    from idag_bench.settings.components import RunConfig
 
 Assignments = Mapping[str, Any] | Sequence[str]
 
@@ -47,12 +47,15 @@ def _resolve_run(
 ) -> Any:
     """Returns a run's config and its data. Any other setting overrides the `defaults`."""
     from idag_bench.runs.resuming import read_as_stored, stored_settings
+    from idag_bench.settings.early import checked_names
     from idag_bench.settings.keywords import settings_from
     from idag_bench.settings.parsing import flatten, read_toml
-    from idag_bench.settings.resolve import resolve
 
     from_file = flatten(read_toml(Path(config), dict)) if config else {}
     settings = settings_from(options, assignments, dict(defaults) | from_file)
+    checked_names(settings)
+    from idag_bench.settings.resolve import resolve  # It imports JAX.
+
     return resolve(settings, functools.partial(read_as_stored, out), stored_settings(out))
 
 

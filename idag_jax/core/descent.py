@@ -20,7 +20,7 @@ from idag_jax.core.step import Features, Outcome
 from idag_jax.core.tasks import Task
 
 
-class Objective(Protocol):
+class Differentiable(Protocol):
     """The parts of a `Method` that computing and applying a gradient needs."""
 
     @property
@@ -66,7 +66,7 @@ def pooled(by_domain: Any, batch: Batch) -> Any:
 class Descent:
     """Computes and applies gradients for `Method.take_step`, alike on any number of devices."""
 
-    method: Objective
+    method: Differentiable
     transform: optax.GradientTransformationExtraArgs
     axis_name: str | None
     extra_losses: Sequence[ExtraLoss]

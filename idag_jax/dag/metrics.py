@@ -30,14 +30,17 @@ def compare(learned: ArrayLike, true: ArrayLike) -> Comparison:
         >>> idag_jax.dag.compare([[0, 1], [0, 0]], [[0, 0], [1, 0]])
         Comparison(hamming_distance=1, precision=0.0, recall=0.0)
     """
-    found, wanted = np.asarray(learned) != 0, np.asarray(true) != 0
-    if found.shape != wanted.shape or found.shape != found.shape[:1] * 2:
+    learned_edges, true_edges = np.asarray(learned) != 0, np.asarray(true) != 0
+    if (
+        learned_edges.shape != true_edges.shape
+        or learned_edges.shape != learned_edges.shape[:1] * 2
+    ):
         raise ValueError(
-            f"Expected square matrices of one size, not {found.shape}, {wanted.shape}."
+            f"Expected square matrices of one size, not {learned_edges.shape}, {true_edges.shape}."
         )
-    wrong, right = found != wanted, int(np.sum(found & wanted))
+    wrong, right = learned_edges != true_edges, int(np.sum(learned_edges & true_edges))
     return Comparison(
         int(np.triu(wrong | wrong.T).sum()),
-        right / int(found.sum()) if found.any() else 1.0,
-        right / int(wanted.sum()) if wanted.any() else 1.0,
+        right / int(learned_edges.sum()) if learned_edges.any() else 1.0,
+        right / int(true_edges.sum()) if true_edges.any() else 1.0,
     )

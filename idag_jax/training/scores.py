@@ -94,7 +94,9 @@ def _lowest_share(hits: Floats, counts: Floats) -> Interval:
     """Computes an interval for the lowest of several proportions. Any may be the true lowest."""
     groups = list(zip(hits / counts, counts, strict=True))
     z = -ndtri(0.025 / len(counts))  # Bonferroni's, as the least of many is low by chance.
-    return min(_wilson(*each)[0] for each in groups), min(_wilson(*each, z)[1] for each in groups)
+    return min(_wilson(*group)[0] for group in groups), min(
+        _wilson(*group, z)[1] for group in groups
+    )
 
 
 def intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Interval]:
@@ -134,7 +136,7 @@ def by_class(outputs: NDArray[Any], y: NDArray[Any]) -> list[tuple[int, int, flo
     """Returns each class that is present, its number of examples, and the accuracy on them."""
     hits, counts = _recalls(outputs.argmax(1) == y, y)
     columns = np.unique(y), counts.astype(int), hits / counts
-    return list(zip(*(each.tolist() for each in columns), strict=True))
+    return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
 def with_intervals(task: Task, outputs: NDArray[Any], y: NDArray[Any]) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def evaluate(
     from idag_bench.output.destinations import check_file, is_versioned_json
     from idag_bench.output.files import prepare_destination, write_json
     from idag_bench.output.summaries import show_scores, show_worst_group
-    from idag_bench.runs import predict
+    from idag_bench.runs import evaluation, predict
     from idag_bench.runs.folder import RunFolder
     from idag_bench.runs.sources import data_folders
 
@@ -106,7 +106,7 @@ def evaluate(
         )
     options = reading_options(context)
     shares = predict.read_shares(model, class_shares or [])
-    scored = predict.evaluate(model, data or "", test_domain or [], options, shares, split)
+    scored = evaluation.evaluate(model, data or "", test_domain or [], options, shares, split)
     roles = {name: "trained on" if name in trained else "" for name in scored["scores"]}
     whole = scored["split"] == "all"
     show_scores(scored["scores"], roles if whole else dict.fromkeys(roles, scored["split"]))

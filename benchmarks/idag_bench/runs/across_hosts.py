@@ -2,7 +2,7 @@
 
 from idag_bench.runs.data import RunData
 from idag_bench.runs.folder import versions
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.parsing import flatten
 
 _PATHS = {"data", "data_dir", "views", "model.weights"}  # Their contents are compared instead.

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from idag_bench.runs.data import RunData
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.plugins import user_errors
 from idag_bench.settings.registry import PRETRAINED

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_jax import State
 from idag_jax.core.spec import ModelSpec
 

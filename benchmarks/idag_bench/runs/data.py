@@ -16,7 +16,8 @@ from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
 from idag_bench.runs.views.choices import domains_seen, view_functions, with_chosen_views
 from idag_bench.runs.views.prompts import Prompts, embed_prompts
 from idag_bench.runs.views.survival import failed_views, survival, without_views_named
-from idag_bench.settings.config import DataSettings, RunConfig
+from idag_bench.settings.components import RunConfig
+from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_bench.settings.registry import STYLES_VIEW, WITH_TEXT
 from idag_bench.settings.view_names import function_names, names_and_folders
@@ -37,9 +38,12 @@ _MOST_PADDED_DOMAINS = 200
 
 def _in_one_column(domains: list[Examples], devices: int) -> Iterator[dict[str, Any]]:
     """Makes a full pass in which many small domains share batches, each row with its `domain`."""
-    x, y = np.concatenate([each.x for each in domains]), np.concatenate([e.y for e in domains])
+    x, y = (
+        np.concatenate([examples.x for examples in domains]),
+        np.concatenate([e.y for e in domains]),
+    )
     numbers = np.repeat(np.arange(len(domains)), list(map(len, domains)))
-    passes = (idag_data.full_pass({"": Examples(x, each)}, devices) for each in (y, numbers))
+    passes = (idag_data.full_pass({"": Examples(x, labels)}, devices) for labels in (y, numbers))
     return (
         batch | {"domain": domain_batch["y"]} for batch, domain_batch in zip(*passes, strict=True)
     )
@@ -94,7 +98,7 @@ class RunData:
         train = split.train if settings.uses_views else without_views(split.train)
         self.split = Split(train, without_views(split.validation), without_views(split.test))
         self.encoding = idag_data.fit_encoding(
-            (each.x for each in train.values()), settings.whole_table, dataset.as_released
+            (examples.x for examples in train.values()), settings.whole_table, dataset.as_released
         )
         self.functions = view_functions(data.views, dict(settings.plugin_views), self.encoding)
         self.styled = STYLES_VIEW in names_and_folders(data.views)[0]
@@ -165,7 +169,10 @@ class RunData:
         """Drops, with a warning, each view from which the label can no longer be read."""
         shares = self.facts["view_survival"] = survival(train, bool(self.dataset.classes))
         train.update(
-            {name: without_views_named(each, failed_views(shares)) for name, each in train.items()}
+            {
+                name: without_views_named(examples, failed_views(shares))
+                for name, examples in train.items()
+            }
         )
         for name in failed_views(shares):
             kept = f"{max(shares[name] or 0, 0):.0%}"
@@ -179,7 +186,9 @@ class EncodedData:
 
     def __init__(self, settings: InputSettings, fitted: Preprocessing, split: Split) -> None:
         self._settings, self.preprocessing, self.split = settings, fitted, split
-        self._train = {name: fitted.for_training(each) for name, each in split.train.items()}
+        self._train = {
+            name: fitted.for_training(examples) for name, examples in split.train.items()
+        }
 
     @functools.cached_property
     def batches(self) -> Stream:
@@ -195,7 +204,10 @@ class EncodedData:
 
     def full_pass(self, views: bool = False) -> Any:
         """Yields this process's share of the training examples, each once."""
-        local = {name: each.take(hosts.local_rows(len(each))) for name, each in self._train.items()}
+        local = {
+            name: examples.take(hosts.local_rows(len(examples)))
+            for name, examples in self._train.items()
+        }
         devices = len(Layout().local_devices)
         if not self._settings.whole_table:
             return idag_data.full_pass(local, devices, views)
@@ -210,4 +222,4 @@ class EncodedData:
     @functools.cached_property
     def profile(self) -> Profile | None:
         is_table = self.preprocessing.encoding.columns
-        return fit_profile(each.x for each in self._train.values()) if is_table else None
+        return fit_profile(examples.x for examples in self._train.values()) if is_table else None

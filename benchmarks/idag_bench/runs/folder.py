@@ -16,8 +16,8 @@ from idag_bench.output.destinations import RUN, check_file, check_folder, starts
 from idag_bench.output.files import replace_non_finite, write_json, write_text
 from idag_bench.runs.resuming import FORMAT_VERSION, read_description
 from idag_bench.runs.tensorboard import Events
-from idag_bench.settings.components import components_of
-from idag_bench.settings.config import RunConfig, RunSettings
+from idag_bench.settings.components import RunConfig, components_of
+from idag_bench.settings.config import RunSettings
 from idag_bench.settings.optimizers import differ_only_in_digest
 from idag_bench.settings.parsing import build_config, differences, flatten, setting_types
 from idag_bench.settings.plugins import ChangedPluginError, Plugin, find_stored_plugin

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.plugins import ChangedPluginError
 from idag_jax.core.contract import Predictor, State
 

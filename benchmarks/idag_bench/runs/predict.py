@@ -1,4 +1,4 @@
-"""`idag predict` and `idag evaluate`: a run on new files."""
+"""`idag predict`: a run's predictions for new files, as CSV."""
 
 import csv
 import io
@@ -14,36 +14,27 @@ import numpy as np
 from scipy.special import softmax
 
 from idag_bench.output.console import escape_formula, say
-from idag_bench.runs.scoring import groups_of
 from idag_bench.runs.trained_model import TrainedModel, cover_of, out_of_range_encoder, outputs_of
 from idag_bench.settings.config import data_options
 from idag_bench.settings.parsing import Settings, class_numbers
-from idag_data import Dataset, Examples, InputError
-from idag_data.dataset import Part, Rows, in_parts
-from idag_data.errors import choose, listed
+from idag_data import InputError
+from idag_data.dataset import Rows
+from idag_data.errors import listed
 from idag_data.images.files import check_images, images_under
 from idag_data.options import EarlierOptions
 from idag_data.sources.arrays import as_rows, read_npz
 from idag_data.sources.listing import image_column, listed_paths
-from idag_data.sources.loading import read_source
 from idag_data.tables.cells import AmbiguityError, Cells
 from idag_data.tables.labels import unknown_labels
-from idag_data.tables.names import name_key
 from idag_data.tables.reader import SUFFIXES, TEXT_SUFFIXES, read_in_parts, read_table
 from idag_data.tables.scale import digits_needed
-from idag_data.tables.source import ONLY_DOMAIN, known_columns_of_parts, read_cells
-from idag_jax.training import scores
+from idag_data.tables.source import known_columns_of_parts, read_cells
 
 Shares = Mapping[str, float] | None
 NamedRows = tuple[list[str], Rows]
 """The names of some inputs, and those inputs."""
 
 _MOST_BYTES_HELD = 2**22  # More output waits in a temporary file.
-_SPLITS = {
-    "train": (Part.TRAIN,),
-    "val": (Part.VALIDATION, Part.ID_VALIDATION),
-    "test": (Part.TEST,),
-}
 
 
 def read_shares(model: TrainedModel, assignments: Sequence[str]) -> Shares:
@@ -57,7 +48,7 @@ def read_shares(model: TrainedModel, assignments: Sequence[str]) -> Shares:
     return shares
 
 
-def _outputs_with_warnings(
+def outputs_with_warnings(
     model: TrainedModel, parts: Iterable[NamedRows], shares: Shares
 ) -> Iterator[tuple[list[str], Any]]:
     """Yields each part's names and outputs, and then prints any warnings about their values."""
@@ -94,7 +85,7 @@ def _listed_images(
     model: TrainedModel, path: Path, overrides: Settings, problems: list[str]
 ) -> list[Path]:
     """Returns the images that a table lists, and adds its blank rows to `problems`."""
-    options, notices = _options(model, overrides), list[str]()
+    options, notices = reading_options(model, overrides), list[str]()
     cells = Cells(read_cells(path, options, model.known_columns, notices), path)
     for notice in notices:
         say(f"Note: {path}: {notice}")
@@ -126,11 +117,11 @@ def _read_rows(
     for notice in notices:
         say(f"Note: {path}: {notice}")
     source = str(path)
-    for table in known_columns_of_parts(frames, path, kinds, _options(model, options)):
+    for table in known_columns_of_parts(frames, path, kinds, reading_options(model, options)):
         yield [f"{source}:{line}" for line in table.frame.index.tolist()], table
 
 
-def _options(model: TrainedModel, overrides: Settings) -> Any:
+def reading_options(model: TrainedModel, overrides: Settings) -> Any:
     """Returns the run's options for reading, less those that belong to one file or one machine.
 
     The decimal mark, date order and sheet of training come with `model.known_columns`.
@@ -246,7 +237,7 @@ def predict(
         with tempfile.SpooledTemporaryFile(
             _MOST_BYTES_HELD, "w+", encoding="utf-8", errors="surrogateescape", newline=""
         ) as held:
-            for names, outputs in _outputs_with_warnings(model, parts, shares):
+            for names, outputs in outputs_with_warnings(model, parts, shares):
                 cells = _columns(model, outputs, every_class, cover)
                 held.write(_csv(zip(map(escape_formula, names), *cells, strict=True)))
             held.seek(0)
@@ -254,77 +245,3 @@ def predict(
 
     if problems := _for_each_input(model, paths, options, write):
         raise InputError("No prediction for:\n  " + "\n  ".join(problems))
-
-
-def as_model_classes(model: TrainedModel, dataset: Dataset) -> Any:
-    """Returns the model's number for each of the data's classes.
-
-    A class may be spelled differently, as long as it matches only one of the model's.
-    """
-
-    def matches(name: str) -> list[int]:
-        alike = known.get(name_key(name), [])
-        return [index for index in alike if model.classes[index] == name] or alike
-
-    known: dict[str, list[int]] = {}
-    for index, name in enumerate(model.classes):
-        known.setdefault(name_key(name), []).append(index)
-    if unknown := [name for name in dataset.classes if len(matches(name)) != 1]:
-        raise InputError(
-            f"The data has classes that the model does not know: {listed(unknown)}. "
-            f"It knows {listed(model.classes)}."
-        )
-    return np.array([matches(name)[0] for name in dataset.classes])
-
-
-def _of_split(domains: dict[str, Examples], split: str | None) -> tuple[dict[str, Examples], str]:
-    """Returns the examples of one split, and its name. By default that is any test examples."""
-    if split is None:
-        if not (tested := in_parts(domains, Part.TEST)):
-            return domains, "all"
-        say("Note: Only the split's test examples are scored. For others, pass --split.")
-        return tested, "test"
-    split = {"validation": "val"}.get(split.lower()) or choose(split, [*_SPLITS, "all"], "split")
-    if not (kept := domains if split == "all" else in_parts(domains, *_SPLITS[split])):
-        raise InputError(f"No example of {listed(domains)} is marked as {split} by a split.")
-    return kept, split
-
-
-def read_labelled(model: TrainedModel, data: Any, options: Settings) -> Dataset:
-    """Reads data as the run read its own, apart from the `options`."""
-    dataset = read_source(data, _options(model, options), model.known_columns)
-    if "domain" in options and list(dataset.domains) == [ONLY_DOMAIN]:
-        name = data if isinstance(data, str | Path) else "The data"
-        raise InputError(f"{name} has no column {options['domain']!r}.")
-    for notice in dataset.notices:
-        say(f"Note: {notice}")
-    return dataset
-
-
-def evaluate(
-    model: TrainedModel,
-    data: str,
-    domains: Sequence[str],
-    options: Settings,
-    shares: Shares,
-    split: str | None = None,
-) -> dict[str, Any]:
-    """Returns the `scores` of each domain or of those named, their `groups`, and their `split`."""
-    dataset = read_labelled(model, data, options)
-    renumbered, task = as_model_classes(model, dataset), model.preparation.task
-    names = [choose(name, dataset.domains, "domain") for name in domains] or dataset.domains
-    chosen, split = _of_split({name: dataset.domains[name] for name in names}, split)
-    by_domain, groups = {}, []
-    for name, examples in chosen.items():
-        say(f"Scoring {name}")
-        y = renumbered[examples.y] if model.classes else examples.y
-        ((_, outputs),) = _outputs_with_warnings(model, [([], examples.x)], shares)
-        by_domain[name] = scores.with_intervals(task, outputs, y)
-        groups += groups_of(name, model.classes, outputs, y)
-    worst = min((group["accuracy"] for group in groups), default=None)
-    return {
-        "split": split,
-        "scores": by_domain,
-        scores.WORST_GROUP: worst,
-        "groups": groups or None,
-    }

@@ -12,7 +12,7 @@ from idag_bench.output.console import say
 from idag_bench.runs.checks import check_batches, check_model
 from idag_bench.runs.data import EncodedData, InputSettings, RunData
 from idag_bench.runs.folder import RunFolder
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_data import Dataset
 from idag_data.cache import file_digest

@@ -85,7 +85,7 @@ def _map_inputs(split: Split, function: Callable[[Rows], Rows]) -> Split:
 def _inputs(split: Split) -> list[Any]:
     """Lists all the inputs and stored views, in the order that `_map_inputs` visits them."""
     parts = (split.train, split.validation, split.test)
-    return [x for part in parts for each in part.values() for x in (each.x, *each.views.values())]
+    return [x for part in parts for rows in part.values() for x in (rows.x, *rows.views.values())]
 
 
 def _encoded(split: Split, encoding: Encoding) -> Split:

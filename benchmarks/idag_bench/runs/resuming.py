@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from idag_bench.output.console import say
+from idag_bench.settings.early import read_data
 from idag_bench.settings.parsing import Settings, flatten
-from idag_bench.settings.resolve import read_data
 from idag_data import Dataset, InputError
 from idag_data.options import EDITION, EarlierOptions, Options
 from idag_data.sources.checks import fingerprint

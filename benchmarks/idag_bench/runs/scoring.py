@@ -14,7 +14,7 @@ from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.frozen import predict_rows
 from idag_bench.runs.graph import graph_of, summarize_graph
 from idag_bench.runs.preprocessing import Preprocessing
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_data import Examples, Split
 from idag_data.dataset import Part
 from idag_data.pipeline.splits import selection_domains, validation_mask

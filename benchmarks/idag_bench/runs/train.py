@@ -18,7 +18,7 @@ from idag_bench.runs.graph import save_graph
 from idag_bench.runs.preparing import Prepared, Workspace
 from idag_bench.runs.scoring import Scorer
 from idag_bench.runs.sources import data_folders
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_data import Dataset, InputError
 from idag_jax import FitResult, NonFiniteError, Solver, State

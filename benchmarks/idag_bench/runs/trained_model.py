@@ -20,7 +20,7 @@ from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.frozen import backbone_function, call, predict_rows
 from idag_bench.runs.plugin_check import check_unchanged
 from idag_bench.runs.preprocessing import Preprocessing
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.registry import DEFAULT
 from idag_data.dataset import Rows
@@ -114,7 +114,7 @@ class TrainedModel:
                 if pixels.shape[1:] == encoding.shape or not encoding.ranges:
                     return rows
                 pixels = as_bytes(like_training_files(pixels, encoding.ranges), FRACTIONS)
-            inputs = [Image.fromarray(each.squeeze()) for each in pixels]
+            inputs = [Image.fromarray(image.squeeze()) for image in pixels]
         if encoding.kind == "table":
             one_row = isinstance(inputs, Mapping) and not any(map(np.ndim, inputs.values()))
             frame = pd.DataFrame([inputs] if one_row else inputs)

@@ -1,4 +1,4 @@
-"""The parts of a run that have settings of their own, each under its section."""
+"""A run's config, and its parts that have settings of their own, each under its section."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from typing import Any, Literal
 import flax.linen as nn
 
 from idag_bench.settings import plugins
-from idag_bench.settings.config import OptimizerSettings, RunConfig, RunSettings
+from idag_bench.settings.config import OptimizerSettings, RunSettings
 from idag_bench.settings.optimizers import unread_settings
 from idag_bench.settings.parsing import Settings, build_config, checked, setting_types
 from idag_bench.settings.plugins import Plugin
@@ -177,12 +177,34 @@ class Components:
                 )
         return checked(settings, self.kinds)
 
-    def configured(self, settings: Settings) -> RunConfig:
+    def configured(self, settings: Settings) -> "RunConfig":
         """Builds the run's config from these settings, and ignores any that it does not read."""
         settings = checked({k: v for k, v in settings.items() if k in self.kinds}, self.kinds)
         sections = {c.section: build_config(settings, c.config, f"{c.section}.") for c in self.all}
         run = build_config({k: v for k, v in settings.items() if "." not in k}, RunSettings)
         return RunConfig(**vars(run), components=self, sections=sections)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(RunSettings):
+    """Everything that decides a run. Each section is an attribute too: `config.model.widths`."""
+
+    components: Components = dataclasses.field(repr=False)
+    sections: dict[str, Any]
+    """By section, the config of each of the components."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (sections := vars(self).get("sections", {})):
+            raise AttributeError(name)
+        return sections[name]
+
+    def tables(self) -> Settings:
+        """Returns the settings as `config.json` stores them."""
+        tables = {name: getattr(self, name) for name in setting_types(RunSettings)}
+        for part in self.components.all:
+            config = self.sections[part.section]
+            tables[part.section] = {name: getattr(config, name) for name in part.fields}
+        return tables
 
 
 def components_of(

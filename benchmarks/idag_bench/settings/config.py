@@ -3,17 +3,13 @@
 Nothing here imports JAX, so that a mistaken value is refused at once.
 """
 
-import dataclasses
 import difflib
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from idag_bench.settings.parsing import Settings, build_config, checked, setting_types
 from idag_data.options import Options
-
-if TYPE_CHECKING:
-    from idag_bench.settings.components import Components
 
 T = TypeVar("T")
 
@@ -169,28 +165,6 @@ class RunSettings(MemorySettings, LoopSettings, OptimizerSettings, DataSettings)
     def only(self, stage: type[T]) -> T:
         """Returns the part of the settings that one stage reads, such as `DataSettings`."""
         return stage(**{name: getattr(self, name) for name in setting_types(stage)})
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunConfig(RunSettings):
-    """Everything that decides a run. Each section is an attribute too: `config.model.widths`."""
-
-    components: "Components" = dataclasses.field(repr=False)
-    sections: dict[str, Any]
-    """By section, the config of each of the components."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in (sections := vars(self).get("sections", {})):
-            raise AttributeError(name)
-        return sections[name]
-
-    def tables(self) -> Settings:
-        """Returns the settings as `config.json` stores them."""
-        tables = {name: getattr(self, name) for name in setting_types(RunSettings)}
-        for part in self.components.all:
-            config = self.sections[part.section]
-            tables[part.section] = {name: getattr(config, name) for name in part.fields}
-        return tables
 
 
 def checked_early(settings: Settings) -> Settings:

@@ -2,8 +2,8 @@
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from idag_bench.settings.components import Components
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.parsing import Settings, flatten, read_toml
 from idag_bench.settings.registry import PRETRAINED, WITH_TEXT
@@ -12,18 +12,13 @@ from idag_data.images.files import ImageFiles
 from idag_data.pipeline.nested import NestedRows
 from idag_data.sources.image_sets import IMAGE_SETS
 from idag_data.tables.formats import TableRows
-
-if TYPE_CHECKING:
-    from idag_bench.settings.components import Components
-    from idag_jax.core.spec import ModelSpec
-
+from idag_jax.core.spec import FROZEN_BOTTLENECK, ModelSpec
+from idag_jax.training.sharding import usable_devices
 
 _MOST_DOMAINS_IN_FULL = 200  # With more, each gives a step fewer examples, and validation is rarer.
 
 
-def _least_batch(parts: "Components") -> int:
-    from idag_jax.training.sharding import usable_devices  # It imports JAX.
-
+def _least_batch(parts: Components) -> int:
     devices = len(usable_devices())
     return -(-max(parts.algorithm.least_batch_size, 2) // devices) * devices
 
@@ -54,16 +49,14 @@ def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
     return "images"
 
 
-def _trainable_features(spec: "ModelSpec") -> Settings:
+def _trainable_features(spec: ModelSpec) -> Settings:
     """Gives a plug-in a bottleneck on frozen features, so that a penalty on them has an effect."""
-    from idag_jax.core.spec import FROZEN_BOTTLENECK  # It imports JAX.
-
     has_none = "bottleneck" in spec.fields and spec.config().bottleneck == 0
     return {f"{spec.section}.bottleneck": FROZEN_BOTTLENECK} if has_none else {}
 
 
 def defaults(
-    given: Settings, parts: "Components", name: str | None, dataset: Dataset, stored: Settings
+    given: Settings, parts: Components, name: str | None, dataset: Dataset, stored: Settings
 ) -> Settings:
     """Returns the default settings for this method and data. `name` is that of a named set.
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import optax
 
-from idag_bench.settings.components import BUILT_IN_BACKBONE, ModelConfig
-from idag_bench.settings.config import MemorySettings, OptimizerSettings, RunConfig
+from idag_bench.settings.components import BUILT_IN_BACKBONE, ModelConfig, RunConfig
+from idag_bench.settings.config import MemorySettings, OptimizerSettings
 from idag_bench.settings.optimizers import is_built, takes_weight_decay
 from idag_bench.settings.parsing import PythonObject
 from idag_bench.settings.registry import PRETRAINED

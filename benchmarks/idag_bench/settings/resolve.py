@@ -1,17 +1,14 @@
 """Resolves a run's settings, once: the user's, laid over the defaults for their data."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from idag_bench.settings.config import RunConfig, checked_early, data_options
+from idag_bench.settings.components import Components, RunConfig, components_of
+from idag_bench.settings.config import data_options
 from idag_bench.settings.defaults import defaults
-from idag_bench.settings.parsing import PythonObject, Settings
-from idag_bench.settings.plugins import canonical_name
+from idag_bench.settings.early import checked_names, named_set, read_data
+from idag_bench.settings.parsing import Settings
 from idag_bench.settings.registry import (
-    ALGORITHMS,
     BACKBONES,
-    DEFAULT,
     PRETRAINED,
     STYLES_VIEW,
     WITH_TEXT,
@@ -20,55 +17,11 @@ from idag_data import Dataset
 from idag_data.errors import InputError, fold, listed
 from idag_data.options import Options
 from idag_data.pipeline.nested import NestedRows
-from idag_data.sources.loading import read_source, set_name
-from idag_data.tables.reader import SUFFIXES
 from idag_data.tables.source import is_table
-
-if TYPE_CHECKING:
-    from idag_bench.settings.components import Components
-    from idag_jax import SolverSpec
-
-_SMALL_IMAGE_SIZE = 64
+from idag_jax import SolverSpec
 
 
-def named_set(data: str, options: Options) -> str | None:
-    return None if isinstance(data, PythonObject) else set_name(data, options)
-
-
-def read_data(data: Any, options: Options) -> Dataset:
-    return read_source(data.value if isinstance(data, PythonObject) else data, options)
-
-
-def _may_be_a_table(settings: Settings) -> bool:
-    data = settings.get("data", "")
-    return isinstance(data, PythonObject) or Path(data).suffix.lower() in (*SUFFIXES, ".npz")
-
-
-def checked_names(settings: Settings) -> Settings:
-    """Makes all the checks of the settings that need neither JAX nor the data."""
-    settings = checked_early(settings)
-    if settings.get("frozen") or ("backbone" not in settings and _may_be_a_table(settings)):
-        settings.setdefault("algorithm", DEFAULT)
-    for key in ("data", "algorithm"):
-        if key not in settings:
-            raise InputError(f"Give --{key}, or set {key} in the --config file.")
-    if settings.get("optimizer") and not isinstance(settings["optimizer"], PythonObject):
-        raise InputError(
-            "optimizer is given from Python, as in idag_bench.train(optimizer=optax.sgd(0.1))."
-        )
-    settings["algorithm"] = canonical_name(settings["algorithm"], ALGORITHMS, "algorithm")
-    if "backbone" in settings:
-        settings["backbone"] = canonical_name(settings["backbone"], BACKBONES, "backbone")
-        if settings["backbone"] not in PRETRAINED:
-            settings.setdefault("image_size", _SMALL_IMAGE_SIZE)
-    for_images = settings.get("frozen") or settings.get("backbone") in ("convnet", *PRETRAINED)
-    if for_images and settings.get("label") and _may_be_a_table(settings):
-        settings.setdefault("image_column", "auto")
-    named_set(settings["data"], data_options(settings))
-    return settings
-
-
-def _check_solver(spec: "SolverSpec", config: RunConfig, dataset: Dataset) -> None:
+def _check_solver(spec: SolverSpec, config: RunConfig, dataset: Dataset) -> None:
     if spec.takes_tables and is_table(dataset):
         if config.views:
             raise InputError(f"{spec.name} takes no views of a table: try --algorithm rice.")
@@ -80,7 +33,7 @@ def _check_solver(spec: "SolverSpec", config: RunConfig, dataset: Dataset) -> No
         raise InputError(f"{spec.section}.consistency_weight needs --views.")
 
 
-def _check(config: RunConfig, parts: "Components", dataset: Dataset) -> None:
+def _check(config: RunConfig, parts: Components, dataset: Dataset) -> None:
     """Refuses settings that contradict one another or the data."""
     weights = getattr(config.model, "weights", None) if config.backbone in BACKBONES else "default"
     if config.backbone not in PRETRAINED and (config.frozen or weights != "default"):
@@ -129,8 +82,6 @@ def resolve(
     """
     is_chosen = bool(settings.get("algorithm") or settings.get("frozen"))
     settings = checked_names(settings)
-    from idag_bench.settings.components import components_of  # It imports JAX.
-
     parts = components_of(settings)
     settings = parts.checked(settings)
     if settings.get("model.weights") == "none":

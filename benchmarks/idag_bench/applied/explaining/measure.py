@@ -12,9 +12,9 @@ from idag_bench.applied.explaining.responses import ExplainedModel, draw_example
 from idag_bench.applied.explaining.views import choose_views, measure_views
 from idag_bench.output.diagram import Diagram
 from idag_bench.runs.children import summarize_children
+from idag_bench.runs.evaluation import as_model_classes
 from idag_bench.runs.folder import RunFolder
 from idag_bench.runs.graph import diagram_of, graph_of
-from idag_bench.runs.predict import as_model_classes
 from idag_bench.runs.trained_model import TrainedModel
 from idag_data import Dataset, InputError
 from idag_jax.core.spec import ModelSpec

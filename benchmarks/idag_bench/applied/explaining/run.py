@@ -12,8 +12,8 @@ from idag_bench.output.destinations import check_file
 from idag_bench.output.files import save_text
 from idag_bench.output.pages import is_page_of
 from idag_bench.output.table import warning_notes
+from idag_bench.runs.evaluation import read_labelled
 from idag_bench.runs.folder import RunFolder
-from idag_bench.runs.predict import read_labelled
 from idag_bench.runs.sources import data_folders, stored_data_folders
 from idag_bench.runs.trained_model import TrainedModel
 from idag_bench.settings.parsing import Settings

@@ -27,7 +27,7 @@ from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.sources import data_folders
 from idag_bench.runs.train import train
 from idag_bench.runs.trained_model import open_run
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_data import Dataset, InputError
 from idag_data.pipeline.splits import domain_roles

@@ -28,9 +28,11 @@ from rice_jax.algorithm import Transformation
 def domains_seen(views: Sequence[str]) -> list[str] | None:
     """Returns the domains that these views' CycleGANs trained on, or None if none is learned."""
     learned = [
-        each for each in map(LearnedViews, names_and_folders(views)[1]) if each.manifest.exists()
+        folder
+        for folder in map(LearnedViews, names_and_folders(views)[1])
+        if folder.manifest.exists()
     ]
-    return sorted({name for each in learned for name in each.description()["domains"]}) or None
+    return sorted({name for folder in learned for name in folder.description()["domains"]}) or None
 
 
 def with_chosen_views(

@@ -13,9 +13,9 @@ from idag_bench.output.locking import sole_writer
 from idag_bench.output.table import Number, Score, Table, spread
 from idag_bench.settings.components import components_of
 from idag_bench.settings.config import checked_early, data_options
+from idag_bench.settings.early import read_data
 from idag_bench.settings.parsing import Settings, flatten
 from idag_bench.settings.registry import ALGORITHMS, REFERENCE
-from idag_bench.settings.resolve import read_data
 from idag_bench.speed.step_cases import CASES
 from idag_bench.speed.step_jax import time_step
 from idag_bench.studies.reproduce import experiment

@@ -18,11 +18,13 @@ from idag_bench.output.table import Table
 from idag_bench.runs.frozen import cached_features, pictures
 from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.train import train
-from idag_bench.settings.config import RunConfig, checked_early, data_options
+from idag_bench.settings.components import RunConfig
+from idag_bench.settings.config import checked_early, data_options
+from idag_bench.settings.early import read_data
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.parsing import PythonObject, Settings, build_config, flatten
 from idag_bench.settings.registry import REFERENCE
-from idag_bench.settings.resolve import read_data, resolve
+from idag_bench.settings.resolve import resolve
 from idag_bench.studies.reproduce import experiment
 from idag_bench.studies.reproduce.shortcut_data import BUILDERS, UNSEEN, ShortcutData
 from idag_bench.studies.sweeps.study import pop_subtables

@@ -15,7 +15,7 @@ from idag_bench.runs.data import InputSettings, RunData
 from idag_bench.runs.preparing import Workspace
 from idag_bench.runs.scoring import Scorer, selection_value
 from idag_bench.runs.train import Run, begin, finish
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.parsing import differences, flatten, setting_types
 from idag_bench.studies.sweeps.folder import SweepFolder

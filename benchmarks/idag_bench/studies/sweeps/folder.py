@@ -7,7 +7,7 @@ from typing import Any
 from idag_bench.output.files import write_json
 from idag_bench.output.locking import sole_writer
 from idag_bench.runs.folder import RunFolder
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.studies.sweeps.trials import DiwaAverage, SweepTrial, group_by
 from idag_data import InputError
 from idag_data.versioned import read_versioned

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from idag_bench.runs.checks import trained_inputs
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import ModelSettings
 from idag_bench.settings.plugins import user_errors
 from idag_bench.studies.sweeps.folder import SweepFolder

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.registry import PRETRAINED
 from idag_data import InputError
 from idag_jax import Algorithm

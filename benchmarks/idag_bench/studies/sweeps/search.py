@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from idag_bench.settings.config import RunConfig
+from idag_bench.settings.components import RunConfig
 from idag_bench.settings.parsing import Settings
 from idag_bench.settings.registry import BACKBONES
 from idag_data import InputError

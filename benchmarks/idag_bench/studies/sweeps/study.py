@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from idag_bench.settings.components import Components, components_of
 from idag_bench.settings.config import checked_early
+from idag_bench.settings.early import checked_names
 from idag_bench.settings.parsing import Settings, build_config, checked, flatten, setting_types
 from idag_bench.settings.registry import DEFAULT
-from idag_bench.settings.resolve import checked_names
 from idag_bench.studies.sweeps.search import Space
 from idag_data.errors import InputError, choose, listed
 

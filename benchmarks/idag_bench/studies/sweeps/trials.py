@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from idag_bench.runs.resuming import read_as_stored, stored_settings
-from idag_bench.settings.config import RunConfig, data_options
+from idag_bench.settings.components import RunConfig
+from idag_bench.settings.config import data_options
 from idag_bench.settings.defaults import kind_of_data
+from idag_bench.settings.early import named_set, read_data
 from idag_bench.settings.parsing import Settings
-from idag_bench.settings.resolve import named_set, read_data, resolve
+from idag_bench.settings.resolve import resolve
 from idag_bench.studies.sweeps.search import Space, default_space, draw
 from idag_bench.studies.sweeps.study import DiwaKind, Study, SweepConfig, SweepMethod
 from idag_data.dataset import Dataset, Part, in_parts
