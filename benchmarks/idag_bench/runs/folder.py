@@ -176,9 +176,7 @@ class RunFolder:
             )
         for key, difference in _FINGERPRINTS.items():
             if facts[key] != described.get(key):
-                raise InputError(
-                    f"{self.path} holds a run that was trained {difference}. Choose another --out."
-                )
+                raise InputError(f"{self.path} holds a run {difference}. Choose another --out.")
         step = usable_step(self.checkpoints)
         if step > config.steps:
             raise InputError(f"{self.path} has reached step {step}, past --steps {config.steps}.")
