@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -32,6 +33,15 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def room_for_more_programs():
+    """Each loaded program holds memory maps, and Linux ends a process that has 65,530 of them."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

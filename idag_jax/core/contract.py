@@ -98,7 +98,7 @@ class Refitting:
         >>> erm = idag_jax.erm(idag_jax.backbones.MLP(()), task=idag_jax.Classification(2))
         >>> import dataclasses
         >>> algorithm = dataclasses.replace(erm, refitting=counting)
-        >>> state = algorithm.init(jax.random.key(0), batch)
+        >>> state = algorithm.init(jax.random.key(0), batch).replace(extra={"examples": 0})
         >>> int(idag_jax.refit(algorithm, state, lambda: [batch] * 3).extra["examples"])
         48
     """

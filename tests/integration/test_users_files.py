@@ -11,7 +11,7 @@ import pytest
 import idag_bench
 from idag_bench.applied.fitting.findings import columns_table
 from idag_bench.output.files import atomic_write
-from idag_bench.studies.reproduce.preset import Changes
+from idag_bench.studies.reproduce.experiment import Overrides
 from idag_data import InputError
 from tests.support import write_pictures
 
@@ -186,6 +186,6 @@ def test_a_slope_names_its_class(classes, words):
 
 
 def test_a_presets_caption_spells_out_its_options():
-    given = Changes({"steps": 5}, {"test_domains": ["a", "b"]}, ["seed=2"], ["erm"], (0, 1))
+    given = Overrides({"steps": 5}, {"test_domains": ["a", "b"]}, ["seed=2"], ["erm"], (0, 1))
     expected = "--steps 5 --test-domain a --test-domain b --method erm --set seed=2"
     assert " ".join(given.options) == expected

@@ -8,8 +8,9 @@ import pytest
 from idag_bench.settings.parsing import read_toml
 from idag_bench.settings.registry import ALGORITHMS
 from idag_bench.studies.reproduce import leaderboard
+from idag_bench.studies.reproduce.experiment import Overrides
 from idag_bench.studies.reproduce.leaderboard import read_benchmarks, study_of
-from idag_bench.studies.reproduce.preset import PRESETS, Changes
+from idag_bench.studies.reproduce.preset import PRESETS
 from tests.support import write_hospitals
 
 PRESET = """
@@ -59,7 +60,7 @@ def test_a_tables_column_is_the_error_over_erms(idag, root, monkeypatch):
 def test_the_preset_leaves_out_only_what_needs_class_names(tmp_path):
     tables = read_toml(PRESETS["leaderboard"], dict) | {"files": {}}
     benchmarks = read_benchmarks(
-        tables, Changes({"data_dir": tmp_path}, {}, [], [], (0, 1)), tmp_path
+        tables, Overrides({"data_dir": tmp_path}, {}, [], [], (0, 1)), tmp_path
     )
     named = {name for each in benchmarks for name in study_of(each, [*ALGORITHMS]).methods}
     assert set(ALGORITHMS) - named == {"zero-shot"}

@@ -35,6 +35,8 @@ def battery(name):
 
 @pytest.mark.parametrize("rule", testing.RULES, ids=lambda rule: rule.__name__)
 def test_it_keeps_the_rule(battery, rule):
+    if rule is testing.one_trace and battery.traces:  # JAX's caches may have been cleared since.
+        battery = battery_of.__wrapped__(battery.name)
     assert len(battery.devices) == 2
     rule(battery)
 
