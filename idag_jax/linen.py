@@ -7,6 +7,8 @@ from jaxtyping import Array, Float, Scalar
 
 from idag_jax import dag
 from idag_jax.algorithms.idag.layer import mask_features
+from idag_jax.dag.constraints import Constraint
+from idag_jax.dag.matrices import Precision
 
 __all__ = ["DagLayer"]
 
@@ -21,6 +23,9 @@ class DagLayer(nn.Module):
     Attributes:
         detach_mask: If True, as in `idag_jax.idag`, no gradient reaches the graph through the mask.
             It then learns from `idag_jax.reconstruction_loss`.
+        constraint: The measure h of cycles: "exponential", "log_det", "polynomial", "spectral", or
+            your own function of A. The mask is the same with each.
+        precision: That of the graph's matrix products. See `idag_jax.acyclicity`.
         param_dtype: The type of the graph's weights.
 
     Example:
@@ -32,6 +37,8 @@ class DagLayer(nn.Module):
 
     detach_mask: bool = False
     param_dtype: DTypeLike = jnp.float32
+    constraint: Constraint = "exponential"
+    precision: Precision = "float32"
 
     @property
     def adjacency(self) -> dag.Adjacency:
@@ -41,4 +48,4 @@ class DagLayer(nn.Module):
     @nn.compact
     def __call__(self, z: Float[Array, "*rows features"]) -> tuple[Array, Scalar]:
         graph = self.param("graph", lambda _: dag.init_adjacency(z.shape[-1], self.param_dtype))
-        return mask_features(graph, z, self.detach_mask)
+        return mask_features(graph, z, self.detach_mask, self.constraint, self.precision)

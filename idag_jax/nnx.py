@@ -7,6 +7,8 @@ from jaxtyping import Array, Float, Scalar
 
 from idag_jax import dag
 from idag_jax.algorithms.idag.layer import mask_features
+from idag_jax.dag.constraints import Constraint
+from idag_jax.dag.matrices import Precision
 
 __all__ = ["DagLayer"]
 
@@ -22,6 +24,9 @@ class DagLayer(nnx.Module):
         features: The length of z's last axis.
         detach_mask: If True, as in `idag_jax.idag`, no gradient reaches the graph through the mask.
             It then learns from `idag_jax.reconstruction_loss`.
+        constraint: The measure h of cycles: "exponential", "log_det", "polynomial", "spectral", or
+            your own function of A. The mask is the same with each.
+        precision: That of the graph's matrix products. See `idag_jax.acyclicity`.
         param_dtype: The type of the graph's weights.
         rngs: Taken as every NNX layer takes it. The start is not random.
 
@@ -37,10 +42,12 @@ class DagLayer(nnx.Module):
         features: int,
         *,
         detach_mask: bool = False,
+        constraint: Constraint = "exponential",
+        precision: Precision = "float32",
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        self.detach_mask = detach_mask
+        self.detach_mask, self.constraint, self.precision = detach_mask, constraint, precision
         parts = dag.init_adjacency(features, param_dtype)._asdict()
         self.graph = nnx.Dict({name: nnx.Param(part) for name, part in parts.items()})
 
@@ -50,4 +57,4 @@ class DagLayer(nnx.Module):
         return dag.Adjacency(self.graph["positive"][...], self.graph["negative"][...])
 
     def __call__(self, z: Float[Array, "*rows features"]) -> tuple[Array, Scalar]:
-        return mask_features(self.adjacency, z, self.detach_mask)
+        return mask_features(self.adjacency, z, self.detach_mask, self.constraint, self.precision)

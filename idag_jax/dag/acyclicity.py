@@ -6,73 +6,60 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Scalar
 
-from idag_jax.dag.expm import (
+from idag_jax.dag.expm import ScheduleName, expm1, last_row, last_row_tangent
+from idag_jax.dag.matrices import (
     Matrix,
-    ScheduleName,
+    Precision,
     Vector,
-    expm1,
-    last_row_tangent,
+    as_matrix,
+    identity_plus_transpose,
     saturate,
     trace,
     unsaturate,
 )
 
-_with_own_derivative = functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-
-
-def _as_matrix(adjacency: ArrayLike) -> Matrix:
-    A = jnp.asarray(adjacency)
-    if A.ndim != 2 or A.shape[0] != A.shape[1] or not A.size:
-        raise ValueError(
-            f"An adjacency matrix is square, not of shape {A.shape}. For a stack, use jax.vmap."
-        )
-    if jnp.iscomplexobj(A):
-        raise ValueError("An adjacency matrix is real, not complex.")
-    return A if A.dtype == jnp.float64 else A.astype(jnp.float32)
-
-
-def _trace(F: Matrix) -> Scalar:
-    return unsaturate(trace(F))
-
-
-def _trace_tangent(A: Matrix, F: Matrix, dA: Matrix) -> Scalar:
-    """Computes h's derivative along dA from ``∇h = 2A ∘ exp(A∘A)ᵀ``, with no further product."""
-    return jnp.sum(2 * A * (F.T + jnp.eye(len(A), dtype=A.dtype)) * dA)
+_with_own_derivative = functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 
 
 @_with_own_derivative
-def _acyclicity(schedule: ScheduleName, A: Matrix) -> Scalar:
-    return _trace(expm1(schedule, saturate(A * A)))
+def trace_of_expm1(schedule: ScheduleName, precision: Precision, M: Matrix) -> Scalar:
+    """Computes ``tr exp(M) − n`` for M ≥ 0. Its gradient, ``exp(M)ᵀ``, takes no further product."""
+    return unsaturate(trace(expm1(schedule, precision, saturate(M))))
 
 
-@_acyclicity.defjvp
+@trace_of_expm1.defjvp
 def _(
-    schedule: ScheduleName, primals: tuple[Matrix], tangents: tuple[Matrix]
+    schedule: ScheduleName, precision: Precision, primals: tuple[Matrix], tangents: tuple[Matrix]
 ) -> tuple[Scalar, Scalar]:
-    (A,), (dA,) = primals, tangents
-    F = expm1(schedule, saturate(A * A))
-    return _trace(F), _trace_tangent(A, F, dA)
+    F = expm1(schedule, precision, saturate(*primals))
+    return unsaturate(trace(F)), jnp.sum(identity_plus_transpose(F) * tangents[0])
 
 
 @_with_own_derivative
-def _acyclicity_and_row(schedule: ScheduleName, A: Matrix) -> tuple[Scalar, Vector]:
-    F = expm1(schedule, saturate(A * A))
-    return _trace(F), unsaturate(F[-1])
+def _trace_and_row(
+    schedule: ScheduleName, precision: Precision, M: Matrix
+) -> tuple[Scalar, Vector]:
+    F = expm1(schedule, precision, saturate(M))
+    return unsaturate(trace(F)), unsaturate(F[-1])
 
 
-@_acyclicity_and_row.defjvp
+@_trace_and_row.defjvp
 def _(
-    schedule: ScheduleName, primals: tuple[Matrix], tangents: tuple[Matrix]
+    schedule: ScheduleName, precision: Precision, primals: tuple[Matrix], tangents: tuple[Matrix]
 ) -> tuple[tuple[Scalar, Vector], tuple[Scalar, Vector]]:
-    (A,), (dA,) = primals, tangents
-    M = saturate(A * A)
-    F = expm1(schedule, M)
-    derivatives = _trace_tangent(A, F, dA), last_row_tangent(schedule, M, 2 * A * dA)
-    return (_trace(F), unsaturate(F[-1])), derivatives
+    M, (dM,) = saturate(*primals), tangents
+    F = expm1(schedule, precision, M)
+    dh, drow = (
+        jnp.sum(identity_plus_transpose(F) * dM),
+        last_row_tangent(schedule, precision, M, dM),
+    )
+    return (unsaturate(trace(F)), unsaturate(F[-1])), (dh, drow)
 
 
-@jax.jit(static_argnames="schedule")
-def acyclicity(A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto") -> Scalar:
+@jax.jit(static_argnames=("schedule", "precision"))
+def acyclicity(
+    A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto", precision: Precision = "float32"
+) -> Scalar:
     """Measures how far a weighted graph is from having no cycle.
 
     Computes `h(A) = tr(exp(A∘A)) − n` (iDAG Eq. 69), which is zero exactly for a DAG. Nothing
@@ -84,6 +71,8 @@ def acyclicity(A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto") -
         schedule: "adaptive" looks at A and takes as few matrix products as it can. "fixed" takes
             16 and never branches, which would stall a GPU. "auto" is "fixed" on a GPU for up to
             600 nodes, and "adaptive" otherwise.
+        precision: What the matrix products round their inputs to: "float32", "tensorfloat32" or
+            "bfloat16". The last two are faster on a GPU or a TPU. A CPU only imitates their error.
 
     Returns:
         A non-negative scalar. On overflow it is +inf, never NaN.
@@ -92,11 +81,13 @@ def acyclicity(A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto") -
         >>> float(idag_jax.acyclicity(jnp.array([[0.0, 2.0], [0.0, 0.0]])))
         0.0
     """
-    return _acyclicity(schedule, _as_matrix(A))
+    return trace_of_expm1(schedule, precision, as_matrix(A) ** 2)
 
 
-@jax.jit(static_argnames="schedule")
-def total_effects(A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto") -> Matrix:
+@jax.jit(static_argnames=("schedule", "precision"))
+def total_effects(
+    A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto", precision: Precision = "float32"
+) -> Matrix:
     """Measures how strongly each node affects each other node, through all paths.
 
     Computes `exp(A∘A)` (Algorithm 1, line 4).
@@ -104,6 +95,7 @@ def total_effects(A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto"
     Args:
         A: [n, n], where `A[i, j]` is the effect of node j on node i.
         schedule: As for `acyclicity`.
+        precision: As for `acyclicity`.
 
     Returns:
         An [n, n] matrix whose entry [i, j] is the unsigned strength of the paths from j to i.
@@ -113,13 +105,14 @@ def total_effects(A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto"
         >>> round(float(idag_jax.total_effects(chain)[2, 0]), 3)
         0.5
     """
-    A = _as_matrix(A)
-    return unsaturate(expm1(schedule, saturate(A * A))) + jnp.eye(len(A), dtype=A.dtype)
+    A = as_matrix(A)
+    F = expm1(schedule, precision, saturate(A * A))
+    return unsaturate(F) + jnp.eye(len(A), dtype=A.dtype)
 
 
-@jax.jit(static_argnames="schedule")
+@jax.jit(static_argnames=("schedule", "precision"))
 def acyclicity_and_mask(
-    A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto"
+    A: Float[ArrayLike, "n n"], *, schedule: ScheduleName = "auto", precision: Precision = "float32"
 ) -> tuple[Scalar, Float[Array, " n-1"]]:
     """Computes the acyclicity and each feature's total effect on the label, with one exponential.
 
@@ -129,6 +122,7 @@ def acyclicity_and_mask(
     Args:
         A: [n, n], where `A[i, j]` is the effect of node j on node i. The last node is the label.
         schedule: As for `acyclicity`.
+        precision: As for `acyclicity`.
 
     Returns:
         The scalar `acyclicity(A)`, and the mask, [n − 1], which is the label's row of
@@ -140,5 +134,11 @@ def acyclicity_and_mask(
         >>> float(h), (mask > 0).tolist()
         (0.0, [True, False])
     """
-    h, row = _acyclicity_and_row(schedule, _as_matrix(A))
+    h, row = _trace_and_row(schedule, precision, as_matrix(A) ** 2)
     return h, row[:-1]
+
+
+@jax.jit
+def label_mask(A: Matrix) -> Float[Array, " n-1"]:
+    """Computes the mask of `acyclicity_and_mask` alone, with no product of two matrices."""
+    return unsaturate(last_row(saturate(as_matrix(A) ** 2)))[:-1]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Scalar
 
-from idag_jax.dag.expm import Matrix
+from idag_jax.dag.matrices import Matrix
 
 
 class Adjacency(NamedTuple):

@@ -22,8 +22,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-Matrix = Float[Array, "n n"]
-Vector = Float[Array, " n"]
+from idag_jax.dag.matrices import (
+    Matmul,
+    Matrix,
+    Precision,
+    Vector,
+    exact_matmul,
+    matmul_in,
+    saturate,
+    trace,
+)
+
 Count = Int[Array, ""]
 ScheduleName = Literal["auto", "adaptive", "fixed"]
 
@@ -34,33 +43,12 @@ _SHORT_SERIES = 8
 _MAX_SQUARINGS = 12  # A matrix that asks for more overflows.
 _MOST_FOR_TRACE = 4
 _LEAST_TRACE = 1e-8  # A smaller h need not keep its digits.
+_MOST_NODES_BOUNDED = 96  # Up to here, counting the walks exactly costs more than it saves.
 _MOST_NODES_FIXED = 600  # Up to here a product should cost a GPU no more than a stall does.
-
-# Float32 products would otherwise run in TF32 on GPUs and in bfloat16 on TPUs.
-_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-
-
-def _ceiling(values: Array) -> float:
-    return float(jnp.finfo(values.dtype).max) / 32
-
-
-def saturate(values: Array) -> Array:
-    """Holds overflowing values at a finite ceiling, because ``inf × 0`` would be NaN."""
-    return jnp.minimum(values, _ceiling(values))
-
-
-def unsaturate(values: Array) -> Array:
-    """Shows values that reached the ceiling as the +inf that they stand for."""
-    return jnp.where(values >= _ceiling(values), jnp.inf, values)
-
-
-def trace(M: Matrix) -> Float[Array, ""]:
-    """Sums the diagonal. Unlike `jnp.trace`, it makes no pass over the whole matrix."""
-    return M[np.diag_indices(len(M))].sum()
 
 
 def _product(left: Array, right: Array) -> Array:
-    return saturate(_matmul(left, right))
+    return saturate(exact_matmul(left, right))
 
 
 @jax.custom_batching.custom_vmap
@@ -91,6 +79,27 @@ def _walks(M: Matrix) -> Float[Array, "terms n"]:
     return _series(functools.partial(_product, lax.stop_gradient(M)), jnp.ones_like(M[0]))
 
 
+def _walks_bound(M: Matrix) -> Float[Array, "terms 1"]:
+    """Bounds the weight of all the walks, by length, from 5 products with a vector in place of 17.
+
+    If ``Mᵏ⁺²·1 ≤ q·Mᵏ·1`` in every entry for k = 2 and 3, then every two further edges multiply
+    the weight by at most q. One edge would bound it badly where the graph has cycles of two. The
+    walks of 1 and 2 edges count as 0, which can only ask for more accuracy.
+    """
+    M, walks = lax.stop_gradient(M), [jnp.ones_like(M[0])]
+    for _ in range(5):
+        walks.append(_product(M, walks[-1]))
+    ratio = jnp.maximum(
+        *(walks[k + 2] / jnp.where(walks[k] > 0, walks[k], 1) for k in (2, 3))
+    ).max()
+    lengths = np.arange(3, _TERMS)
+    first = jnp.where(lengths % 2, walks[3].sum(), walks[4].sum())
+    log_ratio = jnp.log(saturate(ratio) + jnp.finfo(M.dtype).tiny)
+    logs = jnp.log(saturate(first)) + ((lengths - 3) // 2).astype(M.dtype) * log_ratio
+    logs -= np.array([math.lgamma(length + 1) for length in lengths], M.dtype)
+    return jnp.concatenate([jnp.array([1, 0, 0], M.dtype), saturate(jnp.exp(logs))])[:, None]
+
+
 def _tolerance(values: Array) -> float:
     return 128 * float(jnp.finfo(values.dtype).eps)
 
@@ -99,13 +108,13 @@ def _errors(walks: Array) -> Float[Array, "squarings n"]:
     """Gives the error in ``exp(X)·1`` for each X = M / 2ˢ, times the 2ˢ of the squarings."""
     s, powers = np.arange(_MAX_SQUARINGS)[:, None], np.arange(_TERMS)[-len(_SHORTFALL) :]
     lacking = np.ldexp(_SHORTFALL, s - s * powers)
-    return _matmul(lacking.astype(walks.dtype), walks[-len(_SHORTFALL) :])
+    return exact_matmul(lacking.astype(walks.dtype), walks[-len(_SHORTFALL) :])
 
 
 def _squarings(walks: Array) -> Count:
     """Counts the squarings needed to bring every row's sum within the tolerance."""
     scales = np.ldexp(1.0, -np.arange(_MAX_SQUARINGS)[:, None] * np.arange(_TERMS))
-    sums = _matmul((scales * _tolerance(walks)).astype(walks.dtype), walks)
+    sums = exact_matmul((scales * _tolerance(walks)).astype(walks.dtype), walks)
     return _largest_in_batch(jnp.sum(jnp.any(_errors(walks) > sums, axis=1), dtype=jnp.int32))
 
 
@@ -133,12 +142,16 @@ def _polynomial(walks: Array, least_trace: Array) -> Count:
     return _largest_in_batch(jnp.sum(too_low, dtype=jnp.int32))
 
 
-def _degree_2(X: Matrix, X2: Matrix) -> Matrix:
+def _saturated(matmul: Matmul, left: Matrix, right: Matrix) -> Matrix:
+    return saturate(matmul(left, right))
+
+
+def _degree_2(matmul: Matmul, X: Matrix, X2: Matrix) -> Matrix:
     return X + X2 / 2
 
 
-def _degree_4(X: Matrix, X2: Matrix) -> Matrix:
-    return X + X2 / 2 + _product(X2, X / 6 + X2 / 24)
+def _degree_4(matmul: Matmul, X: Matrix, X2: Matrix) -> Matrix:
+    return X + X2 / 2 + _saturated(matmul, X2, X / 6 + X2 / 24)
 
 
 def _degree_8_coefficients() -> tuple[float, ...]:
@@ -152,28 +165,30 @@ def _degree_8_coefficients() -> tuple[float, ...]:
     return a, b, c_plus_e - e, d, e, (1 / 6 - d * e) / b
 
 
-def _degree_8(X: Matrix, X2: Matrix) -> Matrix:
+def _degree_8(matmul: Matmul, X: Matrix, X2: Matrix) -> Matrix:
     """Evaluates the series to degree 8 by Sastre's factoring.
 
     That needs one product fewer than Paterson and Stockmeyer's.
     """
     a, b, c, d, e, f = _degree_8_coefficients()
-    Y = _product(X2, a * X2 + b * X)
-    return X + X2 / 2 + f * Y + _product(Y + c * X2 + d * X, Y + e * X2)
+    Y = _saturated(matmul, X2, a * X2 + b * X)
+    return X + X2 / 2 + f * Y + _saturated(matmul, Y + c * X2 + d * X, Y + e * X2)
 
 
-def _degree_16(X: Matrix, X2: Matrix) -> Matrix:
+def _degree_16(matmul: Matmul, X: Matrix, X2: Matrix) -> Matrix:
     """Evaluates a polynomial that matches the series to the power 14, with one more product.
 
     The thirteen conditions leave two constants free. These are the numerical solution that comes
     closest to the powers 15 and 16 with no constant negative.
     """
-    Y = _product(X2, 0.0003614962639585962 * X2 + 0.00316344446110999 * X)
-    Z = _product(
+    Y = _saturated(matmul, X2, 0.0003614962639585962 * X2 + 0.00316344446110999 * X)
+    Z = _saturated(
+        matmul,
         Y + 0.009158297433261908 * X2 + 0.2003855079026162 * X,
         Y + 0.029200853301221758 * X2 + 0.007787764961406206 * X,
     )
-    W = _product(
+    W = _saturated(
+        matmul,
         Z + 6.822700601763711 * Y + 0.2525921689786007 * X2 + 1.948700977465955 * X,
         Z + 1.1447207468562 * Y + 0.044310704297763445 * X2,
     )
@@ -185,8 +200,8 @@ def _scaled(M: Matrix, M2: Matrix, squarings: Count) -> tuple[Matrix, Matrix]:
     return M * scale, M2 * (scale * scale)
 
 
-def _square(F: Matrix) -> Matrix:
-    return saturate(2 * F + _matmul(F, F))
+def _square(matmul: Matmul, F: Matrix) -> Matrix:
+    return saturate(2 * F + matmul(F, F))
 
 
 def _by_schedule(schedule: ScheduleName, adaptive: Any, fixed: Any, *matrices: Matrix) -> Array:
@@ -199,43 +214,43 @@ def _by_schedule(schedule: ScheduleName, adaptive: Any, fixed: Any, *matrices: M
     return (fixed if schedule == "fixed" else adaptive)(*matrices)
 
 
-def _expm1_fixed(M: Matrix) -> Matrix:
+def _expm1_fixed(matmul: Matmul, M: Matrix) -> Matrix:
     """Computes `expm1` with every squaring that any matrix may need, and so with no branch."""
     X = M * 2.0**-_MAX_SQUARINGS
-    F = saturate(_degree_16(X, _product(X, X)))
-    return lax.fori_loop(0, _MAX_SQUARINGS, lambda _, F: _square(F), F, unroll=True)
+    F = saturate(_degree_16(matmul, X, _saturated(matmul, X, X)))
+    return lax.fori_loop(0, _MAX_SQUARINGS, lambda _, F: _square(matmul, F), F, unroll=True)
 
 
-def _expm1_adaptive(M: Matrix) -> Matrix:
+def _expm1_adaptive(matmul: Matmul, M: Matrix) -> Matrix:
     """Computes `expm1` in 1 to 4 products plus squarings.
 
     On a CPU a pass over a matrix costs a sixth of a product. So each branch saturates and scales
     for itself, where those passes fuse with others.
     """
-    M2, walks = _matmul(M, M), _walks(M)
+    M2, walks = matmul(M, M), (_walks_bound if len(M) <= _MOST_NODES_BOUNDED else _walks)(M)
 
-    def unscaled(polynomial: Callable[[Matrix, Matrix], Matrix]) -> Callable[[], Matrix]:
-        return lambda: saturate(polynomial(M, saturate(M2)))
+    def unscaled(polynomial: Callable[..., Matrix]) -> Callable[[], Matrix]:
+        return lambda: saturate(polynomial(matmul, M, saturate(M2)))
 
     def scaled_and_squared() -> Matrix:
         squarings = _squarings_for_trace(saturate(M2), walks, least_trace)
-        F = saturate(_degree_16(*_scaled(M, saturate(M2), squarings)))
-        return lax.fori_loop(0, squarings, lambda _, F: _square(F), F)
+        F = saturate(_degree_16(matmul, *_scaled(M, saturate(M2), squarings)))
+        return lax.fori_loop(0, squarings, lambda _, F: _square(matmul, F), F)
 
     least_trace = lax.stop_gradient(trace(M) + trace(M2) / 2)
     branches = [*map(unscaled, (_degree_2, _degree_4, _degree_8)), scaled_and_squared]
     return lax.switch(_polynomial(walks, least_trace), branches)
 
 
-def _expm1_transposable(M: Matrix) -> Matrix:
+def _expm1_transposable(matmul: Matmul, M: Matrix) -> Matrix:
     """Computes `_expm1_adaptive` in a loop of fixed length, which reverse mode can transpose."""
     squarings = _squarings(_walks(M))
 
     @jax.checkpoint  # Reverse mode then keeps one matrix for each turn.
     def square_if_due(F: Matrix, done: Count) -> tuple[Matrix, None]:
-        return lax.cond(done < squarings, _square, lambda F: F, F), None
+        return lax.cond(done < squarings, lambda F: _square(matmul, F), lambda F: F, F), None
 
-    F = saturate(_degree_16(*_scaled(M, _product(M, M), squarings)))
+    F = saturate(_degree_16(matmul, *_scaled(M, _saturated(matmul, M, M), squarings)))
     return lax.scan(square_if_due, F, jnp.arange(_MAX_SQUARINGS))[0]
 
 
@@ -243,28 +258,39 @@ def _tangent(exponential: Callable[[Matrix], Matrix], M: Matrix, dM: Matrix) -> 
     return jax.jvp(exponential, (M,), (dM,))[1]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def expm1(schedule: ScheduleName, M: Matrix) -> Matrix:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def expm1(schedule: ScheduleName, precision: Precision, M: Matrix) -> Matrix:
     """Computes ``exp(M) − I`` for a saturated ``M ≥ 0``."""
-    return _by_schedule(schedule, _expm1_adaptive, _expm1_fixed, M)
+    adaptive, fixed = (
+        functools.partial(f, matmul_in(precision)) for f in (_expm1_adaptive, _expm1_fixed)
+    )
+    return _by_schedule(schedule, adaptive, fixed, M)
 
 
 @expm1.defjvp
 def _(
-    schedule: ScheduleName, primals: tuple[Matrix], tangents: tuple[Matrix]
+    schedule: ScheduleName, precision: Precision, primals: tuple[Matrix], tangents: tuple[Matrix]
 ) -> tuple[Matrix, Matrix]:
-    adaptive, fixed = (functools.partial(_tangent, f) for f in (_expm1_transposable, _expm1_fixed))
-    return expm1(schedule, *primals), _by_schedule(schedule, adaptive, fixed, *primals, *tangents)
+    adaptive, fixed = (
+        functools.partial(_tangent, functools.partial(f, matmul_in(precision)))
+        for f in (_expm1_transposable, _expm1_fixed)
+    )
+    tangent = _by_schedule(schedule, adaptive, fixed, *primals, *tangents)
+    return expm1(schedule, precision, *primals), tangent
+
+
+def _last_row_terms(count: int, M: Matrix) -> Float[Array, "terms n"]:
+    return _series(lambda term: _product(term, M), jnp.zeros_like(M[0]).at[-1].set(1), count)
 
 
 def _last_row_series(count: int, M: Matrix, dM: Matrix) -> Vector:
-    terms = _series(lambda term: _product(term, M), jnp.zeros_like(M[0]).at[-1].set(1), count)
+    terms = _last_row_terms(count, M)
     # One thin product, so that the gradient is one thin product too and not a sum of outer ones.
-    pushes = _matmul(terms, dM)
+    pushes = exact_matmul(terms, dM)
 
     def extend(term: Vector, inputs: tuple[Vector, Array]) -> tuple[Vector, Vector]:
         push, k = inputs
-        term = (_matmul(term, M) + push) / k
+        term = (exact_matmul(term, M) + push) / k
         return term, term
 
     lengths = jnp.arange(2, count + 1, dtype=M.dtype)
@@ -283,24 +309,35 @@ def _short_series_suffices(walks: Array) -> Array:
     return _product(_product(heaviest, shares.astype(walks.dtype)), heaviest) <= _tolerance(walks)
 
 
-def _last_row_adaptive(M: Matrix, dM: Matrix) -> Vector:
-    """Computes `last_row_tangent` by matrix-vector products alone, where it can.
+def _by_long_enough_series(function: Callable[..., Vector], M: Matrix, *others: Matrix) -> Vector:
+    """Calls `function(count, M, *others)` with enough terms for exp(M)'s last row.
 
-    It cannot if the graph is so far from a DAG (in float32, h above about 10⁶) or so deep and
-    strong that their series would be too long. Each squaring that the exponential needs doubles
-    its length.
+    Each squaring that the exponential needs doubles the length. The longest series reaches as far
+    as the largest number does: to a spectral radius of 88 in float32, and 709 in float64.
     """
-    # Without the checkpoint, the branch not taken would still fill its residuals with zeros.
-    in_full = jax.checkpoint(lambda M, dM: _tangent(_expm1_transposable, M, dM)[-1])
-    counts = (_SHORT_SERIES, _TERMS, 2 * _TERMS, 4 * _TERMS)
-    by_series = [functools.partial(_last_row_series, count) for count in counts]
-    walks = _walks(M)
+    longest = (64 if M.dtype == jnp.float64 else 16) * _TERMS
+    counts, walks = (_SHORT_SERIES, _TERMS, 2 * _TERMS, 4 * _TERMS, longest), _walks(M)
     longer = _largest_in_batch(jnp.int32(~_short_series_suffices(walks)))
-    return lax.switch(longer * (1 + _squarings(walks)), [*by_series, in_full], M, dM)
+    branches = [functools.partial(function, count) for count in counts]
+    return lax.switch(longer * (1 + _squarings(walks)), branches, M, *others)
 
 
-def last_row_tangent(schedule: ScheduleName, M: Matrix, dM: Matrix) -> Vector:
+def last_row_tangent(schedule: ScheduleName, precision: Precision, M: Matrix, dM: Matrix) -> Vector:
     """Computes the derivative of ``exp(M)``'s last row along ``dM``."""
-    return _by_schedule(
-        schedule, _last_row_adaptive, lambda M, dM: _tangent(_expm1_fixed, M, dM)[-1], M, dM
-    )
+
+    def fixed(M: Matrix, dM: Matrix) -> Vector:
+        return _tangent(functools.partial(_expm1_fixed, matmul_in(precision)), M, dM)[-1]
+
+    adaptive = functools.partial(_by_long_enough_series, _last_row_series)
+    return _by_schedule(schedule, adaptive, fixed, M, dM)
+
+
+@jax.custom_jvp
+def last_row(M: Matrix) -> Vector:
+    """Computes the last row of ``exp(M) − I``, by products with vectors alone."""
+    return _by_long_enough_series(lambda n, M: saturate(_last_row_terms(n, M)[1:].sum(0)), M)
+
+
+@last_row.defjvp
+def _(primals: tuple[Matrix], tangents: tuple[Matrix]) -> tuple[Vector, Vector]:
+    return last_row(*primals), _by_long_enough_series(_last_row_series, *primals, *tangents)

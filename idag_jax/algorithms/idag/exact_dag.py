@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from idag_jax.dag.expm import Matrix
+from idag_jax.dag.matrices import Matrix
 
 _WEAKEST_EDGE = 0.01  # Ten Adam steps at a rate of 1e-3. Weaker edges are noise.
 

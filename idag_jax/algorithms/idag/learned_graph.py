@@ -31,6 +31,8 @@ from idag_jax.core.optimizer import followed_by
 from idag_jax.core.spec import AlgorithmSpec
 from idag_jax.core.step import Features, Head, Outcome
 from idag_jax.core.tasks import Task
+from idag_jax.dag.constraints import Constraint, constraint_function
+from idag_jax.dag.matrices import Precision
 
 Mask = Float[Array, " features"]
 
@@ -63,6 +65,9 @@ class IdagConfig(Config):
             A (line 14). "ancestors" is its row of exp(A∘A), as in the authors' code.
         label_code: How the label enters the graph. "class-mean" is each feature's standardised
             class mean. The authors' "index" makes results depend on the order of the classes.
+        constraint: The measure h of cycles: the paper's "exponential", "log_det", "polynomial" or
+            "spectral". From Python it may be your own function of A.
+        precision: What the constraint's matrix products round their inputs to in training.
         constrained: False leaves out the acyclicity terms, for an ablation.
         detach_mask: If True, the batch's losses send no gradient to the graph.
         regression_bins: How many quantile bins of a regression target stand in for classes.
@@ -92,6 +97,8 @@ class IdagConfig(Config):
     reconstruction: Literal["norm", "cosine"] = "norm"
     prototype_mask: Literal["parents", "ancestors"] = "parents"
     label_code: Literal["class-mean", "index"] = "class-mean"
+    constraint: Constraint = "exponential"
+    precision: Precision = "float32"
     constrained: bool = True
     detach_mask: bool = True
     regression_bins: int = 4
@@ -102,6 +109,7 @@ class IdagConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        constraint_function(self.constraint)
         for name in ("temperature", "outer_every", "regression_bins"):
             if getattr(self, name) == 0:
                 raise ValueError(f"{name} must be above 0.")
@@ -202,7 +210,9 @@ class IdagMethod(Orienting):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         params, hyper, lagrangian = state.params, state.hyper, state.extra["lagrangian"]
         config, ones = self.config, jnp.ones_like(features[0, 0])
-        ancestors, h = mask_features(params["graph"], ones, detach=False)
+        ancestors, h = mask_features(
+            params["graph"], ones, False, config.constraint, config.precision
+        )
         mask = _graph(state)[1] if config.exact_dag else ancestors
         mask = jax.lax.stop_gradient(mask) if config.detach_mask else mask
         evidence, extra = self.explained(state, batch)
@@ -248,7 +258,8 @@ class IdagMethod(Orienting):
         outer = optim.augmented_lagrangian(
             hyper["penalty_growth"], hyper["required_progress"], hyper["max_penalty"]
         )
-        _, after = outer.update(dag.acyclicity(state.params["graph"].matrix), before)
+        h = constraint_function(self.config.constraint)(state.params["graph"].matrix)
+        _, after = outer.update(h, before)
         due = state.step > self.config.warmup_steps
         lagrangian = jax.tree.map(lambda new, old: jnp.where(due, new, old), after, before)
         return state.replace(extra=state.extra | {"lagrangian": lagrangian})

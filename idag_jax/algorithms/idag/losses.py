@@ -12,7 +12,7 @@ from idag_jax.algorithms.idag.prototypes import Labels, RowMask, class_members, 
 from idag_jax.core.collectives import gather
 from idag_jax.core.meshes import on_any_mesh
 from idag_jax.core.numerics import masked_mean, norm, normalize
-from idag_jax.dag.expm import Matrix
+from idag_jax.dag.matrices import Matrix
 
 
 @on_any_mesh

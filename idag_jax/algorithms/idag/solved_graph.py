@@ -21,7 +21,7 @@ from idag_jax.core.step import Features, Outcome, Shared, batch_features
 from idag_jax.core.tasks import Classification, Task
 from idag_jax.dag.discovery.model.scores import residual_variances
 from idag_jax.dag.discovery.search.continuous import solve
-from idag_jax.dag.expm import Matrix
+from idag_jax.dag.matrices import Matrix
 
 _ITERATIONS = 10
 _TOLERANCE = 1e-3
@@ -132,6 +132,7 @@ class _SolvedGraph(IdagMethod):
             tolerance=_TOLERANCE,
             start=np.asarray(old["graph"].matrix, np.float64) if old["solved"] else start,
             penalty=_FIRST_PENALTY,
+            constraint=self.config.constraint,
         )
         graph = dag.Adjacency(
             *(jnp.asarray(np.maximum(part, 0), old["h"].dtype) for part in (A, -A))
@@ -196,7 +197,7 @@ SPEC: AlgorithmSpec = AlgorithmSpec(
     section="idag",
     unread=(
         *("reconstruction_weight", "reconstruction", "prototype_mask", "label_code", "detach_mask"),
-        *("constrained", "penalty_growth", "required_progress", "max_penalty"),
+        *("constrained", "penalty_growth", "required_progress", "max_penalty", "precision"),
         *("graph_learning_rate", "exact_dag", "orient"),
     ),
     defaults={**DEFAULTS, "outer_every": lambda epoch: max(epoch, 100)},

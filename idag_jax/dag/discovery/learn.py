@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from idag_jax.dag.constraints import Constraint, constraint_function
 from idag_jax.dag.discovery import inputs
 from idag_jax.dag.discovery.diagnostics import confidence, effects, invariance
 from idag_jax.dag.discovery.diagnostics.diagnosis import diagnose
@@ -41,6 +42,7 @@ def learn_dag(
     kinds: Mapping[Variable, Kind] | None = None,
     intervened: Experiments | None = None,
     false_discovery_rate: float | None = None,
+    constraint: Constraint = "exponential",
 ) -> LearnedDag:
     """Learns which columns of a table cause which.
 
@@ -73,6 +75,8 @@ def learn_dag(
         false_discovery_rate: Keeps only the edges whose confidence is at least 1 less this rate,
             and none at a variable where the model fails its test. Without a `bootstrap` it draws
             100 resamples.
+        constraint: The continuous solver's h: "exponential", "log_det", "polynomial", "spectral",
+            or your own function of A.
 
     Returns:
         A `LearnedDag`.
@@ -89,6 +93,7 @@ def learn_dag(
         raise ValueError(f"mechanisms is one of {', '.join(MECHANISMS)}, not {mechanisms!r}.")
     if false_discovery_rate is not None and not 0 < false_discovery_rate < 1:
         raise ValueError("The false discovery rate is a share between 0 and 1, such as 0.1.")
+    constraint_function(constraint)  # An unknown name is refused before any work.
     bootstrap = bootstrap or (100 if false_discovery_rate else 0)
     table, score = inputs.read_arguments(
         X, domains, names, score, target, forbidden, required, kinds or {}, intervened or {}
@@ -103,7 +108,7 @@ def learn_dag(
     with threadpool_limits(1, "blas"):  # The matrices are tiny, and threads only slow them.
         table = model_selection.preprocess(table, mechanisms, rng) if typed else table
         problem = linear_dag.linear_problem(table, score)
-        edges, solution = linear_dag.solve_continuous(problem, sparsity, roughly=search)
+        edges, solution = linear_dag.solve_continuous(problem, sparsity, constraint, roughly=search)
         if search:
             edges = linear_dag.search_from(problem, edges, min(200 // len(names), 10), rng)
         if typed:
@@ -111,7 +116,9 @@ def learn_dag(
             resamples = confidence.bootstrap_graphs(model, bootstrap, rng)
         else:
             model, start = model_selection.fit_linear(table, edges), edges if search else None
-            graphs = linear_dag.bootstrap_graphs(problem, start, sparsity, bootstrap, rng)
+            graphs = linear_dag.bootstrap_graphs(
+                problem, start, sparsity, constraint, bootstrap, rng
+            )
             resamples = zip(graphs, itertools.repeat(model.varies))
         diagnosis = diagnose(model, known, may_drop=typed and mechanisms != "linear")
         model, kept, settled, max_confidence, test, misspecified = diagnosis

@@ -19,7 +19,7 @@ BASE |= {"irm.anneal_steps": 2, "vrex.anneal_steps": 2, "idag.required_progress"
 BASE |= {"dann.gradient_penalty": 0.1, "dann.discriminator_width": 4, "weight_decay": 0.01}
 ONLY_WITH = {"rice.sharpness": {"rice.maximum": "batch"}}
 OTHER = {"idag.required_progress": 1e9, "idag.max_penalty": 2, "rice.all_views_up_to": 1}
-OTHER |= {"drift.noise_margin": 1e4}
+OTHER |= {"drift.noise_margin": 1e4, "idag.constraint": "log_det"}
 OTHER |= {f"inputs.{name}": 1e4 for name in ("noise_margin", "least_variation", "least_reliance")}
 OTHER |= {"inputs.slope_margin": 1e4}
 
@@ -38,9 +38,9 @@ def model_of(settings):
 def other_value(key, kind, value):
     if typing.get_origin(kind) is typing.Literal:
         return next(each for each in typing.get_args(kind) if each != value)
-    return OTHER.get(
-        key, not value if kind is bool else value / 2 if kind is float else (value or 0) + 2
-    )
+    if key in OTHER:
+        return OTHER[key]
+    return not value if kind is bool else value / 2 if kind is float else (value or 0) + 2
 
 
 def traced(model, regression):
@@ -114,6 +114,6 @@ def test_generic_code_names_no_algorithm():
                 found.append((path.name, word))
     batching = {(name, "auto") for name in ("api.py", "training.py", "runner.py")}  # Its value.
     mechanisms = {(name, "auto") for name in ("discovery.py", "run.py")}  # Likewise.
-    image_column, command = ("resolve.py", "auto"), ("__init__.py", "idag")
+    image_column, command = ("early.py", "auto"), ("__init__.py", "idag")
     migration = "resuming.py", "idag"
     assert set(found) == {command, image_column, migration, *batching, *mechanisms}

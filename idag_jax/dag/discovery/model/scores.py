@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Scalar
 
-from idag_jax.dag.expm import Matrix
+from idag_jax.dag.matrices import Matrix
 
 
 def residual_variances(A: Matrix, covariance: Float[Array, "*domains n n"]) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Scalar
 from threadpoolctl import threadpool_limits
 
 from idag_jax.dag.acyclicity import acyclicity
+from idag_jax.dag.constraints import Constraint, constraint_function
 from idag_jax.dag.discovery.model.problem import Edges, Floats
 from idag_jax.dag.lagrangian import (
     Lagrangian,
@@ -34,10 +35,12 @@ class Solution(NamedTuple):
     history: list[dict[str, float]]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@functools.partial(jax.value_and_grad, argnums=1, has_aux=True)
-def _objective(loss: Loss, A: Array, data: Any, lagrangian: Lagrangian) -> tuple[Scalar, Any]:
-    fit, h = loss(A, *data), acyclicity(A)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.value_and_grad, argnums=2, has_aux=True)
+def _objective(
+    loss: Loss, constraint: Constraint, A: Array, data: Any, lagrangian: Lagrangian
+) -> tuple[Scalar, Any]:
+    fit, h = loss(A, *data), constraint_function(constraint)(A)
     return fit + constraint_loss(lagrangian, h), (fit, h)
 
 
@@ -63,6 +66,7 @@ def solve(
     tolerance: float,
     start: Floats | None = None,
     penalty: float = 1.0,
+    constraint: Constraint = "exponential",
 ) -> Solution:
     """Minimises ``loss(A, *data) + sparsity·|A|`` subject to h(A) = 0, in float64.
 
@@ -80,7 +84,7 @@ def solve(
         return A
 
     def value_and_gradient(parts: Floats) -> tuple[float, Floats]:
-        (value, _), gradient = _objective(loss, matrix(parts), data, lagrangian)
+        (value, _), gradient = _objective(loss, constraint, matrix(parts), data, lagrangian)
         by_edge = np.asarray(gradient)[allowed]
         if not (np.isfinite(value) and np.isfinite(by_edge).all()):
             return 1e100, np.zeros_like(parts)  # The line search overshot; this makes it retreat.
@@ -100,7 +104,9 @@ def solve(
                 options={"maxiter": iterations, "maxcor": 5},
             )
             parts = result.x
-            (_, (fit, h)), _ = _objective(loss, matrix(parts), data, lagrangian)
+            (_, (fit, h)), _ = _objective(loss, constraint, matrix(parts), data, lagrangian)
+            if constraint == "spectral" and (cycles := acyclicity(matrix(parts))) <= tolerance:
+                h = cycles  # The radius is a root of a cycle's weight, so it never gets as small.
             record = {"score": fit, "h": h, **lagrangian._asdict(), "iterations": result.nit}
             history.append({k: float(v) for k, v in record.items() if k != "last_violation"})
             if h <= tolerance or lagrangian.penalty >= _SCHEDULE.max_penalty:

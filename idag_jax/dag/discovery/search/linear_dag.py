@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from idag_jax.dag.constraints import Constraint
 from idag_jax.dag.discovery.model import scores
 from idag_jax.dag.discovery.model.families import LinearFamilies
 from idag_jax.dag.discovery.model.problem import Edges, Floats, LinearProblem, Score
@@ -40,7 +41,7 @@ def linear_problem(table: TypedTable, score: Score) -> LinearProblem:
 
 
 def solve_continuous(
-    problem: LinearProblem, sparsity: float, roughly: bool
+    problem: LinearProblem, sparsity: float, constraint: Constraint, roughly: bool
 ) -> tuple[Edges, Solution]:
     """Runs the continuous solver. `roughly` stops early, when the ordering is already clear."""
     (counts, within, pooled), size = problem.moments, len(problem.allowed)
@@ -53,7 +54,15 @@ def solve_continuous(
     )
     iterations, tolerance = (30, 1e-2) if roughly else (1000, 1e-8)
     l1 = sparsity * ~problem.required
-    solution = solve(loss, data, problem.allowed, l1, iterations=iterations, tolerance=tolerance)
+    solution = solve(
+        loss,
+        data,
+        problem.allowed,
+        l1,
+        iterations=iterations,
+        tolerance=tolerance,
+        constraint=constraint,
+    )
     return prune(np.where(problem.required, np.inf, solution.adjacency), _MIN_WEIGHT) != 0, solution
 
 
@@ -86,6 +95,7 @@ def bootstrap_graphs(
     problem: LinearProblem,
     start: Edges | None,
     sparsity: float,
+    constraint: Constraint,
     count: int,
     rng: np.random.Generator,
 ) -> Iterator[Edges]:
@@ -93,6 +103,6 @@ def bootstrap_graphs(
     for _ in range(count):
         resample = problem.resampled(rng)
         if start is None:
-            yield solve_continuous(resample, sparsity, roughly=False)[0]
+            yield solve_continuous(resample, sparsity, constraint, roughly=False)[0]
         else:
             yield search_from(resample, start, 2, rng)
