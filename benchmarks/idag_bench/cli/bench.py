@@ -38,19 +38,36 @@ def bench_discovery(
 
 @bench.command("dag")
 def bench_dag(
+    constraint: Annotated[
+        list[str] | None,
+        Option(
+            help="exponential, log_det, polynomial, spectral, sparse (spectral on a sparse graph), "
+            "low_rank, or your own function of A as FILE.py:NAME; repeatable. Default: all six."
+        ),
+    ] = None,
     nodes: Annotated[
         list[int] | None,
-        Option(min=3, max=4097, help="A graph size; repeatable. Default: 17 to 2,049."),
+        Option(
+            min=3,
+            max=1_000_000,
+            help="A graph size; repeatable. Default: 17 to 2,049, and 100,000 for sparse and "
+            "low_rank.",
+        ),
     ] = None,
-    graphs: Annotated[int, Option(min=1, help="Graphs to compute at once, under vmap.")] = 1,
+    graphs: Annotated[int, Option(min=1, help="How many to take at once, under vmap.")] = 1,
+    precision: Annotated[
+        str, Option(help="Of our matrix products: float32, tensorfloat32 or bfloat16.")
+    ] = "float32",
     repeats: Repeats = 15,
     json: Json = None,
+    plot: Annotated[
+        Path | None, Option(help="Draw time against nodes, and error against h, in this PNG file.")
+    ] = None,
 ) -> None:
-    """Time h and its gradient beside jax.scipy's expm and, if installed, PyTorch."""
+    """Time each acyclicity constraint with its gradient, beside PyTorch if it is installed."""
     from idag_bench.speed.dag import run_benchmark
 
-    default = [17, 65, 257, 513, 1025, 2049] if graphs == 1 else [33]
-    run_benchmark(nodes or default, graphs, repeats, json)
+    run_benchmark(constraint or (), nodes or (), graphs, repeats, precision, json, plot)
 
 
 @bench.command("step")

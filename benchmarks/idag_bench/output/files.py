@@ -69,17 +69,17 @@ def save_text(path: Path, text: str) -> None:
     write_text(prepare_destination(path), text)
 
 
-def as_png(figure: Any, dpi: int) -> bytes:
-    """Renders a Matplotlib figure as PNG."""
+def as_png(figure: Any, dpi: int, title: str | None = None) -> bytes:
+    """Renders a Matplotlib figure as PNG, with any `title` in its metadata."""
     with warnings.catch_warnings():  # The warning would print a name's control character raw.
         warnings.filterwarnings("ignore", r"Glyph \d+ \([\x00-\x1f\x7f-\x9f]")
-        figure.savefig(png := io.BytesIO(), format="png", dpi=dpi)
+        figure.savefig(png := io.BytesIO(), format="png", dpi=dpi, metadata={"Title": title})
     return png.getvalue()
 
 
-def write_figure(path: Path, figure: Any, dpi: int) -> None:
+def write_figure(path: Path, figure: Any, dpi: int, title: str | None = None) -> None:
     with atomic_write(path) as partial:
-        partial.write_bytes(as_png(figure, dpi))
+        partial.write_bytes(as_png(figure, dpi, title))
 
 
 def write_json(path: Path, value: Any) -> None:

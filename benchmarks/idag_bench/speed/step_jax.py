@@ -6,7 +6,7 @@ from flax.traverse_util import flatten_dict
 
 import idag_jax
 from idag_bench.settings.components import components_of
-from idag_bench.speed.dag import example_matrices
+from idag_bench.speed.dag_cases import workload
 from idag_bench.speed.step_cases import LEARNING_RATE, Case, Measured, Weights
 from idag_bench.speed.timing import peak_megabytes, time_network
 from idag_jax.backbones import MLP, ConvNet, pretrained
@@ -45,7 +45,7 @@ def time_step(case: Case, dtype: str, repeats: int) -> tuple[Measured, Weights]:
         batch["views"] = batch["x"][:, :, None, ::-1].copy()
     state = algorithm.init(jax.random.key(0), batch)
     if isinstance(state.params.get("graph"), idag_jax.dag.Adjacency):
-        A = example_matrices(len(state.params["graph"].positive))["mid-training"]
+        A = workload("exponential", len(state.params["graph"].positive)).graphs["mid-training"]
         graph = idag_jax.dag.Adjacency(*(jax.numpy.maximum(part, 0) for part in (A, -A)))
         state = state.replace(params=state.params | {"graph": graph})
     order = jax.random.permutation(idag_jax.Method.step_key(state), case.domains)

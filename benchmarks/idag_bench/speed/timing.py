@@ -35,8 +35,10 @@ def milliseconds(call: Callable[[], Any]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def median_milliseconds(call: Callable[[], Any], repeats: int, seconds: float = 3.0) -> float:
-    """Returns the median time of `call`, which must block and must already have run once.
+def repeated_milliseconds(
+    call: Callable[[], Any], repeats: int, seconds: float = 3.0
+) -> list[float]:
+    """Times `call` repeatedly. It must block, and must already have run once.
 
     It stops early once it has three repeats and `seconds` have passed.
     """
@@ -45,14 +47,14 @@ def median_milliseconds(call: Callable[[], Any], repeats: int, seconds: float = 
         times.append(milliseconds(call))
         if len(times) >= _MIN_REPEATS and sum(times) > 1e3 * seconds:
             break
-    return statistics.median(times)
+    return times
 
 
 def time_network(call: Callable[[], Any], repeats: int) -> tuple[Any, float, float]:
     """Returns the first call's result, its milliseconds, and the median of the later calls."""
     start, result = time.perf_counter(), call()
     first = 1e3 * (time.perf_counter() - start)
-    return result, first, median_milliseconds(call, repeats, _NETWORK_SECONDS)
+    return result, first, statistics.median(repeated_milliseconds(call, repeats, _NETWORK_SECONDS))
 
 
 def peak_megabytes(device_bytes: int | None = None) -> float | None:

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from matplotlib.image import imread
 
 from idag_bench.speed import commands, discovery_peers
 from idag_bench.speed.pod import Hardware, roofline, traffic
@@ -38,7 +39,7 @@ def in_this_process(monkeypatch):
 
 @pytest.fixture
 def without_torch(monkeypatch):
-    for module in ("features", "step", "timing"):
+    for module in ("dag", "features", "step", "timing"):
         monkeypatch.setattr(f"idag_bench.speed.{module}.has_torch", lambda: False)
 
 
@@ -49,12 +50,31 @@ def with_torch():
 
 @pytest.mark.slow
 def test_bench_dag_reports_every_case_with_its_error(bench, in_this_process):
-    rows, printed = bench("dag", "--nodes=17", "--repeats=2")
+    rows, printed = bench("dag", "--constraint=exponential", "--nodes=17", "--repeats=2")
     ours = [row for row in rows if row["method"] == "idag_jax"]
     assert [row["matrix"] for row in ours] == ["initial", "mid-training", "dense"]
     assert all(max(row["h_error"], row["gradient_error"]) < 1e-4 for row in ours)
     assert all(row["h_error"] < 0.05 for row in rows)
     assert "jax.scipy expm, autodiff" in printed
+
+
+@pytest.mark.slow
+def test_bench_dag_times_and_draws_every_constraint(bench, in_this_process, idag, tmp_path):
+    (tmp_path / "mine.py").write_text("def pairs(A):\n    return (A**2 * A.T**2).sum()\n")
+    names = ["log_det", "polynomial", "spectral", "sparse", "low_rank", f"{tmp_path}/mine.py:pairs"]
+    chosen, plot = [f"--constraint={name}" for name in names], tmp_path / "dag.png"
+    rows, _ = bench("dag", *chosen, "--nodes=17", "--repeats=3", "--plot", plot)
+    ours = [row for row in rows if row["method"].startswith("idag_jax")]
+    assert list(dict.fromkeys(row["constraint"] for row in ours)) == names
+    assert all(row["h_error"] < 1e-4 and row["gradient_error"] < 1e-2 for row in ours)
+    assert all(row["quartiles_ms"][0] <= row["median_ms"] <= row["quartiles_ms"][1] for row in rows)
+    assert min(row["true_h"] for row in ours if row["true_h"]) < 1e-8
+    assert imread(plot).std() > 0.05
+
+    bench("dag", "--constraint=log_det", "--nodes=17", "--repeats=1", "--plot", plot)
+    plot.write_bytes(b"A user's own picture.")
+    assert idag("bench", "dag", "--plot", plot).code == 1
+    assert plot.read_bytes() == b"A user's own picture."
 
 
 def test_a_json_path_that_cannot_be_written_is_refused_before_timing(idag, tmp_path):
