@@ -132,7 +132,6 @@ class _SolvedGraph(IdagMethod):
             tolerance=_TOLERANCE,
             start=np.asarray(old["graph"].matrix, np.float64) if old["solved"] else start,
             penalty=_FIRST_PENALTY,
-            constraint=self.config.constraint,
         )
         graph = dag.Adjacency(
             *(jnp.asarray(np.maximum(part, 0), old["h"].dtype) for part in (A, -A))
@@ -197,8 +196,8 @@ SPEC: AlgorithmSpec = AlgorithmSpec(
     section="idag",
     unread=(
         *("reconstruction_weight", "reconstruction", "prototype_mask", "label_code", "detach_mask"),
-        *("constrained", "penalty_growth", "required_progress", "max_penalty", "precision"),
-        *("graph_learning_rate", "exact_dag", "orient"),
+        *("constrained", "penalty_growth", "required_progress", "max_penalty"),
+        *("graph_learning_rate", "exact_dag", "orient", "constraint", "precision"),
     ),
     defaults={**DEFAULTS, "outer_every": lambda epoch: max(epoch, 100)},
     search={"frozen": SHARED_SEARCH, "fine-tuned": SHARED_SEARCH},
