@@ -43,7 +43,6 @@ _SHORT_SERIES = 8
 _MAX_SQUARINGS = 12  # A matrix that asks for more overflows.
 _MOST_FOR_TRACE = 4
 _LEAST_TRACE = 1e-8  # A smaller h need not keep its digits.
-_MOST_NODES_BOUNDED = 96  # Up to here, counting the walks exactly costs more than it saves.
 _MOST_NODES_FIXED = 600  # Up to here a product should cost a GPU no more than a stall does.
 
 
@@ -77,27 +76,6 @@ def _series(
 def _walks(M: Matrix) -> Float[Array, "terms n"]:
     """Computes the weight of the walks into each node, by length."""
     return _series(functools.partial(_product, lax.stop_gradient(M)), jnp.ones_like(M[0]))
-
-
-def _walks_bound(M: Matrix) -> Float[Array, "terms 1"]:
-    """Bounds the weight of all the walks, by length, from 5 products with a vector in place of 17.
-
-    If ``Mᵏ⁺²·1 ≤ q·Mᵏ·1`` in every entry for k = 2 and 3, then every two further edges multiply
-    the weight by at most q. One edge would bound it badly where the graph has cycles of two. The
-    walks of 1 and 2 edges count as 0, which can only ask for more accuracy.
-    """
-    M, walks = lax.stop_gradient(M), [jnp.ones_like(M[0])]
-    for _ in range(5):
-        walks.append(_product(M, walks[-1]))
-    ratio = jnp.maximum(
-        *(walks[k + 2] / jnp.where(walks[k] > 0, walks[k], 1) for k in (2, 3))
-    ).max()
-    lengths = np.arange(3, _TERMS)
-    first = jnp.where(lengths % 2, walks[3].sum(), walks[4].sum())
-    log_ratio = jnp.log(saturate(ratio) + jnp.finfo(M.dtype).tiny)
-    logs = jnp.log(saturate(first)) + ((lengths - 3) // 2).astype(M.dtype) * log_ratio
-    logs -= np.array([math.lgamma(length + 1) for length in lengths], M.dtype)
-    return jnp.concatenate([jnp.array([1, 0, 0], M.dtype), saturate(jnp.exp(logs))])[:, None]
 
 
 def _tolerance(values: Array) -> float:
@@ -227,7 +205,7 @@ def _expm1_adaptive(matmul: Matmul, M: Matrix) -> Matrix:
     On a CPU a pass over a matrix costs a sixth of a product. So each branch saturates and scales
     for itself, where those passes fuse with others.
     """
-    M2, walks = matmul(M, M), (_walks_bound if len(M) <= _MOST_NODES_BOUNDED else _walks)(M)
+    M2, walks = matmul(M, M), _walks(M)
 
     def unscaled(polynomial: Callable[..., Matrix]) -> Callable[[], Matrix]:
         return lambda: saturate(polynomial(matmul, M, saturate(M2)))
