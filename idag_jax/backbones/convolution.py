@@ -6,6 +6,7 @@ Winograd's algorithm.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,14 +16,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from idag_jax.backbones.winograd import convolve_3x3
+from idag_jax.backbones.winograd import TILE, convolve_3x3
 
 Images = Float[Array, "rows height width channels"]
 Kernel = Float[Array, "down across channels outputs"]
 
 WIDE_CHANNELS = 64
 _LARGE_KERNEL = 5
-_WINOGRAD_MIN_PIXELS = 256
+_SMALL_SIDE = 14
+# What Winograd's tiles and its kernel transform cost, in pixels of a direct convolution.
+_PIXELS_PER_TILE, _PIXELS_PER_KERNEL = 5, 420
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _DEFAULT_OPTIONS = {
     "lhs_dilation": (1, 1),
@@ -82,15 +85,38 @@ def _by_unfolding(x: Images, kernel: Kernel, stride: int, padding: int) -> Image
     return functools.reduce(jnp.add, terms).reshape(len(x), height, width, outputs)
 
 
+def _by_patches(x: Images, kernel: Kernel, stride: int, padding: int) -> Images:
+    """Convolves in one matrix product (im2col), which suits many channels on few pixels."""
+    x = jnp.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+    height, width = (side - len(kernel) + 1 for side in x.shape[1:3])
+    offsets = itertools.product(range(len(kernel)), repeat=2)
+    shifted = [x[:, i : i + height : stride, j : j + width : stride] for i, j in offsets]
+    patches = jnp.concatenate(shifted, axis=-1)
+    products = lax.collapse(patches, 0, 3) @ lax.collapse(kernel, 0, 3)
+    return products.reshape(*patches.shape[:3], -1)
+
+
 _convolve = jax.custom_jvp(_native, nondiff_argnums=(2, 3))
+
+
+def _suits_winograd(x: Images, kernel: Kernel, stride: int) -> bool:
+    """Tests whether the products that Winograd saves outweigh its padding and its kernel transform.
+
+    It is too inexact in half precision.
+    """
+    rows, height, width, _ = x.shape
+    tiles = rows * -(-height // TILE) * -(-width // TILE)
+    pays = rows * height * width >= _PIXELS_PER_TILE * tiles + _PIXELS_PER_KERNEL
+    return (len(kernel), stride) == (3, 1) and x.itemsize >= 4 and pays
 
 
 def _fastest_methods(x: Images, kernel: Kernel, stride: int) -> tuple[Any, Any, Any]:
     """Returns the fastest functions for the value, the derivative in x and that in the kernel."""
     size, _, channels, outputs = kernel.shape
-    # Winograd is too inexact in half precision, and on few pixels its kernel transform dominates.
-    if (size, stride) == (3, 1) and x.itemsize >= 4 and x.size >= _WINOGRAD_MIN_PIXELS * channels:
+    if _suits_winograd(x, kernel, stride):
         return (lambda x, kernel, _, padding: convolve_3x3(x, kernel, padding),) * 3
+    if size == 3 and max(x.shape[1:3]) <= _SMALL_SIDE * stride:
+        return (_by_patches,) * 3
     # The transpose of a strided native convolution spends most of its time on inserted zeros.
     along_x = _native if stride == 1 else _by_products
     return _convolve, along_x, _by_unfolding if size * channels < outputs else _by_products
@@ -125,7 +151,8 @@ def _dispatch(
     ):
         return by_xla(x, kernel)
     is_small = len(kernel) == 1 or (x.shape[-1] < WIDE_CHANNELS and len(kernel) < _LARGE_KERNEL)
-    method: Any = _by_products if is_small else _convolve
+    is_tiny = len(kernel) == 3 and max(x.shape[1:3]) <= TILE * strides[0]
+    method: Any = _by_products if is_small else _by_patches if is_tiny else _convolve
     on_cpu = functools.partial(method, stride=strides[0], padding=margin)
     return lax.platform_dependent(x, kernel, cpu=on_cpu, default=by_xla)
 
