@@ -16,6 +16,8 @@ from idag_jax.backbones.weights import WeightsError, find_weights, torch_name
 TINY = {
     "resnet18": PUBLISHED["resnet18"].network.clone(blocks=(1, 1), width=4),
     "resnet50": PUBLISHED["resnet50"].network.clone(blocks=(2, 1), width=4),
+    "convnext-tiny": PUBLISHED["convnext-tiny"].network.clone(blocks=(1, 2), widths=(4, 8)),
+    "clip-base": PUBLISHED["clip-base"].network.clone(width=16, depth=2, heads=2, grid=2),
     "dinov2-small": PUBLISHED["dinov2-small"].network.clone(width=12, depth=2, grid=5),
     "vit-base": PUBLISHED["vit-base"].network.clone(width=24, depth=2, grid=4),
     "dinov2-base": PUBLISHED["dinov2-base"].network.clone(width=16, depth=2, heads=2, grid=5),

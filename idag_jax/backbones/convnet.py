@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from idag_jax.backbones.convolution import WIDE_CHANNELS, convolution
+from idag_jax.core.early_features import early_features
 
 
 class ConvNet(nn.Module):
@@ -59,6 +60,7 @@ class ConvNet(nn.Module):
             x = nn.relu(_max_pool(x) if layer in (0, 2) else x)
             if not x.size:
                 raise ValueError(f"Images of {shape[1]}×{shape[2]} are too small for this ConvNet.")
+            x = early_features(x) if layer == 0 else x
         return nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2)))
 
 

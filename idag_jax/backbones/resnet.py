@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from idag_jax.backbones.convolution import convolution
+from idag_jax.core.early_features import early_features
 
 
 def _max_pool(x: Array) -> Array:
@@ -43,23 +44,35 @@ class ResNet(nn.Module):
     bottleneck: bool = False
     """Whether blocks are 1×1, strided 3×3, 1×1. With blocks (3, 4, 6, 3) that is ResNet-50."""
     width: int = 64
+    widths: Sequence[int] = ()
+    """Each stage's width, if it is not `width` doubled from stage to stage."""
     freeze_statistics: bool = True
     dtype: Any = None
     remat: bool = False
+    train_blocks: int = 0
+    """If above 0, only this many of the last blocks train."""
+
+    @property
+    def block_names(self) -> list[str]:
+        return [f"layer{s}.{i}" for s, count in enumerate(self.blocks, 1) for i in range(count)]
+
+    @nn.nowrap
+    def trains(self, layer: str) -> bool:
+        """Tells whether the layer or parameter with this dotted name trains."""
+        last = tuple(f"{name}." for name in self.block_names[-self.train_blocks :])
+        return not self.train_blocks or layer.startswith(last)
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "rows height width 3"], train: bool = False
     ) -> Float[Array, "rows features"]:
-        batch_norm = functools.partial(
-            nn.BatchNorm, self.freeze_statistics or not train, momentum=0.9, dtype=self.dtype
-        )
-
         init = nn.initializers.he_normal()
         conv = functools.partial(convolution, use_bias=False, dtype=self.dtype, kernel_init=init)
 
         def conv_norm(x: Array, width: int, size: int, stride: int, name: str, norm: str) -> Array:
-            return batch_norm(name=norm)(conv(width, size, stride, size // 2, name=name)(x))
+            is_fixed = self.freeze_statistics or not (train and self.trains(norm))
+            batch_norm = nn.BatchNorm(is_fixed, momentum=0.9, dtype=self.dtype, name=norm)
+            return batch_norm(conv(width, size, stride, size // 2, name=name)(x))
 
         # `nn.remat` needs the module as a function's first argument.
         def stem(_: nn.Module, x: Array) -> Array:
@@ -84,5 +97,7 @@ class ResNet(nn.Module):
         for stage, count in enumerate(self.blocks):
             for index in range(count):
                 stride = 2 if stage and not index else 1
-                x = block(self, x, self.width << stage, stride, f"layer{stage + 1}.{index}")
+                width = self.widths[stage] if self.widths else self.width << stage
+                x = block(self, x, width, stride, f"layer{stage + 1}.{index}")
+            x = early_features(x) if stage < 2 else x
         return jnp.mean(x, (1, 2), dtype=jnp.promote_types(x.dtype, jnp.float32))

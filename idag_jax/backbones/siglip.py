@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from idag_jax.backbones.vit import EMBEDDING_INIT, Encoder, ViT
+from idag_jax.backbones.vit import ACTIVATIONS, EMBEDDING_INIT, Encoder, ViT
 
 RENAMES = {
     "attention.attention.query": "self_attn.q_proj",
@@ -22,6 +22,7 @@ class _AttentionPool(nn.Module):
 
     heads: int
     mlp_width: int
+    activation: str
 
     @nn.compact
     def __call__(self, x: Float[Array, "rows tokens width"]) -> Float[Array, "rows width"]:
@@ -39,13 +40,13 @@ class _AttentionPool(nn.Module):
         x = nn.Dense(width, name="attention.out_proj")(x)
         y = nn.LayerNorm(1e-6, use_fast_variance=False, name="layernorm")(x)
         y = nn.Dense(self.mlp_width, name="mlp.fc1")(y)
-        return x + nn.Dense(width, name="mlp.fc2")(nn.gelu(y, approximate=True))
+        return x + nn.Dense(width, name="mlp.fc2")(ACTIVATIONS[self.activation](y))
 
 
 class ImageTower(ViT):
     """Maps images to embeddings, which are not normalised. The default is B/16 at 224 pixels."""
 
-    tanh_gelu: bool = True
+    activation: str = "gelu_pytorch_tanh"
 
     @nn.compact
     def __call__(
@@ -56,13 +57,15 @@ class ImageTower(ViT):
         x = self.embed_patches(x, positions, f"{prefix}.patch_embedding")
         x = self.encode(x, "vision_model.encoder.layers", only_first=False)
         x = self.norm(x, "vision_model.post_layernorm")
-        return _AttentionPool(self.heads, self.hidden_width, name="vision_model.head")(x)
+        return _AttentionPool(
+            self.heads, self.hidden_width, self.activation, name="vision_model.head"
+        )(x)
 
 
 class TextTower(Encoder):
     """Maps texts, padded to `length` tokens, to embeddings, which are not normalised."""
 
-    tanh_gelu: bool = True
+    activation: str = "gelu_pytorch_tanh"
     vocabulary: int = 32000
     length: int = 64
     features: int = 768

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from idag_jax.backbones.configs import text_network_size
 from idag_jax.backbones.siglip import RENAMES, TextTower
-from idag_jax.backbones.sizes import text_network_size
 from idag_jax.backbones.weights import (
     WeightsError,
     find_beside,
@@ -79,12 +79,14 @@ def embed_texts(weights_path: str | Path, texts: Sequence[str]) -> NDArray[np.fl
     if isinstance(texts, str):
         raise TypeError("`texts` must be a list of texts, not one text.")
     path = find_weights(weights_path)
-    tower = TextTower().clone(**text_network_size(path))  # type: ignore[arg-type]
+    tower = TextTower().clone(**text_network_size(path))
     tokens, inverse = np.unique(_tokenize(path, texts, tower), axis=0, return_inverse=True)
     if not len(tokens):
         return np.zeros((0, tower.features), np.float32)
     batches = np.resize(tokens, (math.ceil(len(tokens) / _BATCH), _BATCH, tower.length))
-    variables = read_weights(path, tower, RENAMES, True, batches[0], ("vision_model.", "logit_"))
+    variables = read_weights(
+        path, tower, "siglip", RENAMES, True, batches[0], ("vision_model.", "logit_")
+    )
     embed, variables = jax.jit(tower.apply), jax.device_put(variables)
     return np.concatenate([embed(variables, batch) for batch in batches])[inverse]
 

@@ -1,6 +1,7 @@
 """The transformer encoder, and the vision transformer of ViT (Dosovitskiy et al.) and DINOv2."""
 
 import functools
+import re
 from typing import Any
 
 import flax.linen as nn
@@ -10,7 +11,15 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpy.typing import NDArray
 
+from idag_jax.core.early_features import early_features
+
 EMBEDDING_INIT = nn.initializers.normal(0.02)
+ACTIVATIONS: dict[str, Any] = {
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu_pytorch_tanh": functools.partial(nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+}
+"""The forms of GELU, by their names in Transformers."""
 
 
 def _bicubic(source: int, target: int) -> NDArray[np.float32]:
@@ -43,7 +52,8 @@ class _Block(nn.Module):
     layer_scale: bool
     epsilon: float
     dtype: Any
-    tanh_gelu: bool
+    activation: str
+    lora_rank: int
 
     @nn.compact
     def __call__(self, x: Array, queries: int) -> Array:
@@ -55,18 +65,25 @@ class _Block(nn.Module):
         def scaled(y: Array, name: str) -> Array:
             return y * self.param(name, nn.initializers.ones, (width,)) if self.layer_scale else y
 
+        def projected(z: Array, role: str) -> Array:
+            name = f"attention.attention.{role}"
+            y = dense(width, name=name)(z)
+            if self.lora_rank and role != "key":
+                low = dense(self.lora_rank, False, name=f"{name}.lora_in")(z)
+                zeros = nn.initializers.zeros
+                y += dense(width, False, kernel_init=zeros, name=f"{name}.lora_out")(low)
+            return y.reshape(*z.shape[:2], *by_head)
+
         y = norm(name="norm1")(x)
-        query, key, value = (
-            dense(width, name=f"attention.attention.{role}")(z).reshape(*z.shape[:2], *by_head)
-            for role, z in (("query", y[:, :queries]), ("key", y), ("value", y))
-        )
+        query = projected(y[:, :queries], "query")
+        key, value = projected(y, "key"), projected(y, "value")
         y = jax.lax.platform_dependent(
             query, key, value, cpu=_attend_by_products, default=jax.nn.dot_product_attention
         ).reshape(x.shape[0], queries, width)
         y = dense(width, name="attention.output.dense")(y)
         x = x[:, :queries] + scaled(y, "layer_scale1.lambda1")
         y = dense(self.mlp_width, name="mlp.fc1")(norm(name="norm2")(x))
-        y = nn.gelu(y, approximate=self.tanh_gelu)
+        y = ACTIVATIONS[self.activation](y)
         return x + scaled(dense(width, name="mlp.fc2")(y), "layer_scale2.lambda1")
 
 
@@ -80,13 +97,30 @@ class Encoder(nn.Module):
     """Four times the width, if None."""
     layer_scale: bool = False
     epsilon: float = 1e-6
-    tanh_gelu: bool = False
+    activation: str = "gelu"
     dtype: Any = None
     remat: bool = False
+    train_blocks: int = 0
+    """If above 0, only this many of the last blocks train, with the layers that follow them."""
+    lora_rank: int = 0
+    """If above 0, only LoRA's adapters train, on the queries and values of those blocks."""
 
     @property
     def hidden_width(self) -> int:
         return self.mlp_width or 4 * self.width
+
+    @nn.nowrap
+    def block_trains(self, index: int) -> bool:
+        return not self.train_blocks or index >= self.depth - self.train_blocks
+
+    @nn.nowrap
+    def trains(self, layer: str) -> bool:
+        """Tells whether the layer or parameter with this dotted name trains."""
+        if self.lora_rank:
+            return ".lora_" in layer
+        if block := re.search(r"encoder\.layers?\.(\d+)\.", layer):
+            return self.block_trains(int(block[1]))
+        return not (self.train_blocks and re.search("embeddings|pre_layrnorm", layer))
 
     @nn.nowrap
     def encode(self, x: Array, name: str, *, only_first: bool) -> Array:
@@ -95,10 +129,12 @@ class Encoder(nn.Module):
         With `only_first`, the last block computes and returns only the first token.
         """
         block: Any = nn.remat(_Block, static_argnums=(2,)) if self.remat else _Block
-        fields = self.hidden_width, self.layer_scale, self.epsilon, self.dtype, self.tanh_gelu
+        fields = self.hidden_width, self.layer_scale, self.epsilon, self.dtype, self.activation
         for layer in range(self.depth):
             queries = 1 if only_first and layer == self.depth - 1 else x.shape[1]
-            x = block(self.heads, *fields, name=f"{name}.{layer}")(x, queries)
+            x = early_features(x) if layer == self.depth // 4 else x
+            rank = self.lora_rank * self.block_trains(layer)
+            x = block(self.heads, *fields, rank, name=f"{name}.{layer}")(x, queries)
         return x
 
     @nn.nowrap
@@ -117,12 +153,20 @@ class ViT(Encoder):
     """Patches to a side in the stored position embeddings, which are resampled for other sizes."""
 
     @nn.nowrap
-    def embed_patches(self, x: Array, positions: Array, name: str) -> Array:
+    def embed_patches(self, x: Array, positions: Array, name: str, use_bias: bool = True) -> Array:
         """Projects each patch and adds its position's embedding, giving [rows, patches, width]."""
         if min(x.shape[1:3]) < self.patch:
             raise ValueError(f"Images must be at least one patch of {self.patch} pixels in size.")
         window = self.patch, self.patch
-        x = nn.Conv(self.width, window, window, padding="VALID", dtype=self.dtype, name=name)(x)
+        x = nn.Conv(
+            self.width,
+            window,
+            window,
+            padding="VALID",
+            use_bias=use_bias,
+            dtype=self.dtype,
+            name=name,
+        )(x)
         grid = positions.reshape(self.grid, self.grid, -1)
         if x.shape[1:3] != grid.shape[:2]:
             down, across = (_bicubic(self.grid, size) for size in x.shape[1:3])

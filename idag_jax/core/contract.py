@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import flax.struct
 from jaxtyping import Array, PRNGKeyArray, Scalar
@@ -18,8 +18,18 @@ Inputs = Any
 Hyper = dict[str, Scalar]
 Metrics = dict[str, Scalar]
 
-Forward = Callable[[Inputs], Array]
-"""The model in training mode, from [batch, domain, ...] to [batch, domain, outputs]."""
+FROZEN = "frozen"
+"""The collection, in `State.model_state`, of a backbone's weights that do not train."""
+
+
+class Forward(Protocol):
+    """The model in training mode, from [batch, domain, ...] to [batch, domain, outputs].
+
+    `inside`, if given, changes the backbone's early features, [rows, positions..., channels].
+    """
+
+    def __call__(self, x: Inputs, inside: Callable[[Array], Array] | None = None, /) -> Array: ...
+
 
 ExtraLoss = Callable[[Forward, Batch, PRNGKeyArray, Hyper], tuple[Scalar, Metrics]]
 """A term added to any algorithm's loss. Its `hyper` attribute, if any, joins `State.hyper`."""
@@ -30,7 +40,7 @@ class State(flax.struct.PyTreeNode):
 
     Attributes:
         params: The trained parameters, by group, such as "network" and "classifier".
-        model_state: The backbone's other variables, such as batch statistics.
+        model_state: The backbone's other variables, such as batch statistics and frozen weights.
         opt_state: The optimiser's state.
         hyper: The scalars that a sweep varies, by name. Replacing one does not retrace the step.
         step: The number of steps taken.

@@ -12,10 +12,11 @@ from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from idag_jax.core import collectives
 from idag_jax.core.batches import flat_rows, leading_shape
-from idag_jax.core.contract import Batch, ExtraLoss, Inputs, Metrics, State
+from idag_jax.core.contract import FROZEN, Batch, ExtraLoss, Inputs, Metrics, State
+from idag_jax.core.early_features import FeatureChange, changing_early_features
 from idag_jax.core.model import Featurizer
 from idag_jax.core.numerics import masked_mean
-from idag_jax.core.optimizer import with_hyper, without_moments
+from idag_jax.core.optimizer import with_hyper, with_schedules_at, without_moments
 from idag_jax.core.step import Features, Outcome
 from idag_jax.core.tasks import Task
 
@@ -82,10 +83,20 @@ class Descent:
                 collectives.own_rows(rows, axis_name) if axis_name else rows,
                 True,
                 rngs={"params": key, "dropout": key},  # Flax serves other streams from "params".
-                mutable=list(state.model_state),
+                mutable=[name for name in state.model_state if name != FROZEN],
             )
         flat = collectives.gather(flat, axis_name)
         return flat.reshape(*leading_shape(x), -1), dict(model_state)
+
+    def features(self, state: State, x: Inputs) -> Features:
+        """Computes the features of [batch, domain, ...] as this step's loss does."""
+        network_key, _ = jax.random.split(jax.random.fold_in(state.key, state.step))
+        return self._features(state, x, network_key)[0]
+
+    def _on_all_rows(self, change: FeatureChange) -> FeatureChange:
+        if (axis := self.axis_name) is None:
+            return change
+        return lambda local: collectives.own_rows(change(collectives.gather(local, axis)), axis)
 
     def loss(self, state: State, batch: Batch) -> tuple[Scalar, LossReport]:
         """Computes the method's objective and the extra losses, with the network in training."""
@@ -95,10 +106,12 @@ class Descent:
         outcome = self.method.objective(state, features, batch)
         outputs = outcome.head(features)
 
-        def forward(x: Inputs) -> Array:
-            return (
-                outputs if x is inputs else outcome.head(self._features(state, x, network_key)[0])
-            )
+        def forward(x: Inputs, inside: FeatureChange | None = None) -> Array:
+            if x is inputs and not inside:
+                return outputs
+            unchanged = contextlib.nullcontext()
+            with changing_early_features(self._on_all_rows(inside)) if inside else unchanged:
+                return outcome.head(self._features(state, x, network_key)[0])
 
         supervised = outcome.supervised
         if supervised is None:
@@ -133,8 +146,18 @@ class Descent:
         gradients, reports = jax.vmap(of_domain, 1)(batch)
         return gradients, pooled(reports, batch)
 
-    def apply(self, state: State, batch: Batch, gradients: Any, report: LossReport) -> State:
-        """Moves the parameters by the optimiser, and stores the report. `step` stays as it is."""
+    def apply(
+        self,
+        state: State,
+        batch: Batch,
+        gradients: Any,
+        report: LossReport,
+        groups: Sequence[str] = (),
+    ) -> State:
+        """Moves the parameters by the optimiser, and stores the report. `step` stays as it is.
+
+        If the method's optimiser is `by_group`, `groups` names those to move.
+        """
 
         def value_at(params: Any) -> Scalar:
             """Returns the loss for a line search, with gradients averaged over the devices."""
@@ -143,7 +166,9 @@ class Descent:
         opt_state = with_hyper(state.opt_state, state.hyper)
         if report.restart is not None:
             opt_state = without_moments(opt_state, report.restart)
-        of_loss = {"value": report.metrics["loss"], "grad": gradients, "value_fn": value_at}
+        of_loss: Any = {"value": report.metrics["loss"], "grad": gradients, "value_fn": value_at}
+        if groups:
+            opt_state, of_loss["groups"] = with_schedules_at(opt_state, state.step), groups
         updates, opt_state = self.transform.update(gradients, opt_state, state.params, **of_loss)
         if report.rate is not None:
             updates = optax.tree.scale(report.rate, updates)
@@ -151,7 +176,7 @@ class Descent:
             updates[name] = optax.tree.scale(~rests, updates[name])
         return state.replace(
             params=self.method.project(optax.apply_updates(state.params, updates)),
-            model_state=report.model_state,
+            model_state={**state.model_state, **report.model_state},
             opt_state=opt_state,
             extra=report.extra,
         )

@@ -1,8 +1,8 @@
 """The default optimiser, and the link between `State.hyper` and `optax.inject_hyperparams`."""
 
 import collections
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -19,23 +19,73 @@ def _is_weight(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
 
 
 def coupled_adam(
-    learning_rate: float = 1e-3, weight_decay: float = 0.0, schedule: optax.Schedule | None = None
+    learning_rate: float = 1e-3,
+    weight_decay: float = 0.0,
+    schedule: optax.Schedule | None = None,
+    betas: tuple[float, ...] = (0.9, 0.999),
+    decay_biases: bool = False,
 ) -> optax.GradientTransformation:
     """Builds Adam with PyTorch's weight decay, which is added to the weights' gradients.
 
-    `schedule` multiplies the learning rate.
+    `schedule` multiplies the learning rate. With `decay_biases`, all but the graph decays.
     """
+
+    def decays(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
+        in_graph = jax.tree_util.keystr(path[:1], simple=True) == "graph"
+        return not in_graph if decay_biases else _is_weight(path, leaf)
 
     def build(learning_rate: float, weight_decay: float) -> optax.GradientTransformation:
         return optax.chain(
-            optax.add_decayed_weights(
-                weight_decay, lambda params: jax.tree.map_with_path(_is_weight, params)
-            ),
-            optax.adam(learning_rate),
+            optax.add_decayed_weights(weight_decay, lambda p: jax.tree.map_with_path(decays, p)),
+            optax.adam(learning_rate, *betas),
             optax.scale_by_schedule(schedule or optax.constant_schedule(1.0)),
         )
 
     return optax.inject_hyperparams(build)(learning_rate, weight_decay)
+
+
+class ByGroup(NamedTuple):
+    """Holds a state of one optimiser for each group of parameters."""
+
+    states: dict[str, Any]
+
+
+def by_group(given: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Gives each group of parameters its own copy of an optimiser, so that they can step in turn.
+
+    `update` takes `groups`, the names of those to move. The others' moments and counts stay.
+    """
+    inner = optax.with_extra_args_support(given)
+
+    def init(params: Any) -> ByGroup:
+        return ByGroup({name: inner.init({name: group}) for name, group in params.items()})
+
+    def update(
+        updates: Any, state: Any, params: Any = None, *, groups: Collection[str] = (), **extra: Any
+    ) -> tuple[Any, ByGroup]:
+        moves, states = optax.tree.zeros_like(updates), dict(state.states)
+        for name in groups:
+            gradient = {name: updates[name]}
+            of_group = {"grad": gradient, "value_fn": lambda part: extra["value_fn"](params | part)}
+            move, states[name] = inner.update(
+                gradient, states[name], {name: params[name]}, **(extra | of_group)
+            )
+            moves |= move
+        return moves, ByGroup(states)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def with_schedules_at(opt_state: Any, step: Array) -> Any:
+    """Sets every schedule to the training step, however many updates the optimiser has made."""
+
+    def is_schedule(node: Any) -> bool:
+        return getattr(node, "_fields", ()) == ("count",)
+
+    def at_step(node: Any) -> Any:
+        return node._replace(count=step.astype(node.count.dtype)) if is_schedule(node) else node
+
+    return jax.tree.map(at_step, opt_state, is_leaf=is_schedule)
 
 
 def followed_by(
@@ -59,9 +109,11 @@ def _map_injected(change: Callable[[str, Scalar], Scalar], opt_state: Any) -> An
     seen: collections.Counter[str] = collections.Counter()
 
     def injects(node: Any) -> bool:
-        return hasattr(node, "hyperparams")
+        return hasattr(node, "hyperparams") or isinstance(node, ByGroup)
 
     def visit(node: Any) -> Any:
+        if isinstance(node, ByGroup):  # The copies share their numbers.
+            return ByGroup({name: _map_injected(change, s) for name, s in node.states.items()})
         if not injects(node):
             return node
         numbers = dict(node.hyperparams)

@@ -115,7 +115,7 @@ def test_a_files_head_and_counters_are_ignored(tiny_backbones, tiny_weights, tmp
     assert error(actual, PYTORCH["tiny"]["resnet18"]) < 1e-4
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if PUBLISHED[name].repository])
 def test_published_weights_are_pinned_to_a_commit(name, monkeypatch):
     asked = []
     monkeypatch.setattr(
