@@ -59,6 +59,8 @@ class Method:
 
     featurizer: ClassVar[type[Featurizer]] = Featurizer
     needs_classes: ClassVar[bool] = False
+    betas: ClassVar[tuple[float, float]] = (0.9, 0.999)
+    """Those of the default optimiser, Adam."""
 
     def __post_init__(self) -> None:
         if self.needs_classes and not isinstance(self.task, Classification):
@@ -165,7 +167,8 @@ def _assemble(
 ) -> Algorithm:
     """Builds `init`, `step`, `predict` and `features` around a method and its network."""
     task, config, network = method.task, method.config, method.network
-    transform = optax.with_extra_args_support(method.optimizer(optimizer or coupled_adam()))
+    optimizer = optimizer or coupled_adam(betas=method.betas)
+    transform = optax.with_extra_args_support(method.optimizer(optimizer))
     descent = Descent(method, transform, axis_name, extra_losses)
 
     @jax.jit

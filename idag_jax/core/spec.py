@@ -32,7 +32,7 @@ class Component:
         if not dataclasses.is_dataclass(self.config) or self.config.__hash__ is None:
             raise TypeError(f"The config of {self.name} must be a frozen dataclass.")
         for kind in KINDS_OF_DATA:
-            named = _for_kind(self.defaults, kind) | _for_kind(self.search, kind)
+            named = for_kind(self.defaults, kind) | for_kind(self.search, kind)
             if unknown := sorted(named.keys() - self.fields):
                 raise ValueError(f"{self.name} does not read a setting {unknown[0]!r}.")
 
@@ -44,10 +44,11 @@ class Component:
 
     def keyed(self, table: Mapping[str, Any], kind: str) -> dict[str, Any]:
         """Returns the entries of `defaults` or `search` for a kind of data, as `SECTION.FIELD`."""
-        return {f"{self.section}.{name}": v for name, v in _for_kind(table, kind).items()}
+        return {f"{self.section}.{name}": v for name, v in for_kind(table, kind).items()}
 
 
-def _for_kind(table: Mapping[str, Any], kind: str) -> dict[str, Any]:
+def for_kind(table: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """Returns a table's common entries, with those for one kind of data laid over them."""
     common = {name: value for name, value in table.items() if name not in KINDS_OF_DATA}
     return common | dict(table.get(kind, {}))
 
@@ -62,6 +63,7 @@ class ModelSpec(Component):
     children: Callable[[State], tuple[Any, bool]] | None = None
     report: Callable[[State, list[str]], dict[str, Any]] | None = None
     view_loss: Component | None = None
+    run_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -94,6 +96,8 @@ class AlgorithmSpec(ModelSpec):
         report: `report(state, columns)` gives a dictionary for `result.json`, where it goes under
             the section's name. `columns` names a table's inputs. Its "summary" is printed.
         view_loss: The term that it adds for views, if it needs them.
+        run_defaults: Defaults for the run's other settings, such as `average_from` or
+            `model.dropout`, laid out like `defaults`.
 
     Example:
         >>> spec = idag_jax.AlgorithmSpec(

@@ -28,7 +28,7 @@ T = TypeVar("T")
 Contents = dict[str, Any]
 
 # Older checkpoints lack these. Notes only inform reports, and a zero orientation seeks no child.
-_ZERO_IF_ABSENT = ("extra.notes.", "extra.orientation.")
+_ZERO_IF_ABSENT = ("extra.notes.", "extra.orientation.", "valley.earlier.", "hyper.discriminator_")
 
 
 class CheckpointError(ValueError):

@@ -62,7 +62,8 @@ def _first_averages(algorithm: Algorithm, plan: Plan, state: State) -> Any:
     """Returns the running means that the plan asks for: the state's if they fit, or new ones."""
     existing = means_of(state)
     if plan.swad:
-        return existing if isinstance(existing, Averages) else init_averages(state.params)
+        is_begun = isinstance(existing, Averages)
+        return existing if is_begun else init_averages(state.params, plan.swad.look_back)
     if not plan.average_from:
         return None
     first = max(plan.average_from, algorithm.hints.warmup_steps + 1)

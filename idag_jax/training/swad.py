@@ -1,6 +1,7 @@
 """SWAD (Cha and others, 2021): the mean of every step's parameters over the loss's valley.
 
-The valley starts with the first stretch between validations whose loss the next few do not beat.
+The valley holds the first stretch between validations whose loss the next few do not beat, and, as
+in the authors' code, up to two stretches before it if the loss was already low.
 It ends when the loss has stayed too high for long. Two running means suffice: of the steps known
 to be inside, and of those that are inside if the loss comes down again.
 """
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Scalar
+from jaxtyping import Array, Scalar
 
 from idag_jax.core.config import check_fields
 from idag_jax.core.contract import State
@@ -29,11 +30,14 @@ class SwadConfig:
             many in a row. The mean of those losses is the reference.
         end_patience: Averaging ends before this many losses in a row that are too high.
         tolerance: A loss is too high above `(1 + tolerance) · reference`.
+        look_back: Up to this many earlier stretches between validations join the average, if no
+            loss from their start on was too high. Each costs two copies of the parameters.
     """
 
     start_patience: int = 3
     end_patience: int = 6
     tolerance: float = 0.3
+    look_back: int = 2
 
     def __post_init__(self) -> None:
         check_fields(self, ("start_patience", "end_patience"))
@@ -46,6 +50,23 @@ class Mean(NamedTuple):
     steps: Scalar
 
 
+class Stretches(NamedTuple):
+    """Holds the means of some stretches, newest first, and the losses at their ends and start."""
+
+    means: tuple[Mean, ...]
+    losses: Array
+
+    def after(self, mean: Mean, loss: float) -> "Stretches":
+        return Stretches((mean, *self.means[:-1]), jnp.roll(self.losses, 1).at[0].set(loss))
+
+
+class Earlier(NamedTuple):
+    """Holds the latest stretches, and those just before the valley's present start."""
+
+    latest: Stretches
+    before_start: Stretches
+
+
 class Averages(NamedTuple):
     """Holds SWAD's part of the state."""
 
@@ -56,12 +77,15 @@ class Averages(NamedTuple):
     opening_losses: Scalar
     opening_total: Scalar
     high_losses: Scalar
+    earlier: Earlier | None = None
 
 
-def init_averages(params: Any) -> Averages:
+def init_averages(params: Any, look_back: int = 0) -> Averages:
     whole, number = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
     empty = Mean(jax.tree.map(jnp.zeros_like, params), whole)
-    return Averages(empty, empty, whole, number, whole, number, whole)
+    stretches = Stretches((empty,) * look_back, jnp.full(look_back + 1, jnp.inf, jnp.float32))
+    earlier = Earlier(stretches, stretches) if look_back else None
+    return Averages(empty, empty, whole, number, whole, number, whole, earlier)
 
 
 @jax.jit
@@ -84,6 +108,24 @@ def accumulate(averages: Averages, params: Any) -> Averages:
 
 def observe(averages: Averages, loss: float, step: int, config: SwadConfig) -> Averages:
     """Updates the valley with a validation loss. The valley cannot start at a NaN."""
+    after = _observed(averages, loss, step, config)
+    if averages.earlier is None or averages.opening_losses >= config.start_patience:
+        return after
+    latest, before = averages.earlier
+    before = latest if after.opening_losses == 1 and not math.isnan(loss) else before
+    after = after._replace(earlier=Earlier(latest.after(averages.pending, loss), before))
+    if after.opening_losses == config.start_patience:
+        is_low = (
+            before.losses <= (1 + config.tolerance) * after.opening_total / after.opening_losses
+        )
+        for index, mean in enumerate(before.means):
+            if is_low[: index + 2].all():
+                inside, first = merged(after.inside, mean), after.first_step - mean.steps
+                after = after._replace(inside=inside, first_step=first)
+    return after
+
+
+def _observed(averages: Averages, loss: float, step: int, config: SwadConfig) -> Averages:
     if loss < 0:
         raise ValueError(f"SWAD needs `validate` to give minus a loss, but it gave {-loss}.")
     seen, high = int(averages.opening_losses), int(averages.high_losses)

@@ -38,3 +38,15 @@ def erm(
 
 
 SPEC = AlgorithmSpec(name="erm", factory=erm, batchable=True)
+
+PLUS_PLUS = AlgorithmSpec(
+    name="erm++",
+    section="erm",
+    factory=erm,
+    batchable=True,
+    run_defaults={
+        "average_from": 600,
+        "fine-tuned": {"head_first": 500, "steps": 5001, "model.freeze_statistics": False},
+    },
+)
+"""ERM++ (Teterwak and others, 2023), with DomainBed's numbers. It differs only in how it is run."""

@@ -25,10 +25,13 @@ class RscConfig(ErmConfig):
         check_shares(self, "feature_share", "batch_share")
 
 
-def _among_largest(values: Array, count: Array) -> Array:
-    """Marks the largest `count` values along the first axis, with `count` rounded down."""
+def _above_quantile(values: Array, share: Array, count: Array | int) -> Array:
+    """Marks, along the first axis, what reaches the `1 − share` quantile of the `count` largest.
+
+    The quantile is interpolated, as NumPy's is. A share of 0 marks nothing.
+    """
     ranks = jnp.argsort(jnp.argsort(-values, axis=0), axis=0)
-    return ranks + 1 <= count + 1e-3
+    return (ranks <= share * (count - 1) + 1e-3) & (share > 0)
 
 
 class Rsc(Method):
@@ -39,14 +42,14 @@ class Rsc(Method):
     def objective(self, state: State, features: Features, batch: Batch) -> Outcome:
         head, y, mask = state.params["classifier"], batch["y"], batch["mask"]
         # The head is linear, so a logit's gradient is its column of the kernel.
-        strongest = _among_largest(head.kernel, state.hyper["feature_share"] * len(head.kernel))
+        strongest = _above_quantile(head.kernel, state.hyper["feature_share"], len(head.kernel))
         muted = jnp.where(strongest.T[y], 0, features)
         before, after = (
             jnp.take_along_axis(jax.nn.softmax(head(z)), y[..., None], -1)[..., 0]
             for z in (features, muted)
         )
         drops = jnp.where(mask, before - after, -jnp.inf).ravel()
-        chosen = _among_largest(drops, state.hyper["batch_share"] * mask.sum()).reshape(y.shape)
+        chosen = _above_quantile(drops, state.hyper["batch_share"], mask.sum()).reshape(y.shape)
         losses = self.task.loss(head(jnp.where(chosen[..., None], muted, features)), y)
         return Outcome(head, 0.0, state.extra, {}, supervised=masked_mean(losses, mask))
 

@@ -101,7 +101,9 @@ def domain_loss(layers, z):
 
 
 def test_dann_reverses_the_discriminators_gradient_and_penalises_it_at_the_features():
-    config = DannConfig(penalty_weight=2, gradient_penalty=5, supervised_weight=0)
+    config = DannConfig(
+        penalty_weight=2, gradient_penalty=5, supervised_weight=0, discriminator_steps=0
+    )
     step, state = start(idag_jax.dann, config, (4,))
 
     def features(network):
@@ -121,7 +123,7 @@ def test_dann_reverses_the_discriminators_gradient_and_penalises_it_at_the_featu
 
 
 def test_a_long_dann_run_stays_small():
-    config = DannConfig(penalty_weight=100, discriminator_width=8)
+    config = DannConfig(penalty_weight=100, discriminator_width=8, discriminator_steps=0)
     algorithm = idag_jax.dann(MLP((8,)), task=TASK, config=config, optimizer=optax.adam(0.01))
 
     def shifted(start):

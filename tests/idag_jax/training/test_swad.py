@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import idag_jax
@@ -45,6 +45,27 @@ def test_the_valley_is_the_papers(losses, opening, patience):
     mean, steps = swad.chosen(averages, State(None, None, None, {}, step, None, None))
     first, last = by_the_paper(losses, opening, patience, 0.301)
     assert steps == range(2 * first + 1, 2 * last + 3)
+    assert mean == pytest.approx(np.mean(np.square(steps)), rel=1e-5)
+
+
+def earlier_by_the_authors(losses, first, threshold):
+    """How many earlier stretches their code adds, from its queue of the last six."""
+    queue = losses[max(first - 3, 0) : first]
+    too_high = [index for index, loss in enumerate(queue) if loss > threshold]
+    return len(queue[max(too_high, default=-1) + 2 :])
+
+
+@given(st.lists(st.integers(4, 7), min_size=3, max_size=10))
+@example([7, 6, 6, 5, 5, 4, 5, 5])
+def test_the_valley_starts_where_its_authors_code_does(losses):
+    config, averages = SwadConfig(tolerance=0.301), swad.init_averages(jnp.zeros(()), 2)
+    for step, loss in enumerate(losses, 1):
+        averages = swad.observe(swad.accumulate(averages, jnp.float32(step**2)), loss, step, config)
+    mean, steps = swad.chosen(averages, State(None, None, None, {}, step, None, None))
+    first, last = by_the_paper(losses, 3, 6, 0.301)
+    if first + 3 <= len(losses):
+        first -= earlier_by_the_authors(losses, first, 1.301 * np.mean(losses[first : first + 3]))
+    assert steps == range(first + 1, last + 2)
     assert mean == pytest.approx(np.mean(np.square(steps)), rel=1e-5)
 
 

@@ -5,7 +5,9 @@ A loss takes the parameters `p`, and a case whose own `params` stand where no gr
 
 import itertools
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import brentq
 from scipy.spatial.distance import cdist
@@ -16,6 +18,25 @@ RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(6, 3, 4)) * [[1], [2], [3]], RNG.integers(3, size=(6, 3))
 MASK = np.ones(Y.shape, bool)
 DOMAINS = range(3)
+
+
+class Smooth(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.tanh(nn.Dense(4, param_dtype=jnp.float64)(x))
+
+
+def central_differences(loss, params):
+    params = jax.tree.map(np.array, params)
+    slopes = []
+    for leaf in jax.tree.leaves(params):
+        for index in np.ndindex(leaf.shape):
+            value, ends = leaf[index], []
+            for shift in (1e-6, -1e-6, 0):
+                leaf[index] = value + shift
+                ends += [loss(params)] if shift else []
+            slopes.append((ends[0] - ends[1]) / 2e-6)
+    return np.array(slopes)
 
 
 def dense(layer, x):

@@ -2,9 +2,7 @@
 
 import functools
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -12,7 +10,15 @@ import pytest
 import idag_jax
 from tests.algorithms import FURTHER_BASELINES
 from tests.idag_jax.algorithms.baselines import equations
-from tests.idag_jax.algorithms.baselines.equations import DOMAINS, X, Y, flat, risk_gradient
+from tests.idag_jax.algorithms.baselines.equations import (
+    DOMAINS,
+    Smooth,
+    X,
+    Y,
+    central_differences,
+    flat,
+    risk_gradient,
+)
 from tests.support import assert_trees_close
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -23,13 +29,9 @@ SETTINGS = {"penalty_weight": 0.7, "anneal_steps": 1, "spread_anneal_steps": 2, 
 SETTINGS |= {"alpha": 2, "feature_share": 0.5, "inner_rate": 0.3, "meta_weight": 2}
 SETTINGS |= {"discriminator_width": 8, "context_width": 4, "first_steps": 1, "spread_weight": 3}
 SETTINGS |= {"threshold": 0.5, "sharpness": 0.01, "variance_weight": 0.2, "style_share": 0.8}
+# The forms whose step descends one loss. test_published_updates.py has the others.
+SETTINGS |= {"discriminator_steps": 0, "second_order": True, "in_turn": False}
 RATE = 0.3
-
-
-class Smooth(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        return nn.tanh(nn.Dense(4, param_dtype=jnp.float64)(x))
 
 
 class Case:
@@ -64,19 +66,6 @@ class Case:
 
 
 case_of = functools.cache(Case)
-
-
-def central_differences(loss, params):
-    params = jax.tree.map(np.array, params)
-    slopes = []
-    for leaf in jax.tree.leaves(params):
-        for index in np.ndindex(leaf.shape):
-            value, ends = leaf[index], []
-            for shift in (1e-6, -1e-6, 0):
-                leaf[index] = value + shift
-                ends += [loss(params)] if shift else []
-            slopes.append((ends[0] - ends[1]) / 2e-6)
-    return np.array(slopes)
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"fish", "andmask", "sandmask"}))
