@@ -1,5 +1,6 @@
 """RICE, Algorithm 1, as an extra loss that can be added to any algorithm."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Unpack
@@ -15,8 +16,9 @@ from idag_jax.core.contract import Batch, ExtraLoss, Forward, Hyper, Inputs, Met
 from idag_jax.core.model import Backbone
 from idag_jax.core.numerics import masked_mean
 from idag_jax.core.step import Shared
-from idag_jax.core.tasks import Task
+from idag_jax.core.tasks import Classification, Task
 from rice_jax.consistency import consistency_loss
+from rice_jax.inside import InsideView
 
 Transformation = Callable[[PRNGKeyArray, Inputs], Inputs]
 """Maps a key and x, [batch, domain, ...], to one view of that shape or several on a new axis 2."""
@@ -34,6 +36,10 @@ class RiceConfig:
             on each for "both" (appendix C.3).
         maximum: "example" takes each example's worst view. "batch" takes a soft maximum over the
             views' means in the batch.
+        compare: Whether the distance is between a classifier's "logits" or its "probabilities".
+            With views that change much, logits are pulled to zero and may never learn.
+        views_per_example: If above 0, each example gets only this many of its views in a step,
+            drawn at random, which saves time. A view inside the network is not counted.
         squared: Whether to square the distance between outputs.
         sharpness: The inverse temperature of the soft maximum.
         all_views_up_to: With more views than this, "example" saves memory by sending only the
@@ -50,6 +56,8 @@ class RiceConfig:
     consistency_weight: float = 0.5
     supervise: Literal["inputs", "views", "both"] = "both"
     maximum: Literal["example", "batch"] = "example"
+    compare: Literal["logits", "probabilities"] = "logits"
+    views_per_example: int = 0
     squared: bool = False
     sharpness: float = 0.2
     all_views_up_to: int = 4
@@ -73,6 +81,12 @@ def _check_views(views: Inputs, x: Inputs) -> None:
         )
 
 
+def _picked(views: Inputs, index: Array) -> Inputs:
+    """Takes the views at each example's own `index`, from [batch, domain, views, ...]."""
+    pick = jax.vmap(jax.vmap(lambda row, index: row[index]))
+    return jax.tree.map(lambda leaf: pick(leaf, index), views)
+
+
 @dataclass(frozen=True)
 class _RiceLoss:
     """Computes RICE's term of the loss. It is an `ExtraLoss`."""
@@ -91,11 +105,17 @@ class _RiceLoss:
         }
         return hyper | {"supervised_weight": 1 - share} if share else hyper
 
+    @property
+    def of_inputs(self) -> dict[int, Transformation]:
+        """The transformations that act on the inputs, by their place among all of them."""
+        numbered = enumerate(self.transformations)
+        return {index: view for index, view in numbered if not isinstance(view, InsideView)}
+
     def with_views(self, batch: Batch, key: PRNGKeyArray) -> Batch:
         """Returns the batch with its own and the computed views in `views` and `view_mask`."""
         x = batch["x"]
         groups = [(batch["views"], batch.get("view_mask", True))] if "views" in batch else []
-        for index, transform in enumerate(self.transformations):
+        for index, transform in self.of_inputs.items():
             groups.append((_with_view_axis(transform(jax.random.fold_in(key, index), x), x), True))
         if not groups:
             raise ValueError("RICE needs views: pass `views=`, or put 'views' in each batch.")
@@ -112,33 +132,34 @@ class _RiceLoss:
         views = jax.tree.map(stacked, x, *(views for views, _ in groups))
         return {**batch, "views": views, "view_mask": present}
 
-    def terms(
-        self, outputs: Array, view_outputs: Array, present: Array, batch: Batch, hyper: Hyper
-    ) -> tuple[Scalar, Scalar]:
-        """Computes the consistency loss, and the task's loss on the views."""
-        consistency = consistency_loss(
-            flat_rows(outputs),
-            flat_rows(view_outputs),
-            mask=batch["mask"].ravel(),
-            view_mask=flat_rows(present),
-            squared=self.config.squared,
-            maximum=self.config.maximum,
-            sharpness=hyper["sharpness"],
-        )
-        # Each example has equal weight, however many views it has. With none, it is used itself.
-        losses = jax.vmap(self.task.loss, in_axes=(2, None), out_axes=2)(view_outputs, batch["y"])
-        counted = present | ~present.any(2, keepdims=True)
-        return consistency, masked_mean(jnp.mean(losses, axis=2, where=counted), batch["mask"])
+    def drawn_views(self, batch: Batch, key: PRNGKeyArray) -> Batch:
+        """Keeps `views_per_example` random views of each example, preferring those present."""
+        present, count = batch["view_mask"], self.config.views_per_example
+        if not 0 < count < present.shape[2]:
+            return batch
+        kept = jnp.argsort(jax.random.uniform(key, present.shape) - present, axis=2)[..., :count]
+        return {
+            **batch,
+            "views": _picked(batch["views"], kept),
+            "view_mask": _picked(present, kept),
+        }
 
-    def terms_in_fixed_memory(
-        self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
-    ) -> tuple[Scalar, Scalar]:
-        """Computes `terms` one view at a time, and recomputes only the views that need a gradient.
+    def compared(self, outputs: Array) -> Array:
+        """Returns the outputs as the consistency loss compares them."""
+        is_classifier = isinstance(self.task, Classification)
+        as_probabilities = is_classifier and self.config.compare == "probabilities"
+        return jax.nn.softmax(outputs) if as_probabilities else outputs
 
-        The maximum's gradient is the worst view's. The supervised term keeps its value, and takes
-        its gradient from one random view of each example, which is unbiased.
+    def sampled_outputs(
+        self, forward: Forward, batch: Batch, key: PRNGKeyArray, outputs: Array
+    ) -> tuple[Array, Array]:
+        """Computes the views' outputs one at a time, and again only those that need a gradient.
+
+        Both results hold every view's output. The first has the gradient of each example's worst
+        view, which is the maximum's. The second has that of one random view, scaled so that the
+        gradient of a mean is unbiased.
         """
-        outputs, views, present = forward(batch["x"]), batch["views"], batch["view_mask"]
+        views, present = batch["views"], batch["view_mask"]
 
         def view_output(index: Array) -> Array:
             view = jax.tree.map(lambda leaf: leaf[:, :, index], views)
@@ -146,32 +167,57 @@ class _RiceLoss:
 
         view_outputs = jnp.moveaxis(jax.lax.map(view_output, jnp.arange(present.shape[2])), 0, 2)
 
-        def terms_of_top_view(scores: Array) -> tuple[Scalar, Scalar]:
+        def with_top_gradient(scores: Array, scale: Array | int) -> Array:
             index = jnp.argmax(jnp.where(present, scores, -1), axis=2)
-            pick = jax.vmap(jax.vmap(lambda row, index: row[index]))
-            chosen = jax.tree.map(lambda leaf: pick(leaf, index), views)
-            real = present.any(2, keepdims=True)
-            return self.terms(outputs, forward(chosen)[:, :, None], real, batch, hyper)
+            top = forward(_picked(views, index))
+            weights = scale * jax.nn.one_hot(index, present.shape[2], dtype=top.dtype)
+            return (
+                view_outputs + weights[..., None] * (top - jax.lax.stop_gradient(top))[:, :, None]
+            )
 
-        consistency, _ = terms_of_top_view(jnp.square(view_outputs - outputs[:, :, None]).sum(-1))
-        _, supervised = self.terms(outputs, view_outputs, present, batch, hyper)
-        if self.config.supervise != "inputs":
-            _, sampled = terms_of_top_view(jax.random.uniform(key, present.shape))
-            supervised += sampled - jax.lax.stop_gradient(sampled)
-        return consistency, supervised
+        gaps = self.compared(view_outputs) - self.compared(outputs)[:, :, None]
+        worst = with_top_gradient(jnp.square(gaps).sum(-1), 1)
+        if self.config.supervise == "inputs":
+            return worst, view_outputs
+        count = jnp.maximum(present.sum(2, keepdims=True), 1)
+        return worst, with_top_gradient(jax.random.uniform(key, present.shape), count)
 
     def __call__(
         self, forward: Forward, batch: Batch, key: PRNGKeyArray, hyper: Hyper
     ) -> tuple[Scalar, Metrics]:
-        batch = self.with_views(batch, key)
-        present = batch["view_mask"]
-        if self.config.maximum == "example" and present.shape[2] > self.config.all_views_up_to:
-            key = jax.random.fold_in(key, len(self.transformations))
-            consistency, supervised = self.terms_in_fixed_memory(forward, batch, key, hyper)
-        else:
-            view_outputs = jax.vmap(forward, in_axes=2, out_axes=2)(batch["views"])
-            outputs = forward(batch["x"])
-            consistency, supervised = self.terms(outputs, view_outputs, present, batch, hyper)
+        outputs, config = forward(batch["x"]), self.config
+        groups = []  # Outputs for the consistency term, those for the task's loss, and their mask.
+        if "views" in batch or not self.transformations or self.of_inputs:
+            drawing_key = jax.random.fold_in(key, len(self.transformations) + 1)
+            viewed = self.drawn_views(self.with_views(batch, key), drawing_key)
+            present = viewed["view_mask"]
+            if config.maximum == "example" and present.shape[2] > config.all_views_up_to:
+                sampling_key = jax.random.fold_in(key, len(self.transformations))
+                groups.append(
+                    (*self.sampled_outputs(forward, viewed, sampling_key, outputs), present)
+                )
+            else:
+                view_outputs = jax.vmap(forward, in_axes=2, out_axes=2)(viewed["views"])
+                groups.append((view_outputs, view_outputs, present))
+        for index, view in enumerate(self.transformations):
+            if isinstance(view, InsideView):
+                change = functools.partial(view.change, jax.random.fold_in(key, index))
+                view_outputs = forward(batch["x"], change)[:, :, None]
+                groups.append((view_outputs, view_outputs, batch["mask"][..., None]))
+        compared, scored, present = (jnp.concatenate(part, 2) for part in zip(*groups, strict=True))
+        consistency = consistency_loss(
+            flat_rows(self.compared(outputs)),
+            flat_rows(self.compared(compared)),
+            mask=batch["mask"].ravel(),
+            view_mask=flat_rows(present),
+            squared=config.squared,
+            maximum=config.maximum,
+            sharpness=hyper["sharpness"],
+        )
+        # Each example has equal weight, however many views it has. With none, it is used itself.
+        losses = jax.vmap(self.task.loss, in_axes=(2, None), out_axes=2)(scored, batch["y"])
+        counted = present | ~present.any(2, keepdims=True)
+        supervised = masked_mean(jnp.mean(losses, axis=2, where=counted), batch["mask"])
         total = hyper["consistency_weight"] * consistency
         total += hyper["view_supervised_weight"] * supervised
         return total, {"consistency": consistency, "view_supervised": supervised}

@@ -18,8 +18,12 @@ _CONSISTENCY = Component(
     name="rice",
     factory=rice_loss,
     config=RiceConfig,
-    # A frozen backbone cannot learn invariance to the views, so they get less weight.
-    defaults={"frozen": {"supervise": "inputs", "consistency_weight": 0.1}},
+    defaults={
+        # A frozen backbone cannot learn invariance to the views, so they get less weight.
+        "frozen": {"supervise": "inputs", "consistency_weight": 0.1},
+        # A new head's logits start near zero, and their distance would hold them there.
+        "fine-tuned": {"compare": "probabilities", "consistency_weight": 1.0},
+    },
     search={"consistency_weight": "log10(-1, 0)"},
 )
 RICE = replace(erm.SPEC, name="rice", view_loss=_CONSISTENCY)
@@ -28,7 +32,7 @@ IDAG_WITH_RICE = replace(learned_graph.SPEC, name="idag+rice", view_loss=_CONSIS
 AUGMENTATION = replace(
     _CONSISTENCY,
     factory=_augmentation,
-    unread=("consistency_weight", "maximum", "squared", "sharpness"),
+    unread=("consistency_weight", "maximum", "compare", "squared", "sharpness"),
     defaults={},
     search={},
 )

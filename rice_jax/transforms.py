@@ -14,6 +14,7 @@ from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from idag_jax.training.pixels import LUMA_WEIGHTS
+from rice_jax.inside import mix_style
 
 __all__ = [
     "colour_statistics",
@@ -22,7 +23,9 @@ __all__ = [
     "flip_vertical",
     "fourier",
     "grey",
+    "mix_style",
     "quarter_turn",
+    "random_convolution",
     "recolour",
     "resample_columns",
     "rotate",
@@ -89,6 +92,44 @@ def recolour(key: PRNGKeyArray, x: Images) -> Images:
     """
     Q = jax.random.orthogonal(key, _checked(x).shape[-1], x.shape[:2]).astype(x.dtype)
     return jnp.clip(0.5 + jnp.einsum("bdhwc,bdck->bdhwk", x - 0.5, Q), 0, 1)
+
+
+def random_convolution(key: PRNGKeyArray, x: Images) -> Images:
+    """Changes each image's colours and fine textures, and keeps its shapes (Xu and others, 2021).
+
+    Each image passes through a convolution with Gaussian weights of its own. The kernel's side is
+    drawn from 1, 3, … up to a 32nd of the image's, which at 224 pixels is the paper's 7. The result
+    is brought back to a mean of 0.5 and a standard deviation of 0.25.
+
+    Args:
+        key: A random key.
+        x: Images, [batch, domain, height, width, channels], from 0 to 1.
+
+    Returns:
+        Images of the shape of `x`.
+
+    Example:
+        >>> x = jnp.full((1, 2, 8, 8, 3), 0.5)
+        >>> rice_jax.transforms.random_convolution(jax.random.key(0), x).shape
+        (1, 2, 8, 8, 3)
+    """
+    *rows, height, width, channels = _checked(x).shape
+    most = max((min(height, width) // 32 - 1) // 2, 1)
+    size_key, weights_key = jax.random.split(key)
+    reach = jax.random.randint(size_key, (*rows, 1, 1, 1), 0, most + 1)
+    offsets = np.argwhere(np.ones((2 * most + 1,) * 2))
+    weights = jax.random.normal(weights_key, (*rows, len(offsets), channels, channels), x.dtype)
+    weights *= np.abs(offsets - most).max(1)[:, None, None] <= reach
+    planes = jnp.pad(jnp.moveaxis(x, 4, 2), [(0, 0)] * 3 + [(most, most)] * 2, "edge")
+    terms = (  # Whole planes are multiplied, so that no patches are copied out.
+        planes[:, :, c, None, i : i + height, j : j + width] * weights[:, :, tap, c, :, None, None]
+        for tap, (i, j) in enumerate(offsets)
+        for c in range(channels)
+    )
+    y = jnp.moveaxis(functools.reduce(jnp.add, terms), 2, 4)
+    y -= y.mean(_PIXEL_AXES, keepdims=True)
+    std = jnp.sqrt(jnp.mean(y**2, (2, 3, 4), keepdims=True))
+    return jnp.clip(0.5 + 0.25 * y / jnp.maximum(std, 1e-3), 0, 1)
 
 
 def colour_statistics(key: PRNGKeyArray, x: Images) -> Images:

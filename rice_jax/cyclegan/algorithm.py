@@ -14,8 +14,6 @@ from idag_jax.core.contract import Batch, Metrics
 from rice_jax.cyclegan.networks import Discriminator, Generator
 from rice_jax.cyclegan.pool import Pool, exchange
 
-_DOMAINS = (0, 1)
-
 
 @dataclass(frozen=True, kw_only=True)
 class CycleGanConfig:
@@ -26,12 +24,17 @@ class CycleGanConfig:
         blocks: The number of residual blocks in a generator.
         halvings: How many times a generator halves the image.
         outer_kernel: The size of a generator's first and last kernels. It must be odd.
+        skip: Whether a generator adds its input to its output. It then needs far fewer steps.
+        one_generator: Whether one generator and one discriminator serve any number of domains, as
+            in StarGAN. A step then trains on two of them, drawn at random, and has no pool.
+        crop_size: If above 0, training sees random squares of this side, which is faster.
         discriminator_width: The number of channels in a discriminator's first layer.
         discriminator_halvings: How many times a discriminator halves the image.
         pool_size: How many past fakes are kept to show to each discriminator.
         learning_rate: Adam's rate at the start.
         cycle_weight: The weight of the ℓ1 error after translating to the other domain and back.
         identity_weight: The weight of the ℓ1 change to an image already in the target domain.
+            With 0 it is not computed.
         decay_steps: The rate is constant for half of these steps, then falls linearly to 0.
 
     Example:
@@ -45,6 +48,9 @@ class CycleGanConfig:
     blocks: int = 9
     halvings: int = 2
     outer_kernel: int = 7
+    skip: bool = False
+    one_generator: bool = False
+    crop_size: int = 0
     discriminator_width: int = 64
     discriminator_halvings: int = 3
     pool_size: int = 50
@@ -68,6 +74,25 @@ class CycleGanConfig:
         return cls(**(generator | discriminator | training | changes))
 
 
+def _domains(state: State) -> int:
+    """Returns the number of domains, which one generator's styles tell."""
+    generators = state.params["generators"]
+    return len(generators[0]["params"]["Embed_0"]["embedding"]) if len(generators) == 1 else 2
+
+
+def _cropped(x: Array, side: int, key: PRNGKeyArray) -> Array:
+    """Cuts a random square from each row of [batch, domain, ...], if the images are larger."""
+    if not 0 < side < min(x.shape[2:4]):
+        return x
+    corners = jax.random.randint(key, (len(x), 2), 0, jnp.array(x.shape[2:4]) - side + 1)
+
+    def cut(row: Array, corner: Array) -> Array:
+        row = jax.lax.dynamic_slice_in_dim(row, corner[0], side, 1)
+        return jax.lax.dynamic_slice_in_dim(row, corner[1], side, 2)
+
+    return jax.vmap(cut)(x, corners)
+
+
 def _mse(scores: Array, target: float) -> Scalar:
     return jnp.mean(jnp.square(scores - target))
 
@@ -88,7 +113,8 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
     Returns:
         An `Algorithm`. Its batches hold `x`, [batch, 2, height, width, channels], from 0 to 1.
         `predict(state, x)` gives [rows, 2, height, width, channels]: each image in the style of
-        domain 0 and of domain 1. Under `jit`, a style that is not used costs nothing.
+        domain 0 and of domain 1. Under `jit`, a style that is not used costs nothing. With
+        `one_generator`, both shapes have any number of domains in place of 2.
 
     Example:
         >>> algorithm = rice_jax.cyclegan.cyclegan(rice_jax.cyclegan.CycleGanConfig.small())
@@ -98,8 +124,25 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
         (4, 2, 16, 16, 3)
     """
     config = config or CycleGanConfig()
-    generator: Any = Generator(config.width, config.blocks, config.halvings, config.outer_kernel)
-    discriminator: Any = Discriminator(config.discriminator_width, config.discriminator_halvings)
+    shared = config.one_generator
+
+    def generator(domains: int) -> Any:
+        sizes = config.width, config.blocks, config.halvings, config.outer_kernel
+        return Generator(*sizes, config.skip, domains if shared else 1)
+
+    def discriminator(domains: int) -> Any:
+        sizes = config.discriminator_width, config.discriminator_halvings
+        return Discriminator(*sizes, domains if shared else 1)
+
+    def translate(state: State, images: Array, target: Any) -> Array:
+        own, style = (0, target) if shared else (target, 0)
+        return generator(_domains(state)).apply(state.params["generators"][own], images, style)
+
+    def judge(state: State, images: Array, domain: Any) -> Array:
+        own, score = (0, domain) if shared else (domain, 0)
+        network = discriminator(_domains(state))
+        return network.apply(state.params["discriminators"][own], images)[..., score]
+
     adam = optax.scale_by_adam(b1=0.5)
     half = config.decay_steps // 2
     decay = optax.linear_schedule(1.0, 0.0, config.decay_steps - half, half)
@@ -107,14 +150,19 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
     @jax.jit
     def init(key: PRNGKeyArray, batch: Batch) -> State:
         x = batch["x"]
-        if x.ndim != 5 or x.shape[1] != 2:
-            raise ValueError(f"x must be [batch, 2, height, width, channels], not {x.shape}.")
-        keys = jax.random.split(key, 5)
+        if x.ndim != 5 or x.shape[1] < 2 or (x.shape[1] > 2 and not shared):
+            raise ValueError(
+                f"x must be [batch, 2, height, width, channels], not {x.shape}. "
+                "More domains need one_generator."
+            )
+        keys, count, domains = jax.random.split(key, 5), 1 if shared else 2, x.shape[1]
+        x = _cropped(x, config.crop_size, key)
         params = {
-            "generators": [generator.init(key, x[:, 0]) for key in keys[:2]],
-            "discriminators": [discriminator.init(key, x[:, 0]) for key in keys[2:4]],
+            "generators": [generator(domains).init(key, x[:, 0]) for key in keys[:count]],
+            "discriminators": [discriminator(domains).init(k, x[:, 0]) for k in keys[2:][:count]],
         }
-        empty = Pool(jnp.zeros((config.pool_size, *x.shape[2:]), x.dtype), jnp.zeros((), jnp.int32))
+        pooled = jnp.zeros((0 if shared else config.pool_size, *x.shape[2:]), x.dtype)
+        empty = Pool(pooled, jnp.zeros((), jnp.int32))
         return State(
             params=params,
             model_state={},
@@ -125,30 +173,33 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
             extra={"pools": [empty, empty]},
         )
 
-    def loss(params: Any, state: State, real: list[Array]) -> tuple[Scalar, tuple[Any, Metrics]]:
+    def loss(params: Any, state: State, x: Array) -> tuple[Scalar, tuple[Any, Metrics]]:
         """Sums the generators' and discriminators' losses. Each has only its own gradient."""
-        keys = jax.random.split(jax.random.fold_in(state.key, state.step))
+        keys = jax.random.split(key := jax.random.fold_in(state.key, state.step))
+        drawn = jax.random.permutation(jax.random.fold_in(key, 2), x.shape[1])[:2]
+        pair = tuple(drawn) if shared else (0, 1)
+        x = 2 * _cropped(x, config.crop_size, jax.random.fold_in(key, 3)) - 1
+        now, fixed = (state.replace(params=p) for p in (params, jax.lax.stop_gradient(params)))
         terms = dict.fromkeys(("adversarial", "cycle", "identity", "discriminator"), jnp.zeros(()))
         pools = []
-        for target in _DOMAINS:
-            forward, backward = params["generators"][target], params["generators"][1 - target]
-            critic, source = params["discriminators"][target], real[1 - target]
-            fake, pool = generator.apply(forward, source), state.extra["pools"][target]
-            pool, past_fake = exchange(pool, jax.lax.stop_gradient(fake), keys[target])
+        for side, (target, origin) in enumerate((pair, pair[::-1])):
+            real, source = x[:, target], x[:, origin]
+            fake, pool = translate(now, source, target), state.extra["pools"][side]
+            pool, past_fake = exchange(pool, jax.lax.stop_gradient(fake), keys[side])
             pools.append(pool)
-            scores = discriminator.apply(jax.lax.stop_gradient(critic), fake)
-            terms["adversarial"] += _mse(scores, 1)
-            terms["cycle"] += _mae(generator.apply(backward, fake), source)
-            terms["identity"] += _mae(generator.apply(forward, real[target]), real[target])
-            for images, label in ((real[target], 1), (past_fake, 0)):
-                terms["discriminator"] += _mse(discriminator.apply(critic, images), label) / 2
+            terms["adversarial"] += _mse(judge(fixed, fake, target), 1)
+            terms["cycle"] += _mae(translate(now, fake, origin), source)
+            if config.identity_weight:
+                terms["identity"] += _mae(translate(now, real, target), real)
+            for images, label in ((real, 1), (past_fake, 0)):
+                terms["discriminator"] += _mse(judge(now, images, target), label) / 2
         total = terms["adversarial"] + terms["discriminator"]
         total += sum(state.hyper[f"{name}_weight"] * terms[name] for name in ("cycle", "identity"))
         return total, (pools, terms | {"loss": total})
 
     def step(state: State, batch: Batch) -> tuple[State, Metrics]:
-        real = [2 * batch["x"][:, domain] - 1 for domain in _DOMAINS]
-        gradients, (pools, metrics) = jax.grad(loss, has_aux=True)(state.params, state, real)
+        x = jnp.asarray(batch["x"])
+        gradients, (pools, metrics) = jax.grad(loss, has_aux=True)(state.params, state, x)
         directions, opt_state = adam.update(gradients, state.opt_state)
         rate = state.hyper["learning_rate"] * decay(state.step)
         return state.replace(
@@ -158,8 +209,8 @@ def cyclegan(config: CycleGanConfig | None = None) -> Algorithm:
             extra={"pools": pools},
         ), metrics
 
-    def predict(state: State, x: Array) -> Float[Array, "rows 2 height width channels"]:
-        styles = [generator.apply(params, 2 * x - 1) for params in state.params["generators"]]
+    def predict(state: State, x: Array) -> Float[Array, "rows domains height width channels"]:
+        styles = [translate(state, 2 * x - 1, target) for target in range(_domains(state))]
         return (jnp.stack(styles, axis=1) + 1) / 2
 
     return Algorithm(task=Regression(), init=init, step=step, predict=predict)

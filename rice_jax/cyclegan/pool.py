@@ -18,7 +18,7 @@ def exchange(pool: Pool, fakes: Array, key: PRNGKeyArray) -> tuple[Pool, Array]:
     """Adds fakes to the pool, and returns it with the images to show to the discriminator.
 
     While there is room, each fake is stored and shown. Once the pool is full, half of the fakes
-    swap places with an older exchange_one, which is shown instead.
+    swap places with an older one, which is shown instead.
     """
     size = len(pool.images)
     if not size:

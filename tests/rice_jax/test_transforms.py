@@ -9,7 +9,7 @@ from rice_jax import transforms
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).uniform(0.35, 0.65, (3, 2, 12, 12, 3)).astype("f")
 X[:, 1] = X[:, 1] / 2 + 0.2
-FOR_IMAGES = [name for name in transforms.__all__ if name != "resample_columns"]
+FOR_IMAGES = [name for name in transforms.__all__ if name not in ("resample_columns", "mix_style")]
 
 
 @pytest.mark.parametrize("name", FOR_IMAGES)
