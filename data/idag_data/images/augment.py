@@ -4,11 +4,16 @@ With `as_bytes=True` only the crop is done here, and `idag_jax.training.pixels` 
 device. The two cannot share code, since neither package may import the other.
 """
 
+from typing import Literal
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from idag_data.images.decoding import pixel_view
+
+Box = tuple[float, float, float, float]
+Crop = Literal["fitted", "torchvision"]
 
 CROP_DRAWS = 4
 COLOUR_DRAWS = 6
@@ -18,9 +23,25 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 _CORNERS = np.array([0, 2, -2], np.int16)[:, None, None]  # Hues of red, green and blue, in sixths.
 
 
-def crop_box(
-    width: int, height: int, draws: NDArray[np.floating]
-) -> tuple[float, float, float, float]:
+def torchvision_box(width: int, height: int, draws: NDArray[np.floating]) -> Box:
+    """Returns a crop by the rule of torchvision's `RandomResizedCrop`, as DomainBed sets it.
+
+    Ten crops are tried, of 70% to 100% of the area and an aspect ratio from 3:4 to 4:3. If none
+    fits, it is the largest central crop of such a ratio.
+    """
+    rng = np.random.default_rng(np.asarray(draws, np.float32).view(np.uint32))
+    for area, stretch in rng.uniform((0.7, -1), (1, 1), (10, 2)):
+        sides = np.sqrt(area * width * height * (4 / 3) ** np.array([stretch, -stretch]))
+        across, down = map(round, sides)
+        if 0 < across <= width and 0 < down <= height:
+            left, top = map(int, rng.integers([width - across + 1, height - down + 1]))
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def crop_box(width: int, height: int, draws: NDArray[np.floating]) -> Box:
     """Returns a crop of 70% to 100% of the area, whose aspect ratio changes by at most 4:3."""
     area, stretch, across, down = map(float, draws)
     area = 0.7 + 0.3 * area
@@ -70,9 +91,13 @@ def flip_and_jitter(image: Image.Image, draws: NDArray[np.floating]) -> NDArray[
     return pixels
 
 
-def augmented(image: Image.Image, size: int, draws: NDArray[np.floating]) -> NDArray[np.uint8]:
+def augmented(
+    image: Image.Image, size: int, draws: NDArray[np.floating], crop: Crop = "fitted"
+) -> NDArray[np.uint8]:
     """Crops and resizes an image. Given more than `CROP_DRAWS` draws, also flips and jitters it."""
-    box = crop_box(*image.size, draws[:CROP_DRAWS])
+    box = {"fitted": crop_box, "torchvision": torchvision_box}[crop](
+        *image.size, draws[:CROP_DRAWS]
+    )
     image = image.resize((size, size), Image.Resampling.BILINEAR, box)
     colour_draws = draws[CROP_DRAWS:]
     return flip_and_jitter(image, colour_draws) if len(colour_draws) else pixel_view(image)

@@ -47,11 +47,13 @@ def _shuffled_rows(order: Order, domain: int, step: Any) -> Any:
     return tf.ensure_shape(rows, offsets.shape)
 
 
-def _picture(files: ImageFiles, row: int, size: int, draws: NDArray[Any]) -> NDArray[np.uint8]:
+def _picture(
+    files: ImageFiles, row: int, size: int, draws: NDArray[Any], crop: augment.Crop
+) -> NDArray[np.uint8]:
     image = open_image(files.paths[row], size, files.ranges)
     if not len(draws):
         return pixel_view(image.resize((size, size), Image.Resampling.BILINEAR))
-    return augment.augmented(image, size, draws)
+    return augment.augmented(image, size, draws, crop)
 
 
 class ImageBatches:
@@ -64,9 +66,10 @@ class ImageBatches:
         num_views: int,
         augmented: bool,
         as_bytes: bool,
+        crop: augment.Crop,
     ) -> None:
         self._domains, self._order, self._num_views = domains, order, num_views
-        self._as_bytes = as_bytes
+        self._as_bytes, self._crop = as_bytes, crop
         self._files = [cast(list[ImageFiles], d.inputs_and_views(num_views)) for d in domains]
         self._labels = [np.asarray(examples.y) for examples in domains]
         self._size = self._files[0][0].size
@@ -95,7 +98,7 @@ class ImageBatches:
             for domain, row in enumerate(rows.tolist()):
                 host_draws = draws[domain, : self._host_draws]
                 for view, files in enumerate(self._files[domain]):
-                    picture = _picture(files, row, self._size, host_draws)
+                    picture = _picture(files, row, self._size, host_draws, self._crop)
                     for channel in range(3):  # NumPy is slow at a strided copy of triples.
                         pixels[domain, view, ..., channel] = picture[..., channel]
         except InputError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 from idag_data.dataset import Examples
 from idag_data.errors import InputError, listed
+from idag_data.images.augment import Crop
 from idag_data.images.files import ImageFiles
 from idag_data.pipeline.arrays import ArrayBatches
 from idag_data.pipeline.images import ImageBatches
@@ -22,6 +23,7 @@ def _batches(
     augmented: bool,
     share: tuple[int, int],
     as_bytes: bool,
+    crop: Crop,
 ) -> ArrayBatches | ImageBatches:
     if not isinstance(domains, Mapping) or not domains:
         raise InputError("Give each domain's examples under its name, as in `split.train`.")
@@ -31,7 +33,7 @@ def _batches(
     order = Order(tuple(map(len, parts)), batch_size, seed, local_slice(batch_size, share))
     num_views = max(len(part.views) for part in parts) if views else 0
     if isinstance(parts[0].x, ImageFiles):
-        return ImageBatches(parts, order, num_views, augmented, as_bytes)
+        return ImageBatches(parts, order, num_views, augmented, as_bytes, crop)
     return ArrayBatches(parts, order, num_views)
 
 
@@ -45,6 +47,7 @@ def tf_dataset(
     augmented: bool = True,
     share: tuple[int, int] = (0, 1),
     as_bytes: bool = False,
+    crop: Crop = "fitted",
 ) -> Any:
     """Builds an endless, seeded and prefetched `tf.data.Dataset` of training batches.
 
@@ -63,6 +66,8 @@ def tf_dataset(
         share: `(i, n)` reads only the i-th of n equal parts of each batch, for one of n processes.
         as_bytes: Whether image files come as uint8 `pixels`, in place of `x` and `views`, with
             random numbers in `jitter`. `idag_jax.fit` then flips and recolours them on the device.
+        crop: "fitted" keeps a random crop near the image's own shape. "torchvision" follows
+            `RandomResizedCrop`, whose crops are near square and a little smaller.
 
     Returns:
         A dataset of dicts with `x`, [batch_size, domain, ...], and `y`, [batch_size, domain]. Every
@@ -80,7 +85,7 @@ def tf_dataset(
         True
     """
     check_start(start_step)
-    batches = _batches(domains, batch_size, seed, views, augmented, share, as_bytes)
+    batches = _batches(domains, batch_size, seed, views, augmented, share, as_bytes, crop)
     return batches.dataset(int(start_step))
 
 
@@ -93,6 +98,7 @@ def training_batches(
     augmented: bool = True,
     share: tuple[int, int] = (0, 1),
     as_bytes: bool = False,
+    crop: Crop = "fitted",
 ) -> Stream:
     """Builds an endless, seeded stream of training batches that can start at any step.
 
@@ -109,6 +115,8 @@ def training_batches(
         share: `(i, n)` reads only the i-th of n equal parts of each batch, for one of n processes.
         as_bytes: Whether image files come as uint8 `pixels`, in place of `x` and `views`, with
             random numbers in `jitter`. `idag_jax.fit` then flips and recolours them on the device.
+        crop: "fitted" keeps a random crop near the image's own shape. "torchvision" follows
+            `RandomResizedCrop`, whose crops are near square and a little smaller.
 
     Returns:
         A function from the first step to an iterator, to pass to `idag_jax.fit`. Its batches hold
@@ -120,4 +128,4 @@ def training_batches(
         >>> next(iter(batches(0)))["x"].shape
         (4, 2, 5)
     """
-    return _batches(domains, batch_size, seed, views, augmented, share, as_bytes).iterator
+    return _batches(domains, batch_size, seed, views, augmented, share, as_bytes, crop).iterator

@@ -10,6 +10,7 @@ import numpy as np
 from idag_data.dataset import Dataset, Part
 from idag_data.errors import InputError, fold, listed
 from idag_data.options import Options
+from idag_data.sources import spawrious
 from idag_data.sources.folders import Entry, class_entries, image_dataset, subfolders
 from idag_data.tables.cells import Cells
 from idag_data.tables.parts import NUMBERED, decoded
@@ -135,6 +136,19 @@ def load_terra_incognita(options: Options, training: bool) -> Dataset:
     raise _not_found("terra-incognita", options, advice)
 
 
+def load_spawrious(variant: str, options: Options, training: bool) -> Dataset:
+    """Loads dogs whose backgrounds tell the breed in two domains, and mislead in the third."""
+    for folder in _candidate_folders(options):
+        if spawrious.is_root(folder):
+            entries = spawrious.entries(variant, folder)
+            is_test = np.array([entry.domain == spawrious.TEST for entry in entries])
+            parts = np.where(is_test, Part.TEST, Part.TRAIN).astype(np.int8)
+            return image_dataset(entries, options, training, parts=parts)
+    advice = "unpack it, and pass the folder that holds 0 and 1 as --data-dir"
+    source = "spawrious224 (Lynch, Dovonon, Kaddour and Silva, 2023)"
+    raise _not_found(f"spawrious-{variant}", options, f"Get {source}, {advice}.")
+
+
 def _metadata(
     name: str, source: str, columns: Sequence[str], options: Options
 ) -> tuple[Path, Cells]:
@@ -190,4 +204,5 @@ IMAGE_SETS: dict[str, Callable[[Options, bool], Dataset]] = {
     "terra-incognita": load_terra_incognita,
     "camelyon17": load_camelyon17,
     "waterbirds": load_waterbirds,
+    **{f"spawrious-{name}": functools.partial(load_spawrious, name) for name in spawrious.VARIANTS},
 }
