@@ -69,6 +69,18 @@ def test_learned_views_train_resume_and_are_guarded(train, idag, tmp_path):
     assert "other data, with the domain cartoon" in train("--views=moved").err
 
 
+def test_one_generator_serves_every_pair_of_domains(idag, train, tmp_path):
+    shutil.copytree("pictures/photo", "pictures/night")
+    for path in (tmp_path / "pictures/night").rglob("*.png"):
+        Image.open(path).point(lambda level: level // 2).save(path)
+    assert idag(*LEARN, "--one-generator", "--set=cyclegan.crop_size=12").code == 0
+    assert [path.name for path in (tmp_path / "views/models").iterdir()] == ["all"]
+    one, other = (sorted((tmp_path / f"views/0-to-{to}").iterdir()) for to in (1, 2))
+    assert one[0].name == other[0].name and one[0].read_bytes() != other[0].read_bytes()
+    assert len(list(tmp_path.glob("views/*-to-*/*.png"))) == 6 * 12
+    assert train("--views=views", "--frozen").code == 0
+
+
 def test_a_python_function_runs_inside_the_step_and_is_not_needed_to_predict(train, idag, tmp_path):
     (tmp_path / "mine.py").write_text("def dim(key, x):\n    return x / 2\n")
     views = ("--views=mine.py:dim", "--views=Gray,color_statistics")

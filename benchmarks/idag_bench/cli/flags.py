@@ -19,7 +19,8 @@ Data = Annotated[
     _text(
         "A folder domain/class/image, a table of features or of image paths, an .npz, tfds:NAME, "
         "or a named set: colored-mnist, palette-mnist, rotated-mnist, palette-digits, pacs, vlcs, "
-        "office-home, domain-net, terra-incognita, camelyon17, waterbirds.",
+        "office-home, domain-net, terra-incognita, camelyon17, waterbirds, spawrious-o2o-easy and "
+        "its five siblings.",
         "DATA",
     ),
 ]
@@ -65,7 +66,11 @@ TrainDomain = Annotated[
     list[str] | None, Option(help="Train on this domain; repeatable. Default: all the others.")
 ]
 Backbone = Annotated[
-    str | None, Option(help=f"{', '.join(BACKBONES)}, or your own as FILE.py:NAME.")
+    str | None,
+    Option(
+        help=f"{', '.join(BACKBONES)}, a name on the Hugging Face hub such as "
+        "microsoft/resnet-50, or your own as FILE.py:NAME."
+    ),
 ]
 Plugin = Annotated[
     list[str] | None,
@@ -77,9 +82,9 @@ Weights = Annotated[
 Views = Annotated[
     list[str] | None,
     _text(
-        "For RICE; repeatable. grey, recolour, edges, fourier, colour-statistics, flip, "
-        "flip-vertical, rotate, quarter-turn, styles, resample:COLUMN, a folder, "
-        "or FILE.py:FUNCTION.",
+        "For RICE; repeatable. default, grey, recolour, edges, random-convolution, mix-style, "
+        "fourier, colour-statistics, flip, flip-vertical, rotate, quarter-turn, styles, "
+        "resample:COLUMN, a folder, or FILE.py:FUNCTION.",
         "NAME_OR_DIR",
     ),
 ]
@@ -129,6 +134,12 @@ def _run_options(
     frozen: Annotated[
         bool, Option("--frozen", help="Train on the backbone's cached features: fast on a laptop.")
     ] = False,
+    train_blocks: Annotated[
+        int | None, _text("Fine-tune only the backbone's last N blocks.", "N")
+    ] = None,
+    lora_rank: Annotated[
+        int | None, _text("Fine-tune a transformer through LoRA's adapters; try 8.", "RANK")
+    ] = None,
     views: Views = None,
     swad: Swad = False,
     average_from: Annotated[

@@ -87,6 +87,9 @@ def views(
         str | None, Option(help="small, the default on a CPU, or paper, the default elsewhere.")
     ] = None,
     steps: Annotated[int | None, Option(help="For each pair of domains.")] = None,
+    one_generator: Annotated[
+        bool, Option("--one-generator", help="One model for all the domains, not one a pair.")
+    ] = False,
     seed: flags.Seed = None,
     checkpoint_every: flags.CheckpointEvery = None,
     data_dir: flags.DataDir = None,
@@ -114,12 +117,14 @@ def views(
         return flags.given({name: context.params[name] for name in names})
 
     settings = given("size", "steps", "seed", "checkpoint_every")
-    config = hosts.run_on_all(lambda: views_config(settings | read_assignments(set_ or [])))
+    settings |= {"cyclegan.one_generator": True} if one_generator else {}
+    settings |= hosts.run_on_all(lambda: read_assignments(set_ or []))
+    config = hosts.run_on_all(lambda: views_config(settings))
     reading = given("data_dir", "skip_unreadable", "label", "domain") | {"seed": config.seed}
     say("Reading the data")
     dataset = hosts.run_on_all(lambda: read_source(data or "", data_options(reading)))
     check_folder(out, "views", VIEWS, data=data_folders(data, dataset))
-    sheet = learn_views(config, dataset, test_domain, train_domain or [], out)
+    sheet = learn_views(settings, dataset, test_domain, train_domain or [], out)
     print(f"The views are in {out}. Look at {sheet} before training on them.")
 
 
@@ -134,7 +139,8 @@ def reproduce(
     ],
     out: Annotated[Path, Option(help="Its folder. The same command again resumes it.")],
     scale: Annotated[
-        str, Option(help="cpu fits 2 cores; paper is the published protocol.")
+        str,
+        Option(help="cpu fits 2 cores; paper is as published; laptop, for pacs, takes hours."),
     ] = "cpu",
     data: flags.Data = None,
     data_dir: flags.DataDir = None,

@@ -89,21 +89,22 @@ def warning_notes(results: Iterable[Any]) -> list[str]:
     return warning_lines(list(dict.fromkeys(stored)))
 
 
-def spread(values: Sequence[float], text: Callable[[float], str]) -> Number:
+def spread(values: Sequence[float], text: Callable[[float], str], ddof: int = 1) -> Number:
     """Summarises values as their mean ± its standard error. A single value has no error."""
     if not len(values):
         return Number("missing")
     mean = float(np.mean(values))
     if len(values) < 2 or math.isnan(mean):
         return Number(text(mean), mean)
-    error = float(np.std(values, ddof=1) / np.sqrt(len(values)))
+    error = float(np.std(values, ddof=ddof) / np.sqrt(len(values)))
     return Number(f"{text(mean)} ± {text(error)}", mean, error)
 
 
 class Score:
     """Describes the score that a table shows: by default accuracy, or for regression the RMSE."""
 
-    def __init__(self, name: str | None, results: Iterable[Any]) -> None:
+    def __init__(self, name: str | None, results: Iterable[Any], ddof: int = 1) -> None:
+        self._ddof = ddof
         known = next((scores for r in results if r for scores in r["scores"].values()), SCORES)
         options = [key for key in (*SCORES, "loss") if key in known]
         self.name = choose(name, options, "score") if name else options[0]
@@ -122,7 +123,7 @@ class Score:
 
     def spread(self, values: Sequence[float]) -> Number:
         """Formats the values' mean ± its standard error as a cell."""
-        return spread(values, self.text)
+        return spread(values, self.text, self._ddof)
 
     def worst(self, columns: Sequence[Sequence[float]]) -> Sequence[float]:
         """Returns the column with the worst mean."""

@@ -12,7 +12,7 @@ import numpy as np
 import idag_data
 from idag_bench.output.console import say
 from idag_bench.output.summaries import data_warnings
-from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
+from idag_bench.runs.preprocessing import Frozen, Preprocessing, frozen_features, preprocess
 from idag_bench.runs.views.choices import domains_seen, view_functions, with_chosen_views
 from idag_bench.runs.views.prompts import Prompts, embed_prompts
 from idag_bench.runs.views.survival import failed_views, survival, without_views_named
@@ -20,7 +20,12 @@ from idag_bench.settings.components import RunConfig
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_bench.settings.registry import STYLES_VIEW, WITH_TEXT
-from idag_bench.settings.view_names import function_names, names_and_folders
+from idag_bench.settings.view_names import (
+    DEFAULT_SET,
+    function_names,
+    has_default_set,
+    names_and_folders,
+)
 from idag_data import Dataset, Examples, InputError, Split
 from idag_data.dataset import without_views
 from idag_data.errors import listed
@@ -34,6 +39,12 @@ from idag_jax.training.sharding import Layout
 from rice_jax.algorithm import Transformation
 
 _MOST_PADDED_DOMAINS = 200
+_PICTURES_TO_TEST_VIEWS = 600
+
+
+def _unchanged(key: Any, x: Any) -> Any:
+    """The view that is left when all have failed. With it, RICE is ERM."""
+    return x
 
 
 def _in_one_column(domains: list[Examples], devices: int) -> Iterator[dict[str, Any]]:
@@ -174,11 +185,35 @@ class RunData:
                 for name, examples in train.items()
             }
         )
+        self._warn_of_failed(shares)
+
+    def usable_functions(self, judge: Frozen | None, stored: Any) -> tuple[Transformation, ...]:
+        """Returns the view functions, without those of the default set that destroy the label.
+
+        The `judge` is a pretrained backbone at its start. A resumed run has the `stored` results.
+        """
+        data, shares = self.settings.data, stored
+        if judge and data.test_views and has_default_set(data.views):
+            train, rng = self.encoded(None).split.train, np.random.default_rng(0)
+            most = -(-_PICTURES_TO_TEST_VIEWS // len(train))
+            sample = {n: e.take(np.sort(rng.permutation(len(e))[:most])) for n, e in train.items()}
+            tested = {name: self.functions[name] for name in DEFAULT_SET}
+            parts = Split(without_views(sample), {}, {})
+            features, _ = frozen_features(judge, parts, self.encoding.shape, tested, 1.0)
+            shares = survival(features.train, bool(self.dataset.classes))
+        self.facts["view_survival"] = shares
+        self._warn_of_failed(shares or {})
+        failed = [name.removesuffix(" 0") for name in failed_views(shares or {})]
+        kept = tuple(view for name, view in self.functions.items() if name not in failed)
+        return kept or (_unchanged,) * bool(failed)
+
+    def _warn_of_failed(self, shares: dict[str, float | None]) -> None:
         for name in failed_views(shares):
             kept = f"{max(shares[name] or 0, 0):.0%}"
             why = f"view {name} is not used, as only {kept} of the label survives it."
-            say(f"Warning: the {why}")
-            self.warnings.append(f"The {why}")
+            if f"The {why}" not in self.warnings:
+                say(f"Warning: the {why}")
+                self.warnings.append(f"The {why}")
 
 
 class EncodedData:
@@ -200,6 +235,7 @@ class EncodedData:
             augmented=self._settings.data.augment,
             share=(jax.process_index(), jax.process_count()),
             as_bytes=True,
+            crop=self._settings.data.crop,
         )
 
     def full_pass(self, views: bool = False) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import re
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from idag_bench.output.progress import progress_bar
+from idag_bench.runs.own_encoder import read_encoder
 from idag_bench.settings.model import BackboneSettings
 from idag_data.cache import Store, file_digest
 from idag_data.dataset import Rows
@@ -33,6 +35,8 @@ _extracting = threading.Lock()  # Threads of a sweep would otherwise each comput
 
 def backbone_function(settings: BackboneSettings, weights: Path, shape: Sequence[int]) -> Any:
     """Returns the function from pixels to features, as a pytree that holds the weights."""
+    if settings.is_own_encoder:
+        return read_encoder(settings, weights, shape)
     backbone = settings.build(weights, strict=False)  # Weights that a run was made with must load.
     variables = jax.jit(backbone.init)(jax.random.key(0), jnp.zeros((1, *shape)))
     return jax.tree_util.Partial(backbone.apply, variables)
@@ -98,8 +102,12 @@ def cached_features(
 
     Several processes share out the work, and each keeps all of the result.
     """
-    recipe = (backbone.image_size, backbone.config.dtype, READER_VERSION, _FEATURES_VERSION)
-    name = "-".join(map(str, ("features", backbone.name, file_digest(weights)[:24], *recipe)))
+    title, dtype = (
+        ("own", "") if backbone.is_own_encoder else (backbone.name, backbone.config.dtype)
+    )
+    recipe = (backbone.image_size, dtype, READER_VERSION, _FEATURES_VERSION)
+    name = "-".join(map(str, ("features", title, file_digest(weights)[:24], *recipe)))
+    name += f"-{zlib.crc32(repr(backbone.size).encode()):x}" if backbone.size else ""
     name += precision_suffix(jax.local_devices()[0])
     store = Store(name)
     with _extracting, using_devices(jax.local_devices()):
@@ -112,7 +120,7 @@ def cached_features(
         )
         missing = [key for key in places if key in missing_somewhere]
         function = backbone_function(backbone, weights, shape) if missing else None
-        with progress_bar(f"{backbone.name} features", len(missing)) as advance:
+        with progress_bar(f"{title} features", len(missing)) as advance:
             for start in range(0, len(missing), at_once):
                 keys = missing[start : start + at_once]
                 local_places = [places[key] for key in keys[hosts.local_rows(len(keys))]]

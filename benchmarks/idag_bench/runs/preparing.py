@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,6 +12,7 @@ from idag_bench.output.console import say
 from idag_bench.runs.checks import check_batches, check_model
 from idag_bench.runs.data import EncodedData, InputSettings, RunData
 from idag_bench.runs.folder import RunFolder
+from idag_bench.runs.own_encoder import write_weights
 from idag_bench.settings.components import RunConfig
 from idag_bench.settings.model import BackboneSettings, ModelSettings
 from idag_data import Dataset
@@ -26,11 +27,15 @@ class Weights(NamedTuple):
     """The file that a backbone starts from, and its size if that is not the usual one."""
 
     path: Path | None
-    size: dict[str, int]
+    size: dict[str, Any]
 
 
-def starting_weights(backbone: BackboneSettings, frozen: bool) -> Weights:
+def starting_weights(
+    backbone: BackboneSettings, frozen: bool, shape: tuple[int, ...] = ()
+) -> Weights:
     """Finds or downloads a backbone's weights, and checks that they fit a frozen backbone."""
+    if backbone.is_own_encoder:
+        return Weights(write_weights(backbone, shape), {})
     if not backbone.weights:
         return Weights(None, {})
     say(f"Getting the weights {backbone.source}")
@@ -91,7 +96,7 @@ class Workspace:
             weights = Weights(folder.weights if frozen else None, size)
         else:
             backbone = settings.extractor or settings.backbone
-            weights = hosts.run_on_all(lambda: self._weights(backbone, frozen))
+            weights = hosts.run_on_all(lambda: self._weights(backbone, frozen, data.encoding.shape))
             hosts.check_same(
                 lambda: {"the digest of the weights": weights.path and file_digest(weights.path)}
             )
@@ -106,5 +111,7 @@ class Workspace:
         elif frozen:
             model = self._build(settings, task, None, ())
         else:
-            model = self._build(settings, task, path, tuple(data.functions.values()))
+            judge = (settings.backbone.as_extractor(), path) if path else None
+            stored = folder.description().get("view_survival") if start else None
+            model = self._build(settings, task, path, data.usable_functions(judge, stored))
         return Prepared(data, encoded, model, weights, start, self._weight_copies)

@@ -18,13 +18,25 @@ from idag_data.versioned import read_versioned
 FORMAT_VERSION = 4
 """The version of the run folder's format."""
 
+_BEFORE_VERSION_4: dict[str, Settings] = {
+    "idag": {"orient": False},
+    "dann": {"discriminator_steps": 0},
+    "cdann": {"discriminator_steps": 0},
+    "mldg": {"second_order": True},
+    "sagnet": {"in_turn": False},
+    "rice": {"compare": "logits"},
+    "valley": {"look_back": 0},
+}
+"""The values that earlier runs trained with, of settings that they did not store."""
+
 
 def read_description(path: Path) -> dict[str, Any]:
     """Reads a `config.json` of any version, and fills in what earlier versions did not store."""
     described = read_versioned(path, FORMAT_VERSION, "config", "a run")
     described.setdefault("first_version", described["format_version"])
-    if described["format_version"] < 4 and "idag" in described["config"]:
-        described["config"]["idag"]["orient"] = False
+    if described["format_version"] < 4:
+        for section in _BEFORE_VERSION_4.keys() & described["config"].keys():
+            described["config"][section] |= _BEFORE_VERSION_4[section]
     return described
 
 

@@ -205,7 +205,9 @@ class Scorer:
         config, averaged, unseen = self.config, fitted.averaged_steps, facts["test_domain"]
         last = self._describe(fitted.state, unseen)
         same = not averaged and int(fitted.selected.step) == last["step"]
-        peaks = [record["peak_h"] for record in self.folder.records() if "peak_h" in record]
+        records = self.folder.records()
+        peaks = [record["peak_h"] for record in records if "peak_h" in record]
+        by_step = {record["step"]: record["test"] for record in records if "test" in record}
         selection = config.selection if self.split.validation else "last"
         return {
             "algorithm": config.components.algorithm.name,
@@ -223,4 +225,5 @@ class Scorer:
             **(last if same else self._describe(fitted.selected, unseen)),
             "peak_h": max([*peaks, last["graph"]["h"]]) if last["graph"] else None,
             "last": last,
+            **({"test_by_step": by_step} if by_step and not averaged else {}),
         }

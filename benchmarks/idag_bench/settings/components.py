@@ -35,6 +35,8 @@ class ModelConfig:
         dropout: The dropout rate.
         instance_norm: Whether `convnet` has instance norm after its first convolution.
         freeze_statistics: Whether a ResNet's batch statistics stay fixed.
+        train_blocks: If above 0, only this many of a pretrained backbone's last blocks train.
+        lora_rank: If above 0, a transformer trains only LoRA's adapters, of this rank.
         dtype: The precision in which the backbone computes.
     """
 
@@ -43,6 +45,8 @@ class ModelConfig:
     dropout: float = 0.0
     instance_norm: bool = True
     freeze_statistics: bool = True
+    train_blocks: int = 0
+    lora_rank: int = 0
     dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
@@ -76,6 +80,12 @@ def _keywords(function: Any) -> type:
     return dataclasses.make_dataclass("Config", fields, frozen=True)
 
 
+def is_function(value: Any) -> bool:
+    """Tells a function, which only a frozen backbone may be, from a module or a class."""
+    inner = inspect.unwrap(value.func if isinstance(value, functools.partial) else value)
+    return inspect.isroutine(inner)
+
+
 @functools.cache  # The same component each time, so that runs share their compiled programs.
 def _component(plugin: Plugin, kind: str) -> Any:
     """Checks a plug-in's type, and returns its spec or its `Component`.
@@ -88,7 +98,7 @@ def _component(plugin: Plugin, kind: str) -> Any:
     is_class = isinstance(value, type) and issubclass(value, modules)
     wanted, fits = {
         "algorithm": ("an idag_jax.AlgorithmSpec", isinstance(value, ModelSpec)),
-        "backbone": ("a Flax module", is_class or isinstance(value, modules)),
+        "backbone": ("a Flax module", is_class or isinstance(value, modules) or is_function(value)),
         "view": ("a function (key, x)", callable(value)),
     }[kind]
     if not fits:

@@ -37,6 +37,7 @@ class DataSettings(Options):
         test_views: With `frozen`, whether to drop views that destroy the label.
         styles: The prompts of the view `styles`, in place of ours. {} marks the class.
         augment: Whether to crop, flip and recolour image files in training.
+        crop: The rule for random crops: "fitted" to the image's shape, or "torchvision".
         batch_size: The number of examples from each domain in a step, over all devices.
     """
 
@@ -50,6 +51,7 @@ class DataSettings(Options):
     test_views: bool = True
     styles: tuple[str, ...] = ()
     augment: bool = True
+    crop: Literal["fitted", "torchvision"] = "fitted"
     batch_size: int = 64
 
 
@@ -61,6 +63,8 @@ class OptimizerSettings:
         optimizer: Empty for Adam. From Python, any Optax optimiser or a function that builds one.
         learning_rate: The learning rate at the start.
         weight_decay: The L2 penalty on weight matrices. Biases, norms and the graph have none.
+        decay_biases: Whether biases and norms get the weight decay too, as in PyTorch.
+        betas: Adam's two decay rates. For `dann` and `cdann` they are 0.5 and 0.9.
         decay_steps: The rate falls along a cosine to 1% over this many steps. 0 keeps it constant.
             It does not follow `steps`, so a continued run equals a longer one.
         drop_steps: At each of these steps the rate falls to a fifth.
@@ -70,6 +74,8 @@ class OptimizerSettings:
     optimizer: str = ""  # A user's own is a `Given`, of which a stored run has only the name.
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
+    decay_biases: bool = False
+    betas: tuple[float, ...] = (0.9, 0.999)
     decay_steps: int = 0
     drop_steps: tuple[int, ...] = ()
     head_first: int = 0
@@ -155,6 +161,8 @@ class RunSettings(MemorySettings, LoopSettings, OptimizerSettings, DataSettings)
         for name in ("seed", "average_from", "head_first"):
             if getattr(self, name) >= 2**31:
                 raise ValueError(f"{name} must be below 2³¹.")
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError("betas must be two numbers from 0 to below 1.")
         if self.swad and self.average_from:
             raise ValueError("swad and average_from are two ways to average weights. Choose one.")
         if not 8 <= self.image_size <= 1024:

@@ -2,20 +2,25 @@
 
 import functools
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from idag_bench.settings.components import Components
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.parsing import Settings, flatten, read_toml
-from idag_bench.settings.registry import PRETRAINED, WITH_TEXT
+from idag_bench.settings.registry import DEFAULT_VIEWS, PRETRAINED, WITH_TEXT
+from idag_bench.settings.view_names import has_default_set
 from idag_data import Dataset, InputError
 from idag_data.images.files import ImageFiles
 from idag_data.pipeline.nested import NestedRows
 from idag_data.sources.image_sets import IMAGE_SETS
 from idag_data.tables.formats import TableRows
-from idag_jax.core.spec import FROZEN_BOTTLENECK, ModelSpec
+from idag_jax.core.spec import FROZEN_BOTTLENECK, ModelSpec, for_kind
 from idag_jax.training.sharding import usable_devices
 
 _MOST_DOMAINS_IN_FULL = 200  # With more, each gives a step fewer examples, and validation is rarer.
+_LORA_RATE = 5e-4
 
 
 def _least_batch(parts: Components) -> int:
@@ -49,6 +54,14 @@ def kind_of_data(backbone: str | None, frozen: bool, dataset: Dataset) -> str:
     return "images"
 
 
+def _are_pictures_without_views(dataset: Dataset) -> bool:
+    def are_pictures(x: Any) -> bool:
+        is_stack = isinstance(x, np.ndarray) and x.ndim == 4 and x.shape[-1] in (1, 3)
+        return isinstance(x, ImageFiles) or (is_stack and np.min(x) >= 0)
+
+    return all(are_pictures(part.x) and not part.views for part in dataset.domains.values())
+
+
 def _trainable_features(spec: ModelSpec) -> Settings:
     """Gives a plug-in a bottleneck on frozen features, so that a penalty on them has an effect."""
     has_none = "bottleneck" in spec.fields and spec.config().bottleneck == 0
@@ -72,6 +85,10 @@ def defaults(
         values |= {"backbone": WITH_TEXT[0]} if parts.solver.needs_class_names else {}
     if kind == "table" and given.get("backbone") == "linear":
         values["learning_rate"] = 1e-2
+    if given.get("model.lora_rank"):  # Adapters start at zero, and need longer steps.
+        values["learning_rate"] = _LORA_RATE
+    is_stored = stored.get("algorithm") == given["algorithm"]
+    values |= {} if is_stored else for_kind(parts.algorithm.run_defaults, kind)
     if "backbone" in parts.plugins:
         values = {key: value for key, value in values.items() if not key.startswith("model.")}
     regression = {"task": "regression", "select_by": "loss"}
@@ -95,7 +112,15 @@ def defaults(
         values |= {
             key: value(epoch) if callable(value) else value for key, value in declared.items()
         }
-    if stored.get("algorithm") != given["algorithm"]:
+    if (
+        parts.algorithm.view_loss
+        and not given.get("views")
+        and _are_pictures_without_views(dataset)
+    ):
+        values["views"] = (DEFAULT_VIEWS,)
+    if kind != "frozen" and has_default_set((values | given).get("views", ())):
+        values |= flatten(_tables()["default-views"])
+    if not is_stored:
         return values
     had_defaults = {*values, "selection", *(key for key in stored if "." in key)}
     return values | {key: stored[key] for key in had_defaults & stored.keys() & parts.kinds.keys()}

@@ -34,6 +34,23 @@ def _may_be_a_table(settings: Settings) -> bool:
     return isinstance(data, PythonObject) or Path(data).suffix.lower() in (*SUFFIXES, ".npz")
 
 
+def _from_hub(settings: Settings) -> Settings:
+    """Turns a backbone that is a repository or a folder into a built-in one with those weights."""
+    source = settings["backbone"]
+    if isinstance(source, PythonObject) or ":" in source or source.endswith(".py"):
+        return {}
+    if source in BACKBONES or not ("/" in source or Path(source, "config.json").is_file()):
+        return {}
+    if settings.get("model.weights", source) != source or source.endswith(".safetensors"):
+        raise InputError(
+            f"The backbone {source} must be a repository or a folder, which brings its weights. "
+            "With --weights, name a built-in backbone of the same family."
+        )
+    from idag_jax.backbones.pretrained import backbone_of  # Only this check needs JAX.
+
+    return {"backbone": backbone_of(source), "model.weights": source}
+
+
 def checked_names(settings: Settings) -> Settings:
     """Makes all the checks of the settings that need neither JAX nor the data."""
     settings = checked_early(settings)
@@ -48,8 +65,9 @@ def checked_names(settings: Settings) -> Settings:
         )
     settings["algorithm"] = canonical_name(settings["algorithm"], ALGORITHMS, "algorithm")
     if "backbone" in settings:
+        settings |= _from_hub(settings)
         settings["backbone"] = canonical_name(settings["backbone"], BACKBONES, "backbone")
-        if settings["backbone"] not in PRETRAINED:
+        if settings["backbone"] not in PRETRAINED and not settings.get("frozen"):
             settings.setdefault("image_size", _SMALL_IMAGE_SIZE)
     for_images = settings.get("frozen") or settings.get("backbone") in ("convnet", *PRETRAINED)
     if for_images and settings.get("label") and _may_be_a_table(settings):

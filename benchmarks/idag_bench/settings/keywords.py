@@ -18,7 +18,10 @@ from idag_bench.settings.parsing import (
 from idag_bench.settings.plugins import name_of
 from idag_data.errors import choose
 
-_SETTING_OF = {"train_domain": "train_domains", "weights": "model.weights"}
+_SETTING_OF = {
+    "train_domain": "train_domains",
+    **{key: f"model.{key}" for key in ("weights", "train_blocks", "lora_rank")},
+}
 
 
 def as_list(value: Any) -> list[Any]:

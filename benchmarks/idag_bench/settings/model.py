@@ -1,30 +1,44 @@
 """From a run's settings to its backbone and its algorithm."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import numpy as np
 import optax
 
-from idag_bench.settings.components import BUILT_IN_BACKBONE, ModelConfig, RunConfig
+from idag_bench.settings.components import BUILT_IN_BACKBONE, ModelConfig, RunConfig, is_function
 from idag_bench.settings.config import MemorySettings, OptimizerSettings
 from idag_bench.settings.optimizers import is_built, takes_weight_decay
 from idag_bench.settings.parsing import PythonObject
 from idag_bench.settings.registry import PRETRAINED
 from idag_jax import Algorithm, Regression, Solver, SolverSpec
 from idag_jax.backbones import MLP, ConvNet, in_micro_batches, pretrained
-from idag_jax.backbones.pretrained import PUBLISHED
+from idag_jax.backbones.configs import with_tuples
+from idag_jax.backbones.pretrained import default_weights
 from idag_jax.core.config import hyper_fields
 from idag_jax.core.contract import Predictor
+from idag_jax.core.model import Featurizer
 from idag_jax.core.optimizer import coupled_adam
 from idag_jax.core.spec import Component, ModelSpec
 from idag_jax.core.step import first_hyper
 from idag_jax.core.tasks import Task
 from idag_jax.training.head_first import with_head_first
 from rice_jax.algorithm import Transformation
+
+
+class _OwnEncoder(nn.Module):
+    """Gives a user's module or function the call of a published network, outside training."""
+
+    get: Callable[[], Any]
+
+    @nn.compact
+    def __call__(self, x: Any) -> Any:
+        own = self.get()
+        return Featurizer((lambda x: own(x)) if is_function(own) else own, name="own")(x, False)
 
 
 @dataclass(frozen=True)
@@ -35,8 +49,10 @@ class BackboneSettings:
     component: Component
     config: Any
     image_size: int
-    size: tuple[tuple[str, int], ...] = ()
-    """A transformer's dimensions, where its weights are not of the usual size."""
+    size: tuple[tuple[str, Any], ...] = ()
+    """The network's dimensions, where its weights are not of the usual size."""
+    is_own_encoder: bool = False
+    """Whether it is a plug-in that only gives features."""
 
     @property
     def weights(self) -> str | None:
@@ -47,11 +63,17 @@ class BackboneSettings:
     @property
     def source(self) -> str:
         """The file or the hub's repository of its weights."""
-        return PUBLISHED[self.name].repository if self.weights == "default" else str(self.weights)
+        return default_weights(self.name) if self.weights == "default" else str(self.weights)
+
+    def as_extractor(self) -> "BackboneSettings":
+        """Returns the settings of this pretrained backbone when it only gives features."""
+        config = ModelConfig(weights=self.config.weights, dtype=self.config.dtype)
+        return replace(self, config=config)
 
     def build(self, weights: Path | None, strict: bool = True, remat: bool = False) -> Any:
         if self.component is not BUILT_IN_BACKBONE:
-            return self.component.factory(**vars(self.config))
+            own = self.component.factory(**vars(self.config))
+            return _OwnEncoder(lambda: own) if self.is_own_encoder else own
         model = self.config
         dtype = None if model.dtype == "float32" else model.dtype
         if self.name in PRETRAINED:
@@ -65,6 +87,8 @@ class BackboneSettings:
                 strict=strict,
                 size=dict(self.size),
                 remat=remat,
+                train_blocks=model.train_blocks,
+                lora_rank=model.lora_rank,
             )
         if self.name == "convnet":
             widths = model.widths or ConvNet.widths
@@ -93,10 +117,13 @@ class ModelSettings:
         parts, model = config.components, config.sections["model"]
         backbone = BackboneSettings(config.backbone, parts.backbone, model, config.image_size)
         extractor = None
-        if config.frozen:
-            extractor = replace(
-                backbone, config=ModelConfig(weights=model.weights, dtype=model.dtype)
+        if config.frozen and "backbone" in parts.plugins:
+            extractor = replace(backbone, is_own_encoder=True)
+            backbone = BackboneSettings(
+                "linear", BUILT_IN_BACKBONE, ModelConfig(), config.image_size
             )
+        elif config.frozen:
+            extractor = backbone.as_extractor()
             head = ModelConfig(widths=model.widths, dropout=model.dropout)
             backbone = replace(backbone, name="mlp" if model.widths else "linear", config=head)
         return cls(
@@ -110,10 +137,12 @@ class ModelSettings:
             config.only(MemorySettings),
         )
 
-    def sized(self, size: Mapping[str, int]) -> "ModelSettings":
+    def sized(self, size: Mapping[str, Any]) -> "ModelSettings":
         """Gives the pretrained backbone the size of its weights."""
         name = "extractor" if self.extractor else "backbone"
-        return replace(self, **{name: replace(getattr(self, name), size=tuple(size.items()))})
+        return replace(
+            self, **{name: replace(getattr(self, name), size=tuple(with_tuples(size).items()))}
+        )
 
     def _losses(self, task: Task, views: Sequence[Transformation]) -> list[Any]:
         loss = self.view_loss
@@ -174,7 +203,13 @@ def _optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     decay = optax.cosine_decay_schedule(1.0, settings.decay_steps or 1, 0.01)
     schedule = (lambda step: drops(step) * decay(step)) if settings.decay_steps else drops
     if not isinstance(settings.optimizer, PythonObject):
-        return coupled_adam(settings.learning_rate, settings.weight_decay, schedule)
+        return coupled_adam(
+            settings.learning_rate,
+            settings.weight_decay,
+            schedule,
+            settings.betas,
+            settings.decay_biases,
+        )
     if is_built(custom := settings.optimizer.value):
         return custom
 

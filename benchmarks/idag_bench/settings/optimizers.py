@@ -14,6 +14,7 @@ from idag_bench.settings.parsing import PythonObject
 from idag_data.errors import InputError
 
 _RATE_SETTINGS = ("learning_rate", "weight_decay", "decay_steps", "drop_steps")
+_ADAM_SETTINGS = ("betas", "decay_biases")
 _MOST_DEPTH = 40
 _PLUMBING = ("chain", "with_extra_args_support", "identity", "init_empty_state")
 
@@ -33,8 +34,8 @@ def unread_settings(reference: str | None) -> tuple[str, ...]:
     if not isinstance(reference, PythonObject):
         return ()
     if is_built(reference.value):
-        return _RATE_SETTINGS
-    return () if takes_weight_decay(reference.value) else ("weight_decay",)
+        return *_ADAM_SETTINGS, *_RATE_SETTINGS
+    return _ADAM_SETTINGS + (() if takes_weight_decay(reference.value) else ("weight_decay",))
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:

@@ -14,6 +14,7 @@ ALGORITHMS = {
     "idag-inputs": "idag_jax.algorithms.idag.inputs:SPEC",
     "rice": "rice_jax.specs:RICE",
     "idag+rice": "rice_jax.specs:IDAG_WITH_RICE",
+    "erm++": "idag_jax.algorithms.baselines.erm:PLUS_PLUS",
     "linear-probe": "idag_jax.solvers.linear.heads:LINEAR_PROBE",
     "zero-shot": "idag_jax.solvers.linear.heads:ZERO_SHOT",
     **{name: f"idag_jax.algorithms.baselines.{name.replace('-', '_')}:SPEC" for name in BASELINES},
@@ -25,6 +26,8 @@ REFERENCE = "erm"
 """What a report tests every other method against."""
 
 WITH_TEXT = ("siglip-base",)
-PRETRAINED = ("resnet18", "resnet50", "dinov2-small", "dinov2-base", "vit-base", *WITH_TEXT)
+TRANSFORMERS = ("dinov2-small", "dinov2-base", "vit-base", "clip-base", *WITH_TEXT)
+PRETRAINED = ("resnet18", "resnet50", "convnext-tiny", *TRANSFORMERS)
 BACKBONES = ("linear", "mlp", "convnet", *PRETRAINED)
 STYLES_VIEW = "styles"
+DEFAULT_VIEWS = "default"

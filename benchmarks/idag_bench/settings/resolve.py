@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from idag_bench.settings.components import Components, RunConfig, components_of
+from idag_bench.settings.components import Components, RunConfig, components_of, is_function
 from idag_bench.settings.config import data_options
 from idag_bench.settings.defaults import defaults
 from idag_bench.settings.early import checked_names, named_set, read_data
@@ -11,6 +11,7 @@ from idag_bench.settings.registry import (
     BACKBONES,
     PRETRAINED,
     STYLES_VIEW,
+    TRANSFORMERS,
     WITH_TEXT,
 )
 from idag_data import Dataset
@@ -36,10 +37,20 @@ def _check_solver(spec: SolverSpec, config: RunConfig, dataset: Dataset) -> None
 def _check(config: RunConfig, parts: Components, dataset: Dataset) -> None:
     """Refuses settings that contradict one another or the data."""
     weights = getattr(config.model, "weights", None) if config.backbone in BACKBONES else "default"
-    if config.backbone not in PRETRAINED and (config.frozen or weights != "default"):
+    if own := parts.plugins.get("backbone"):
+        if is_function(own.value) and not config.frozen:
+            raise InputError(f"The backbone {own.name} must be a Flax module, or take --frozen.")
+    elif config.backbone not in PRETRAINED and (config.frozen or weights != "default"):
         raise InputError(
             f"--frozen and --weights need a pretrained backbone: {listed(PRETRAINED)}."
         )
+    elif config.model.lora_rank and (config.frozen or config.backbone not in TRANSFORMERS):
+        raise InputError(
+            f"--lora-rank is for fine-tuning a transformer: {listed(TRANSFORMERS)}. "
+            "For a ResNet or a ConvNeXt, try --train-blocks."
+        )
+    elif config.model.train_blocks and (config.frozen or config.backbone not in PRETRAINED):
+        raise InputError("--train-blocks is for fine-tuning a pretrained backbone, not --frozen.")
     if config.frozen and weights == "none":
         raise InputError("--frozen needs weights: random features would teach nothing.")
     if config.head_first and (config.frozen or config.backbone == "linear"):
@@ -67,6 +78,8 @@ def _check(config: RunConfig, parts: Components, dataset: Dataset) -> None:
         raise InputError("--class-weights does not apply to regression.")
     if config.batch_size < (least := parts.algorithm.least_batch_size):
         raise InputError(f"{parts.algorithm.name} needs a batch_size of at least {least} a domain.")
+    if config.frozen and "mix style" in fold(",".join(config.views)).replace("-", " ").split(","):
+        raise InputError("mix-style acts inside a backbone that trains, so not with --frozen.")
     if config.view_share < 1 and not config.frozen:
         raise InputError("view_share applies only with --frozen, where each view costs a pass.")
 
@@ -86,14 +99,14 @@ def resolve(
     settings = parts.checked(settings)
     if settings.get("model.weights") == "none":
         settings.setdefault("model.freeze_statistics", False)
-    if "backbone" in parts.plugins and not parts.solver:
+    if "backbone" in parts.plugins and not (parts.solver or settings.get("frozen")):
         # A stored run that lacks the setting took its integers for a table.
         settings.setdefault("keep_integers", stored.get("keep_integers", False) if stored else True)
     parts.configured(settings)
     options = data_options(settings)
     name, dataset = named_set(settings["data"], options), read(settings["data"], options)
     is_nested = isinstance(next(iter(dataset.domains.values())).x, NestedRows)
-    if is_nested and ("backbone" not in parts.plugins or parts.solver):
+    if is_nested and ("backbone" not in parts.plugins or parts.solver or settings.get("frozen")):
         raise InputError(
             "Nested inputs and token ids need your own network as the backbone, and an algorithm "
             "that trains it, such as erm. For a table, make x a data frame."
@@ -103,7 +116,7 @@ def resolve(
             "Give --algorithm: only a table or --frozen has one by default, not images."
         )
     if parts.solver and not (parts.solver.takes_tables and is_table(dataset)):
-        settings.setdefault("frozen", settings.get("backbone") in (None, *PRETRAINED))
+        settings.setdefault("frozen", settings.get("backbone") not in ("linear", "mlp", "convnet"))
     settings = defaults(settings, parts, name, dataset, stored or {}) | settings
     config = parts.configured(settings | {"data": name or settings["data"]})
     _check(config, parts, dataset)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from idag_bench.settings.parsing import PythonObject
 from idag_bench.settings.plugins import installed
-from idag_bench.settings.registry import STYLES_VIEW
+from idag_bench.settings.registry import DEFAULT_VIEWS, STYLES_VIEW
 from idag_data.errors import InputError, choose, fold
 from rice_jax import transforms
 from rice_jax.algorithm import Transformation
@@ -23,7 +23,10 @@ RESAMPLE = "resample:"
 LEARNED = "cyclegan"
 """In a sweep, views that are learned anew for each held-out domain."""
 
-_BUILT_IN = (*READY_MADE, PAIRED, STYLES_VIEW)
+DEFAULT_SET = ("edges", "random-convolution")
+"""What `default` stands for. A pretrained backbone drops any that destroys the label."""
+
+_BUILT_IN = (*READY_MADE, DEFAULT_VIEWS, PAIRED, STYLES_VIEW)
 
 
 def _name(view: str) -> str:
@@ -52,7 +55,12 @@ def names_and_folders(views: Sequence[str]) -> tuple[list[str], list[Path]]:
 
 
 def function_names(views: Sequence[str]) -> list[str]:
-    return [name for name in names_and_folders(views)[0] if name not in (PAIRED, STYLES_VIEW)]
+    names = [name for name in names_and_folders(views)[0] if name not in (PAIRED, STYLES_VIEW)]
+    return [part for name in names for part in (DEFAULT_SET if name == DEFAULT_VIEWS else [name])]
+
+
+def has_default_set(views: Sequence[str]) -> bool:
+    return DEFAULT_VIEWS in names_and_folders([view for view in views if view != LEARNED])[0]
 
 
 def plugin_views(views: Sequence[str]) -> list[str]:

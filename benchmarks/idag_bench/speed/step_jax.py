@@ -23,7 +23,9 @@ def build_algorithm(case: Case, dtype: str) -> idag_jax.Algorithm:
     spec = components_of({"algorithm": case.algorithm}).algorithm
     assert isinstance(spec, idag_jax.AlgorithmSpec)
     no_warmup = {name: 0 for name in ("warmup_steps", "anneal_steps") if name in spec.fields}
-    return spec(backbone, task=task, config=spec.config(**no_warmup), optimizer=optimizer)
+    as_peer = {"second_order": True} if "second_order" in spec.fields else {}
+    config = spec.config(**no_warmup, **as_peer)
+    return spec(backbone, task=task, config=config, optimizer=optimizer)
 
 
 def _weights(state: idag_jax.State) -> Weights:

@@ -42,6 +42,7 @@ def test_every_method_of_a_preset_has_valid_settings(name, scale, stand_ins):
         ("palette-mnist", "paper", ["rice"], "96.9"),
         ("learned-views", "cpu", [], "digit read right"),
         ("pacs", "cpu", ["rice", "idag-features", "coral"], "not comparable"),
+        ("pacs", "laptop", ["erm+views", "idag+rice"], "last four blocks"),
         ("pacs-ridge", "cpu", ["rice+ridge"], "leave-one-domain-out"),
         ("pacs-auto", "cpu", ["auto+views", "rice"], "auto+views"),
         ("pacs-text", "cpu", ["zero-shot"], "zero-shot"),

@@ -1,4 +1,4 @@
-"""`idag views`: a CycleGAN for each pair of training domains, and every image's views."""
+"""`idag views`: trains CycleGANs between the training domains, and writes every image's views."""
 
 import dataclasses
 import functools
@@ -21,7 +21,6 @@ from idag_bench.output.files import atomic_write, write_figure, write_json
 from idag_bench.output.locking import sole_writer
 from idag_bench.output.progress import progress_bar
 from idag_bench.runs.folder import usable_step
-from idag_bench.runs.frozen import predict_rows
 from idag_bench.settings.parsing import (
     Settings,
     build_config,
@@ -33,18 +32,28 @@ from idag_bench.settings.parsing import (
 from idag_data import Dataset, Examples, InputError
 from idag_data.images.bit_depth import Range
 from idag_data.images.files import ImageFiles
-from idag_data.pipeline.passes import input_batches
+from idag_data.pipeline.passes import input_batches, stored_batches
 from idag_data.pipeline.splits import domain_roles
 from idag_data.sources.checks import fingerprint
 from idag_data.views.learned import FORMAT_VERSION, LearnedViews, inputs_digest
 from idag_jax.core.config import check_fields
 from idag_jax.training import hosts
 from idag_jax.training.checkpoint import Checkpoints
-from idag_jax.training.sharding import usable_devices
+from idag_jax.training.evaluate import predict_all
+from idag_jax.training.sharding import Layout, usable_devices
 from rice_jax.cyclegan import CycleGanConfig, cyclegan
 
 _WRITTEN_AT_ONCE = 64
+_PIXELS_IN_A_BATCH = 2**15  # Few enough for a CPU's cache.
 _ON_THE_SHEET = 8
+SMALL_FOR_PHOTOS = {
+    "image_size": 96,
+    "cyclegan.skip": True,
+    "cyclegan.crop_size": 48,
+    # With a skip, heavier weights would leave every image as it is.
+    "cyclegan.cycle_weight": 2.0,
+    "cyclegan.identity_weight": 0.0,
+}
 
 Translate = Callable[[Any], NDArray[np.floating]]
 
@@ -55,7 +64,7 @@ class ViewsConfig:
 
     Attributes:
         size: "paper" for the published settings, or "small", which is the default on a CPU.
-        steps: The number of training steps for each pair of domains.
+        steps: The number of training steps for each pair of domains, or for the one generator.
         batch_size: The number of images from each of the two domains in a step.
         image_size: The side, in pixels, to which image files are resized.
         seed: The seed of the weights, the batches and a digit set's colours.
@@ -77,10 +86,11 @@ class ViewsConfig:
             raise ValueError("image_size must be from 8 to 1,024, and seed below 2³¹.")
 
 
-def views_config(settings: Settings) -> ViewsConfig:
+def views_config(settings: Settings, photos: bool = False, stored: Any = None) -> ViewsConfig:
     """Fills in the defaults: the small networks on a CPU, and the paper's elsewhere.
 
-    The learning rate decays over all the steps.
+    The learning rate decays over all the steps. Image files, or `photos`, get small networks of
+    their own. A folder that has begun keeps its `stored` settings as its defaults.
     """
     settings = checked(settings, setting_types(ViewsConfig))
     size = settings.get("size", "small" if jax.default_backend() == "cpu" else "paper")
@@ -88,6 +98,10 @@ def views_config(settings: Settings) -> ViewsConfig:
         size="small", steps=2000, batch_size=4, image_size=64, cyclegan=CycleGanConfig.small()
     )
     defaults = settings_of(small if size == "small" else ViewsConfig())
+    if size == "small" and photos:
+        defaults |= SMALL_FOR_PHOTOS
+    if stored and stored["size"] == size:
+        defaults = settings_of(build_config(stored, ViewsConfig))
     devices = len(usable_devices())
     defaults["batch_size"] = -(-defaults["batch_size"] // devices) * devices
     defaults["cyclegan.decay_steps"] = settings.get("steps") or defaults["steps"]
@@ -185,11 +199,14 @@ def _write(paths: list[Path], x: Any, translate: Translate, value_range: Range) 
 
 
 def _translate(predict: Any, state: idag_jax.State, x: Any) -> NDArray[np.floating]:
-    return predict_rows(predict, state, x[hosts.local_rows(len(x))])
+    pixels = x.size**2 if isinstance(x, ImageFiles) else x.shape[1] * x.shape[2]
+    size = -(-_PIXELS_IN_A_BATCH // pixels) * Layout().batch_scale
+    batches = stored_batches(x[hosts.local_rows(len(x))], size)
+    return predict_all(predict, state, batches, pixels=True)
 
 
 def learn_views(
-    config: ViewsConfig,
+    settings: Settings,
     dataset: Dataset,
     test_domain: str | None,
     train_domains: list[str],
@@ -197,6 +214,10 @@ def learn_views(
     wait: bool = False,
 ) -> Path:
     """Trains or resumes the CycleGANs, writes the views, and returns the contact sheet's path."""
+    views = LearnedViews(out)
+    stored = views.description()["config"] if any(out.glob("models/*/[0-9]*")) else None
+    photos = any(isinstance(examples.x, ImageFiles) for examples in dataset.domains.values())
+    config = views_config(settings, photos, stored)
     hosts.check_same(
         lambda: {
             "the digest of the images": fingerprint(dataset)[:16],
@@ -217,19 +238,21 @@ def learn_views(
         "seed": config.seed,
         "config": settings_of(config),
     }
-    views, algorithm, sheet = LearnedViews(out), cyclegan(config.cyclegan), {}
+    algorithm, sheet = cyclegan(config.cyclegan), {}
+    at_once = len(names) if config.cyclegan.one_generator else 2
     translators = [
-        lambda state, x, side=side: algorithm.predict(state, x)[:, side] for side in (0, 1)
+        lambda state, x, side=side: algorithm.predict(state, x)[:, side] for side in range(at_once)
     ]
     with sole_writer(out, wait):
         _begin(views, description, config)
-        for pair in itertools.combinations(range(len(names)), 2):
-            both = {names[index]: domains[names[index]] for index in pair}
-            state = _train(algorithm, both, config, out / "models" / "{}-and-{}".format(*pair))
-            for side, (source, target) in enumerate((pair[::-1], pair)):
+        for group in itertools.combinations(range(len(names)), at_once):
+            trained = {names[index]: domains[names[index]] for index in group}
+            model = "{}-and-{}".format(*group) if at_once == 2 else "all"
+            state = _train(algorithm, trained, config, out / "models" / model)
+            for target, source in itertools.permutations(group, 2):
                 say(f"Writing {names[source]} in the look of {names[target]}")
                 x = domains[names[source]].x
-                translate = functools.partial(_translate, translators[side], state)
+                translate = functools.partial(_translate, translators[group.index(target)], state)
                 _write(views.files(source, target, x), x, translate, value_range)
                 examples = x[np.linspace(0, len(x) - 1, min(len(x), _ON_THE_SHEET)).astype(int)]
                 sheet[source, -1] = names[source], np.concatenate(list(input_batches(examples)))

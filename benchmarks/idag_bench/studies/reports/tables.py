@@ -94,6 +94,11 @@ def _sweep_notes(folder: SweepFolder, rule: str, runs: Results) -> list[str]:
         f"{_count_range(seeds, 'seed')}: "
         f"{'mean ± standard error' if max(seeds) > 1 else 'no spread'}."
     ]
+    if folder.description()["domainbed"]:
+        notes.append(
+            "DomainBed's protocol: a score leaves out the test domain's validation share, and ± "
+            "takes the deviation with n, not n − 1."
+        )
     bottlenecks = folder.description()["bottlenecks"]
     if len(by_width := group_by(bottlenecks, bottlenecks.get)) > 1:
         networks = (
@@ -169,7 +174,9 @@ def sweep_table(folder: SweepFolder, rule_name: str | None, score_name: str | No
         runs = [run for run in runs if run[0].left_out is None]
     elif all(trial.left_out is None for trial, _ in runs):
         raise InputError(f"That takes more runs: repeat the sweep with --selection {rule}.")
-    score, selected = Score(score_name, (result for _, result in runs)), select_runs(rule, runs)
+    results, domainbed = [result for _, result in runs], description["domainbed"]
+    score = Score(score_name, results, ddof=0 if domainbed else 1)
+    selected = select_runs(rule, runs, domainbed)
     domains = list(dict.fromkeys(trial.test_domain for trial, _ in runs))
 
     rows, complete, shown = list[list[str]](), [], {}
@@ -192,7 +199,7 @@ def sweep_table(folder: SweepFolder, rule_name: str | None, score_name: str | No
     title = f"{data_name(description['data'])}: {score.title} on the held-out domain"
     title += " (oracle selection)" if rule == "oracle" else ""
     header, notes = ["method", *domains, "average", "worst"], _sweep_notes(folder, rule, runs)
-    tests = _against_erm(title, runs, selected.values(), score)
+    tests = _against_erm(title, runs, selected.values(), Score(score_name, results))
     return Table(title, header, rows, notes, 1, shown, against_erm=tests)
 
 

@@ -1,4 +1,4 @@
-"""Runs a preset: a sweep's TOML file with the extra tables `experiment`, `published` and `cpu`."""
+"""Runs a preset: a sweep's TOML file with tables for `experiment`, `published` and each scale."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -54,9 +54,10 @@ def _merged(tables: Settings, overlay: Settings) -> Settings:
 
 
 def at_scale(tables: Settings, scale: str) -> Settings:
-    """Returns a preset's tables, with `[cpu]` laid over them at that scale."""
-    overlay = pop_table(tables, "cpu")
-    return _merged(tables, overlay) if choose(scale, ("cpu", "paper"), "scale") == "cpu" else tables
+    """Returns a preset's tables, with `[cpu]` or `[laptop]` laid over them at that scale."""
+    scales = {"cpu": pop_table(tables, "cpu"), "paper": {}}
+    scales |= {"laptop": pop_table(tables, "laptop")} if "laptop" in tables else {}
+    return _merged(tables, scales[choose(scale, scales, "scale")])
 
 
 def _published(table: Settings) -> Table | None:

@@ -32,6 +32,7 @@ class SweepFolder:
     def description(self) -> dict[str, Any]:
         """Returns the contents of `sweep.json`, or those of an empty sweep if there is none."""
         defaults: dict[str, Any] = {"diwa": {}, "earlier_selections": [], "bottlenecks": {}}
+        defaults["domainbed"] = False
         if not self.manifest.exists():
             return defaults | {"keep_weights": "selected", "shared_bottlenecks": {}, "trials": []}
         stored = read_versioned(self.manifest, FORMAT_VERSION, "trials", "a sweep")

@@ -43,7 +43,7 @@ def _automatic_width(config: RunConfig, dataset: Dataset) -> int:
 def _bottlenecks(study: Study, read: DataReader) -> dict[str, _Bottleneck]:
     """Returns the bottleneck of each method that has such a setting."""
     bottlenecks = {}
-    for name, method, config, dataset, _ in rows_of(study, read):
+    for name, method, config, dataset, *_ in rows_of(study, read):
         section = config.components.algorithm.section
         if name in study.methods and config.components.reads(key := f"{section}.bottleneck"):
             width = config.sections[section].bottleneck

@@ -78,7 +78,7 @@ class _Worker:
         path = self.folder.path / "views" / "-".join([*map(slug, unseen), "unseen", str(seed)])
         if path not in self._learned:
             seen = [name for name in dataset.domains if name not in unseen]
-            settings = views_config(self.study.cyclegan | {"seed": seed})
+            settings = self.study.cyclegan | {"seed": seed}
             learn_views(settings, dataset, trial.test_domain, seen, path, wait=True)
             self._learned.add(path)
         return str(path)
@@ -168,7 +168,9 @@ def _register_jobs(worker: _Worker, keep_weights: str | None) -> list[Job]:
     study, folder, read = worker.study, worker.folder, worker.read
     check_folder(folder.path, "sweep", SWEEP)
     remembered = {"selection": folder.description().get("selection", "validation")}
-    study, facts = with_one_network(replace(study, sweep=remembered | study.sweep), read, folder)
+    protocol = {"domainbed": folder.description()["domainbed"]} if folder.manifest.exists() else {}
+    study = replace(study, sweep=remembered | study.sweep | protocol)
+    study, facts = with_one_network(study, read, folder)
     if not (jobs := list(plan_jobs(study, read))):
         raise InputError("Every domain trains, so there is none to hold out.")
     views_config(study.cyclegan)
@@ -184,6 +186,7 @@ def _register_jobs(worker: _Worker, keep_weights: str | None) -> list[Job]:
         "data": jobs[0].config.data,
         "data_fingerprint": fingerprint(dataset),
         "selection": study.config.selection,
+        "domainbed": study.config.domainbed,
         "keep_weights": keep_weights,
         "diwa": diwa.plan_averages(study.config.diwa, jobs, read, folder),
     }

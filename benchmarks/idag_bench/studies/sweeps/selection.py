@@ -43,8 +43,27 @@ def _merit(rule: Rule, result: Result, model: Result, left_out_runs: Results) ->
     return selection_value(scores, result["select_by"])
 
 
-def select_runs(rule: Rule, runs: Results) -> dict[tuple[str, str, int], SelectedRun]:
-    """Returns the best finished draw of each cell. A tie goes to the earlier draw."""
+def _best_step(result: Result, left_out_runs: Results) -> tuple[float, dict[str, Any]]:
+    """Returns the left-out domains' best mean score at any step, and the test scores there."""
+    curves = {r["test_domain"]: r["test_by_step"] for _, r in left_out_runs if r}
+    if len(curves) != len(result["train_domains"]):
+        return math.nan, {}
+    merits = {
+        step: selection_value({name: curves[name][step] for name in curves}, result["select_by"])
+        for step in result["test_by_step"]
+    }
+    step = max(merits, key=merits.__getitem__)
+    return merits[step], result["test_by_step"][step]
+
+
+def select_runs(
+    rule: Rule, runs: Results, domainbed: bool = False
+) -> dict[tuple[str, str, int], SelectedRun]:
+    """Returns the best finished draw of each cell. A tie goes to the earlier draw.
+
+    With `domainbed`, the scores leave out the part of the test domain that an oracle would see,
+    and leaving one domain out chooses the step as well.
+    """
     inner = (run for run in runs if run[0].left_out is not None)
     left_out = group_by(inner, lambda run: (run[0].cell, run[0].draw))
     sizes = Counter(trial.cell for trial, _ in runs)
@@ -59,8 +78,10 @@ def select_runs(rule: Rule, runs: Results) -> dict[tuple[str, str, int], Selecte
         is_unvalidated = len(model["scores"]) == 1
         if isinstance(trial, DiwaAverage) or (is_unvalidated and sizes[trial.cell] == 1):
             value = 0.0  # It has no rival.
+        scores = model["scores"][trial.test_domain]
+        scores = model["test_parts"]["rest"] if rule == "oracle" or domainbed else scores
+        if domainbed and rule == "leave-one-domain-out" and result.get("test_by_step"):
+            value, scores = _best_step(result, left_out.get((trial.cell, trial.draw), []))
         if value > best.get(trial.cell, -math.inf):
-            scores = model["scores"][trial.test_domain]
-            scores = model["test_parts"]["rest"] if rule == "oracle" else scores
             best[trial.cell], selected[trial.cell] = value, SelectedRun(trial, scores)
     return selected

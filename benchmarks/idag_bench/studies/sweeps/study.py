@@ -32,6 +32,8 @@ class SweepConfig:
     """Each kind adds a row of averaged weights for every trained method."""
     same_network: bool = True
     """If false, each algorithm keeps the bottleneck that it has by default."""
+    domainbed: bool = False
+    """Follows DomainBed in its weights, defaults, search spaces, selection and error bars."""
 
     def __post_init__(self) -> None:
         if min(self.draws, self.seeds) < 1:

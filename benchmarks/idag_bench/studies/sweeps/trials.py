@@ -17,7 +17,8 @@ from idag_bench.settings.defaults import kind_of_data
 from idag_bench.settings.early import named_set, read_data
 from idag_bench.settings.parsing import Settings
 from idag_bench.settings.resolve import resolve
-from idag_bench.studies.sweeps.search import Space, default_space, draw
+from idag_bench.studies.sweeps.domainbed import Published
+from idag_bench.studies.sweeps.search import Space, default_space, draw, whole_where_needed
 from idag_bench.studies.sweeps.study import DiwaKind, Study, SweepConfig, SweepMethod
 from idag_data.dataset import Dataset, Part, in_parts
 from idag_data.errors import InputError, choose
@@ -136,6 +137,7 @@ class Row(NamedTuple):
     config: RunConfig
     dataset: Dataset
     stored: Settings
+    published: Published | None = None
 
     @property
     def space(self) -> Space:
@@ -144,6 +146,7 @@ class Row(NamedTuple):
             return self.method.search
         kind = kind_of_data(self.config.backbone, self.config.frozen, self.dataset)
         space = default_space(self.config, kind)
+        space = self.published.space(space) if self.published else space
         return {key: options for key, options in space.items() if key not in self.method.settings}
 
     def training_domains(self, test_domain: str) -> list[str]:
@@ -151,8 +154,11 @@ class Row(NamedTuple):
 
     def job(self, seed: int, number: int, test_domain: str, left_out: str | None = None) -> Job:
         """Returns the job of draw `number`."""
-        drawn = self.config.components.checked(draw(self.space, seed, number))
-        settings = self.method.settings | drawn | {"test_domain": test_domain, "seed": seed}
+        space, given = self.space, self.method.settings
+        drawn = whole_where_needed(draw(space, seed, number), space, self.config)
+        drawn = self.config.components.checked(drawn)
+        settings = self.published.settings(given, drawn) if self.published else given | drawn
+        settings |= {"test_domain": test_domain, "seed": seed}
         if left_out is not None:
             others = tuple(name for name in self.training_domains(test_domain) if name != left_out)
             settings |= {"test_domain": left_out, "train_domains": others}
@@ -165,11 +171,14 @@ def rows_of(study: Study, read: DataReader) -> Iterator[Row]:
     """Yields a row for each method and, with `single_domain`, one for each of its domains."""
     for name, method in study.per_method().methods.items():
         config, dataset = resolve(method.settings, read, read.stored(name))
-        yield Row(name, method, config, dataset, read.stored(name))
+        published = Published.of(config, dataset, study.config) if study.config.domainbed else None
+        yield Row(name, method, config, dataset, read.stored(name), published)
         for domain in dataset.domains if method.single_domain else ():
             alone: Any = {"train_domains": (domain,)}
             title, single = name + FROM + domain, replace(method, settings=method.settings | alone)
-            yield Row(title, single, replace(config, **alone), dataset, read.stored(title))
+            yield Row(
+                title, single, replace(config, **alone), dataset, read.stored(title), published
+            )
 
 
 def _held_out(sweep: SweepConfig, row: Row) -> Iterator[tuple[str, str | None]]:

@@ -17,6 +17,7 @@ class WeightRetention:
         self._keeps_all = description["keep_weights"] == "all"
         self._rules = [description["selection"], *description["earlier_selections"]]
         self._draws = group_by(folder.trained(), lambda trial: trial.cell)
+        self._domainbed = folder.description()["domainbed"]
         self._averages = group_by(folder.averages(), lambda average: average.members[0].cell)
 
     def pending_averages(self, trials: Iterable[SweepTrial]) -> list[DiwaAverage]:
@@ -39,7 +40,10 @@ class WeightRetention:
                 needed += pending[0].members
             elif all(map(self._folder.is_done, draws)):
                 runs = [(trial, self._folder.result(trial)) for trial in draws]
-                by_rule = [[s.trial for s in select_runs(r, runs).values()] for r in self._rules]
+                by_rule = [
+                    [s.trial for s in select_runs(rule, runs, self._domainbed).values()]
+                    for rule in self._rules
+                ]
                 needed += by_rule[0]
                 unneeded += [t for t in draws if by_rule[0] and [t] not in by_rule]
         return needed, unneeded
