@@ -16,7 +16,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from idag_bench.runs.views.learning import ViewsConfig
+from idag_bench.runs.views.learning import SMALL_FOR_PHOTOS, ViewsConfig
 from idag_bench.settings import config as run
 from idag_bench.settings.components import components_of
 from idag_bench.settings.parsing import flatten
@@ -153,6 +153,15 @@ def run_sections() -> Iterable[str]:
     yield settings_table(rows_of_part(parts.all[-1]).values())
 
 
+def run_defaults(spec: Component) -> Iterable[str]:
+    """Yields a sentence for each of the other settings that an algorithm changes."""
+    for key, value in getattr(spec, "run_defaults", {}).items():
+        if key in KINDS_OF_DATA:
+            yield f"When `{key}`, it sets {', '.join(assignment(*item) for item in value.items())}."
+        else:
+            yield f"It sets {assignment(key, value)}."
+
+
 def algorithm_sections() -> Iterable[str]:
     """Yields a section for each algorithm but the baselines. Shared keys are listed once."""
     erm = components_of({"algorithm": "erm"}).algorithm
@@ -172,6 +181,7 @@ def algorithm_sections() -> Iterable[str]:
             else:
                 listed[part.section] = part
                 rows += rows_of_part(part).values()
+        notes += run_defaults(components.algorithm)
         yield f"### `{name}`"
         yield " ".join(notes)
         yield settings_table(rows) if rows else ""
@@ -214,6 +224,8 @@ def command_sections() -> Iterable[str]:
     small = dataclasses.asdict(CycleGanConfig.small()).items()
     changed = [assignment(key, v) for key, v in small if v != getattr(CycleGanConfig, key)]
     yield f"`--size small` changes these `cyclegan.*` keys: {', '.join(changed)}."
+    for_photos = ", ".join(assignment(*item) for item in SMALL_FOR_PHOTOS.items())
+    yield f"On image files it also sets {for_photos}."
 
 
 def page() -> str:
