@@ -81,6 +81,11 @@ def _check_views(views: Inputs, x: Inputs) -> None:
         )
 
 
+def _counted(present: Array) -> Array:
+    """Marks the views that the task's loss counts. An example with none stands in for them all."""
+    return present | ~present.any(2, keepdims=True)
+
+
 def _picked(views: Inputs, index: Array) -> Inputs:
     """Takes the views at each example's own `index`, from [batch, domain, views, ...]."""
     pick = jax.vmap(jax.vmap(lambda row, index: row[index]))
@@ -179,7 +184,7 @@ class _RiceLoss:
         worst = with_top_gradient(jnp.square(gaps).sum(-1), 1)
         if self.config.supervise == "inputs":
             return worst, view_outputs
-        count = jnp.maximum(present.sum(2, keepdims=True), 1)
+        count = _counted(present).sum(2, keepdims=True)
         return worst, with_top_gradient(jax.random.uniform(key, present.shape), count)
 
     def __call__(
@@ -214,10 +219,9 @@ class _RiceLoss:
             maximum=config.maximum,
             sharpness=hyper["sharpness"],
         )
-        # Each example has equal weight, however many views it has. With none, it is used itself.
+        # Each example has equal weight, however many views it has.
         losses = jax.vmap(self.task.loss, in_axes=(2, None), out_axes=2)(scored, batch["y"])
-        counted = present | ~present.any(2, keepdims=True)
-        supervised = masked_mean(jnp.mean(losses, axis=2, where=counted), batch["mask"])
+        supervised = masked_mean(jnp.mean(losses, axis=2, where=_counted(present)), batch["mask"])
         total = hyper["consistency_weight"] * consistency
         total += hyper["view_supervised_weight"] * supervised
         return total, {"consistency": consistency, "view_supervised": supervised}

@@ -27,6 +27,7 @@ from idag_jax.backbones.weights import (
 
 Colour = tuple[float, float, float]
 
+_DETAILS = ("activation", "epsilon", "mean", "std")
 _TEXT_TOWER = ("text_model.", "logit_", "text_projection.", "visual_projection.")
 
 
@@ -141,8 +142,8 @@ def network_size(name: str, weights_path: str | Path | None) -> dict[str, Any]:
         weights_path: A safetensors file, its folder, a repository of the Hugging Face hub, or None.
 
     Returns:
-        The network's fields, such as `width` and `depth`, and the inputs' `mean` and `std` if the
-        weights state them. It is empty if all are those of `name`, or if there is no config.json
+        The network's fields, such as `width` and `depth`, and the inputs' `mean` and `std` if they
+        are not the usual ones. It is empty if all are those of `name`, or if there is no config.json
         of this family.
 
     Raises:
@@ -156,8 +157,8 @@ def network_size(name: str, weights_path: str | Path | None) -> dict[str, Any]:
         return {}
     size, network = image_network_size(path, published.family), published.network
     usual = {"mlp_width": getattr(network, "hidden_width", None)} | vars(published)
-    is_usual = all(usual.get(key, getattr(network, key, None)) == size[key] for key in size)
-    return {} if is_usual else size
+    changed = {key for key in size if usual.get(key, getattr(network, key, None)) != size[key]}
+    return {key: size[key] for key in size if key in changed or (changed and key not in _DETAILS)}
 
 
 def pretrained(

@@ -25,6 +25,7 @@ def early_features(features: Array) -> Array:
         The same features, except while such a view is being computed.
 
     Example:
+        >>> import flax.linen as nn
         >>> class Net(nn.Module):
         ...     @nn.compact
         ...     def __call__(self, images):

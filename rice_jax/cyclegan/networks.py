@@ -41,7 +41,7 @@ class Generator(nn.Module):
     def __call__(self, images: Images, style: Array | int = 0) -> Images:
         def by_style(width: int) -> Array:
             zeros = nn.initializers.zeros
-            return nn.Embed(self.styles, width, embedding_init=zeros)(jnp.asarray(style))
+            return nn.Embed(self.styles, width, embedding_init=zeros)(jnp.array([style]))[0]
 
         def norm(x: Images) -> Images:
             if self.styles == 1:

@@ -21,7 +21,8 @@ ONLY_WITH = {"rice.sharpness": {"rice.maximum": "batch"}}
 OTHER = {"idag.required_progress": 1e9, "idag.max_penalty": 2, "rice.all_views_up_to": 1}
 OTHER |= {"drift.noise_margin": 1e4, "idag.constraint": "log_det"}
 OTHER |= {f"inputs.{name}": 1e4 for name in ("noise_margin", "least_variation", "least_reliance")}
-OTHER |= {"inputs.slope_margin": 1e4}
+OTHER |= {"inputs.slope_margin": 1e4, "rice.views_per_example": 1}
+OTHER |= {"dann.discriminator_dropout": 0.5, "dann.discriminator_weight_decay": 0.5}
 
 
 def batch_at(step, regression):
@@ -115,5 +116,5 @@ def test_generic_code_names_no_algorithm():
     batching = {(name, "auto") for name in ("api.py", "training.py", "runner.py")}  # Its value.
     mechanisms = {(name, "auto") for name in ("discovery.py", "run.py")}  # Likewise.
     image_column, command = ("early.py", "auto"), ("__init__.py", "idag")
-    migration = "resuming.py", "idag"
-    assert set(found) == {command, image_column, migration, *batching, *mechanisms}
+    migration = {("resuming.py", n) for n in ("idag", "rice", "dann", "cdann", "mldg", "sagnet")}
+    assert set(found) == {command, image_column, *migration, *batching, *mechanisms}

@@ -50,8 +50,8 @@ def test_summaries_skip_masked_rows(battery):
     assert_trees_close(jax.tree.map(np.add, *parts), summarize(batch))
 
 
-def test_every_parameter_moves_in_the_step_after_an_outer_update(battery):
-    moved = battery.moved(steps=1)
+def test_every_parameter_moves_in_the_step_after_an_outer_update(battery, name):
+    moved = battery.moved(steps=2 if name == "dann" else 1)  # Its two sides take turns.
     assert all(moved.values()), moved
 
 

@@ -152,7 +152,7 @@ def test_a_config_comes_from_the_weights_own_commit(tmp_path, monkeypatch):
 
     def download(repo_id, filename, revision, cache_dir):
         assert (repo_id, revision, cache_dir) == ("some-one/large", "a" * 40, tmp_path)
-        return tmp_path / filename
+        return (tmp_path / filename).resolve(strict=True)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert network_size("vit-base", snapshot)["depth"] == 24

@@ -19,15 +19,6 @@ def _tables() -> Settings:
     return read_toml(Path(__file__).with_suffix(".toml"), dict)
 
 
-def _weights(config: RunConfig) -> Settings:
-    """Returns torchvision's weights for a ResNet, or for ERM++ those trained with AugMix."""
-    if config.frozen or config.backbone not in ("resnet18", "resnet50"):
-        return {}
-    is_augmix = (config.algorithm, config.backbone) == ("erm++", "resnet50")
-    tagged = f"timm/{config.backbone}.{'ram' if is_augmix else 'tv'}_in1k"
-    return {"model.weights": tagged} if config.model.weights == "default" else {}
-
-
 @dataclass(frozen=True)
 class Published:
     """What the published protocol sets and searches for one row."""
@@ -43,9 +34,11 @@ class Published:
         places = kind_of_data(config.backbone, config.frozen, dataset), config.data
         methods = [config.algorithm, *["swad"] * config.swad, *["diwa"] * bool(sweep.diwa)]
         names = [*places, *methods, *(f"{m} on {place}" for m in methods for place in places)]
-        defaults, search, unsearched = _weights(config), Space(), set()
+        defaults, search, unsearched = Settings(), Space(), set()
         for table in (_tables().get(name, {}) for name in names):
             defaults |= flatten(table.get("settings", {}))
+            if weights := table.get("weights", {}).get(config.backbone):
+                defaults["model.weights"] = weights
             search |= flatten(table.get("search", {}))
             unsearched |= set(table.get("unsearched", ()))
         if sweep.selection == "leave-one-domain-out":
