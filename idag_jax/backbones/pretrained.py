@@ -143,8 +143,8 @@ def network_size(name: str, weights_path: str | Path | None) -> dict[str, Any]:
 
     Returns:
         The network's fields, such as `width` and `depth`, and the inputs' `mean` and `std` if they
-        are not the usual ones. It is empty if all are those of `name`, or if there is no config.json
-        of this family.
+        are not the usual ones. It is empty if all are those of `name`, or if there is no
+        config.json of this family.
 
     Raises:
         WeightsError: If the config describes layers that are not supported, such as SwiGLU.

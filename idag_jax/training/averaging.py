@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Scalar
 
-from idag_jax.core.contract import Algorithm, Batch, State
+from idag_jax.core.contract import FROZEN, Algorithm, Batch, State
 from idag_jax.training import hosts, swad
 from idag_jax.training.pixels import unpack_pixels
 from idag_jax.training.programs import remembered
@@ -66,6 +66,12 @@ def accumulate(averages: RunningMeans | None, state: State) -> RunningMeans | No
     return averages._replace(mean=swad.merged(averages.mean, swad.Mean(state.params, counts)))
 
 
+def _statistics(state: State) -> dict[str, Any]:
+    return {
+        name: values for name, values in dict(state.model_state or {}).items() if name != FROZEN
+    }
+
+
 def with_fresh_statistics(
     algorithm: Algorithm, state: State, batches: Iterable[Batch], layout: Layout
 ) -> State:
@@ -74,19 +80,19 @@ def with_fresh_statistics(
     A step moves a running mean some fixed share of the way to its batch's value. Two steps on one
     batch reveal that share, so nothing need be known about the layers.
     """
-    if not jax.tree.leaves(state.model_state):
+    if not jax.tree.leaves(_statistics(state)):
         return state
     step = algorithm.step
     advance = jax.jit(  # Only the forward pass is needed for this, and so compiled.
-        lambda state, batch: step(state, unpack_pixels(batch))[0].model_state,
+        lambda state, batch: _statistics(step(state, unpack_pixels(batch))[0]),
         out_shardings=layout.replicated,
     )
     advance = remembered(algorithm, ("statistics", layout.replicated), advance)
-    old, stream = jax.device_get(state.model_state), map(layout.shard, batches)
+    old, stream = jax.device_get(_statistics(state)), map(layout.shard, batches)
     once = advance(state, first := next(stream))
     if jax.tree.all(jax.tree.map(np.array_equal, jax.device_get(once), old)):
         return state  # They are frozen.
-    twice = advance(state.replace(model_state=once), first)
+    twice = advance(state.replace(model_state=state.model_state | once), first)
 
     def settled(old: Any, once: Any, twice: Any, *others: Any) -> Any:
         move, next_move = np.subtract(once, old, dtype=float), np.subtract(twice, once, dtype=float)
@@ -97,7 +103,7 @@ def with_fresh_statistics(
 
     others = [jax.device_get(advance(state, batch)) for batch in stream]
     fresh = jax.tree.map(settled, old, *jax.device_get((once, twice)), *others)
-    return state.replace(model_state=layout.replicate(fresh))
+    return state.replace(model_state=state.model_state | layout.replicate(fresh))
 
 
 def _lazily(batches: Pass) -> Iterator[Batch]:

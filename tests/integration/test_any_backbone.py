@@ -104,6 +104,7 @@ def test_a_sweep_averages_and_exports_the_last_blocks(idag, tmp_path):
         (["--backbone=resnet18", "--train-blocks=1", "--frozen"], "not --frozen"),
         (["--backbone=a/b", "--weights=c/d"], "brings its weights"),
         (["--backbone=nobody/nothing"], "could not be downloaded"),
+        (["--backbone=mlp", "--views=mix-style"], "needs a built-in image backbone"),
         (["--frozen", "--views=mix-style"], "inside a backbone that trains"),
     ],
 )
@@ -121,7 +122,7 @@ def test_rice_drops_the_default_views_where_the_label_is_a_colour(idag, tmp_path
     options = "--data=paints", "--algorithm=rice", "--out=run", *sets(image_size=32, batch_size=2)
     for steps in (1, 2):
         outcome = idag("train", *options, "--steps", steps)
-        assert "view edges 0 is not used" in outcome.err, outcome.err
+        assert "view edges is not used" in outcome.err, outcome.err
     result = json.loads((tmp_path / "run/result.json").read_text())
-    assert len(result["view_survival"]) == 2 and max(result["view_survival"].values()) < 0.6
+    assert len(result["view_survival"]) == 2 and max(result["view_survival"].values()) < 0.4
     assert idag_bench.load_run("run").config.views == ("default",)

@@ -12,6 +12,7 @@ from idag_data import InputError
 from idag_data.pipeline.encoding import Encoding
 from idag_jax import Algorithm, Classification, Regression
 from idag_jax.training.sharding import usable_devices
+from rice_jax.inside import InsideView
 
 _MOST_BATCH_BYTES = 2**33
 
@@ -57,7 +58,8 @@ def trained_inputs(model: ModelSettings, encoding: Encoding) -> Encoding:
 def check_model(config: RunConfig, data: RunData) -> None:
     """Traces the model on the data's shapes.
 
-    For a plug-in it traces the whole step, so that a mistake shows as one sentence.
+    For a plug-in, or a view inside the network, it traces the whole step, so that a mistake shows
+    as one sentence.
     """
     model, key, classes = ModelSettings.of(config), jax.random.key(0), data.dataset.classes
     rows, encoding = (config.batch_size, len(data.split.train)), data.encoding
@@ -66,7 +68,14 @@ def check_model(config: RunConfig, data: RunData) -> None:
         encoding = trained_inputs(model, encoding)
         batch = {"x": encoding.zeros(*rows), "views": encoding.zeros(*rows, 1)}
         batch["y"] = jax.ShapeDtypeStruct(rows, np.int32 if classes else np.float32)
-        algorithm = model.build_predictor(task, data.encoding.origins)
+        inside = [view for view in data.functions.values() if isinstance(view, InsideView)]
+        algorithm = (
+            model.build(task, None, inside)
+            if inside
+            else model.build_predictor(task, data.encoding.origins)
+        )
         state = jax.eval_shape(algorithm.init, key, batch)
-        if isinstance(algorithm, Algorithm) and (config.components.plugins or config.optimizer):
+        if isinstance(algorithm, Algorithm) and (
+            config.components.plugins or config.optimizer or inside
+        ):
             jax.eval_shape(algorithm.step, state, batch)

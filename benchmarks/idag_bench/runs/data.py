@@ -15,7 +15,12 @@ from idag_bench.output.summaries import data_warnings
 from idag_bench.runs.preprocessing import Frozen, Preprocessing, frozen_features, preprocess
 from idag_bench.runs.views.choices import domains_seen, view_functions, with_chosen_views
 from idag_bench.runs.views.prompts import Prompts, embed_prompts
-from idag_bench.runs.views.survival import failed_views, survival, without_views_named
+from idag_bench.runs.views.survival import (
+    LEAST_WHEN_FINE_TUNING,
+    failed_views,
+    survival,
+    without_views_named,
+)
 from idag_bench.settings.components import RunConfig
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings, ModelSettings
@@ -185,7 +190,7 @@ class RunData:
                 for name, examples in train.items()
             }
         )
-        self._warn_of_failed(shares)
+        self._warn_of_failed(failed_views(shares))
 
     def usable_functions(self, judge: Frozen | None, stored: Any) -> tuple[Transformation, ...]:
         """Returns the view functions, without those of the default set that destroy the label.
@@ -200,16 +205,16 @@ class RunData:
             tested = {name: self.functions[name] for name in DEFAULT_SET}
             parts = Split(without_views(sample), {}, {})
             features, _ = frozen_features(judge, parts, self.encoding.shape, tested, 1.0)
-            shares = survival(features.train, bool(self.dataset.classes))
+            numbered = survival(features.train, bool(self.dataset.classes))
+            shares = {name: numbered[f"{name} 0"] for name in tested}
         self.facts["view_survival"] = shares
-        self._warn_of_failed(shares or {})
-        failed = [name.removesuffix(" 0") for name in failed_views(shares or {})]
+        self._warn_of_failed(failed := failed_views(shares or {}, LEAST_WHEN_FINE_TUNING))
         kept = tuple(view for name, view in self.functions.items() if name not in failed)
         return kept or (_unchanged,) * bool(failed)
 
-    def _warn_of_failed(self, shares: dict[str, float | None]) -> None:
-        for name in failed_views(shares):
-            kept = f"{max(shares[name] or 0, 0):.0%}"
+    def _warn_of_failed(self, names: list[str]) -> None:
+        for name in names:
+            kept = f"{max(self.facts['view_survival'][name], 0):.0%}"
             why = f"view {name} is not used, as only {kept} of the label survives it."
             if f"The {why}" not in self.warnings:
                 say(f"Warning: the {why}")

@@ -41,9 +41,10 @@ def read_description(path: Path) -> dict[str, Any]:
 
 
 def _description(out: Path, method: str = "*") -> dict[str, Any]:
-    """Returns the description of the run in `out`, or of one run of the sweep there, or `{}`."""
-    path = next(out.glob(f"runs/{method}/*/*-draw-0/config.json"), out / "config.json")
-    return read_description(path) if path.is_file() else {}
+    """Returns the description of the run in `out`, or of the sweep's oldest there, or `{}`."""
+    paths = [*out.glob(f"runs/{method}/*/*-draw-0/config.json"), out / "config.json"]
+    described = (read_description(path) for path in paths if path.is_file())
+    return min(described, key=lambda description: description["first_version"], default={})
 
 
 def stored_settings(out: Path, method: str = "*") -> Settings:

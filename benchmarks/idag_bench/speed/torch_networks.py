@@ -76,7 +76,24 @@ def _attend(heads: int, *parts: Tensor) -> Tensor:
 
 
 def _feed_forward(p: Params, name: str, x: Tensor, gelu: str) -> Tensor:
-    return linear(p, f"{name}.fc2", F.gelu(linear(p, f"{name}.fc1", x), approximate=gelu))
+    x = linear(p, f"{name}.fc1", x)
+    x = x * (1.702 * x).sigmoid_() if gelu == "quick" else F.gelu(x, approximate=gelu)
+    return linear(p, f"{name}.fc2", x)
+
+
+def _convnext(p: Params, x: Tensor) -> Tensor:
+    def conv(name: str, x: Tensor, **options: int) -> Tensor:
+        """Takes and returns the channels last."""
+        kernel, bias = p[f"{name}.kernel"], p[f"{name}.bias"]
+        return F.conv2d(x.permute(0, 3, 1, 2), kernel, bias, **options).permute(0, 2, 3, 1)
+
+    x = _norm(p, "stem.1", conv("stem.0", x.permute(0, 2, 3, 1), stride=4))
+    for block in sorted(name.removesuffix(".gamma") for name in p if name.endswith(".gamma")):
+        if f"{(down := block.replace('blocks.0', 'downsample'))}.1.bias" in p:
+            x = conv(f"{down}.1", _norm(p, f"{down}.0", x), stride=2)
+        y = _norm(p, f"{block}.norm", conv(f"{block}.conv_dw", x, padding=3, groups=x.shape[-1]))
+        x = _feed_forward(p, f"{block}.mlp", y, "none").mul_(p[f"{block}.gamma"]).add_(x)
+    return _norm(p, "head.norm", x.mean((1, 2)))
 
 
 def _blocks(p: Params, prefix: str, x: Tensor, heads: int, gelu: str) -> Tensor:
@@ -96,7 +113,7 @@ def _blocks(p: Params, prefix: str, x: Tensor, heads: int, gelu: str) -> Tensor:
 
 def _tokens(p: Params, name: str, x: Tensor, positions: Tensor) -> Tensor:
     kernel = p[f"{name}.kernel"]
-    x = F.conv2d(x, kernel, p[f"{name}.bias"], kernel.shape[-1])
+    x = F.conv2d(x, kernel, p.get(f"{name}.bias"), kernel.shape[-1])
     grid = positions.T.unflatten(1, (round(len(positions) ** 0.5), -1))[None]
     return (x + F.interpolate(grid, x.shape[2:], mode="bicubic")).flatten(2).mT
 
@@ -106,6 +123,15 @@ def _vit(p: Params, x: Tensor, heads: int) -> Tensor:
     x = _tokens(p, "embeddings.patch_embeddings.projection", x, positions[1:])
     x = torch.cat([(p["embeddings.cls_token"] + positions[0]).expand(len(x), 1, -1), x], 1)
     return _norm(p, "layernorm", _blocks(p, "encoder.layer", x, heads, "none")[:, 0])
+
+
+def _clip(p: Params, x: Tensor, heads: int) -> Tensor:
+    p = {name.removeprefix("vision_model."): value for name, value in p.items()}
+    positions = p["embeddings.position_embedding.weight"]
+    x = _tokens(p, "embeddings.patch_embedding", x, positions[1:])
+    x = torch.cat([(p["embeddings.class_embedding"] + positions[0]).expand(len(x), 1, -1), x], 1)
+    x = _blocks(p, "encoder.layers", _norm(p, "pre_layrnorm", x), heads, "quick")
+    return _norm(p, "post_layernorm", x[:, 0])
 
 
 def _siglip(p: Params, x: Tensor, heads: int) -> Tensor:
@@ -132,8 +158,10 @@ def time_features(batches: list[Any], network: dict[str, Any], repeats: int) -> 
     @torch.inference_mode()
     def features(images: Any) -> Any:
         x = _normalised(torch.from_numpy(images).to(DEVICE), network["mean"], network["std"])
-        transformer = _siglip if family == "siglip" else _vit
-        return (transformer(p, x, network["heads"]) if family else _resnet(p, x)).cpu().numpy()
+        if convolutional := {"resnet": _resnet, "convnext": _convnext}.get(family):
+            return convolutional(p, x).cpu().numpy()
+        transformer = {"siglip": _siglip, "clip": _clip}.get(family, _vit)
+        return transformer(p, x, network["heads"]).cpu().numpy()
 
     result, _, median = time_network(lambda: np.concatenate(list(map(features, batches))), repeats)
     return result, median

@@ -162,7 +162,9 @@ def test_bench_features_counts_images(bench, in_this_process, without_torch, tin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet50", "dinov2-small", "siglip-base"])
+@pytest.mark.parametrize(
+    "name", ["resnet50", "convnext-tiny", "dinov2-small", "clip-base", "siglip-base"]
+)
 def test_bench_features_has_pytorchs_features(
     with_torch, bench, in_this_process, tiny_backbones, name
 ):

@@ -63,6 +63,8 @@ def test_a_copy_of_a_preset_runs(idag, tmp_path, stand_ins, name, scale, methods
     small |= {
         f"{section}.bottleneck": 4 for section in ("idag", "coral") if f"{section} = " in text
     }
+    if scale == "laptop":
+        del small["coral.bottleneck"]
     if name == "pacs-text":
         del small["model.widths"]
     held = {"colored-mnist": "minus90"}.get(name, "test" if name in DIGITS else "sketch")

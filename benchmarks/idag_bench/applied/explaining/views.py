@@ -17,6 +17,7 @@ from idag_bench.runs.views.choices import view_functions
 from idag_bench.settings import plugins
 from idag_bench.settings.registry import STYLES_VIEW
 from idag_bench.settings.view_names import (
+    READY_MADE,
     Functions,
     function_names,
     names_and_folders,
@@ -24,6 +25,7 @@ from idag_bench.settings.view_names import (
 )
 from idag_data import Dataset, InputError
 from idag_data.views.stored import with_views
+from rice_jax.inside import InsideView
 
 _PICTURE_VIEWS = ("grey", "recolour", "flip")
 
@@ -53,7 +55,8 @@ def choose_views(
             names, folders = names_and_folders([view])
             if not requested and plugin_views([view]):
                 raise InputError("It is a plug-in, which runs only if you give it as --views.")
-            if not requested and STYLES_VIEW in names and not function_names([view]):
+            is_inside = any(isinstance(READY_MADE.get(name), InsideView) for name in names)
+            if is_inside or (not requested and STYLES_VIEW in names and not function_names([view])):
                 raise InputError("It changes features, and not pictures.")
             loaded = {name: plugins.load(name, "view").value for name in plugin_views([view])}
             transforms |= view_functions([view], loaded, model.encoding)

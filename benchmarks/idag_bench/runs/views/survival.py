@@ -9,6 +9,7 @@ from idag_bench.runs.views.prompts import unit_length
 from idag_data import Examples
 
 LEAST_SURVIVAL = 0.6
+LEAST_WHEN_FINE_TUNING = 0.4  # A backbone that trains can learn to read a view.
 
 _MOST_ROWS = 1000
 _LEAST_ROWS = 60
@@ -58,9 +59,9 @@ def survival(train: dict[str, Examples], is_classification: bool) -> dict[str, f
     return shares
 
 
-def failed_views(shares: dict[str, float | None]) -> list[str]:
+def failed_views(shares: dict[str, float | None], least: float = LEAST_SURVIVAL) -> list[str]:
     """Names the views that keep too little of the label."""
-    return [name for name, share in shares.items() if share is not None and share < LEAST_SURVIVAL]
+    return [name for name, share in shares.items() if share is not None and share < least]
 
 
 def without_views_named(examples: Examples, names: list[str]) -> Examples:

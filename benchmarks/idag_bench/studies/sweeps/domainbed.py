@@ -37,7 +37,8 @@ class Published:
         defaults, search, unsearched = Settings(), Space(), set()
         for table in (_tables().get(name, {}) for name in names):
             defaults |= flatten(table.get("settings", {}))
-            if weights := table.get("weights", {}).get(config.backbone):
+            weights = table.get("weights", {}).get(config.backbone)
+            if weights and config.model.weights == "default":
                 defaults["model.weights"] = weights
             search |= flatten(table.get("search", {}))
             unsearched |= set(table.get("unsearched", ()))
