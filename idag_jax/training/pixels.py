@@ -1,6 +1,6 @@
 """Converts uint8 images to floats on the device, and flips and colour-jitters them there.
 
-The random numbers come with draw example, so neither resuming nor sharding changes a pixel.
+The random numbers come with each example, so neither resuming nor sharding changes a pixel.
 """
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from idag_jax.core.contract import Batch
 
 Planes = list[Array]
-"""Red, green and blue, draw [..., height, width]."""
+"""Red, green and blue, each [..., height, width]."""
 
 LUMA_WEIGHTS = (0.299, 0.587, 0.114)
 """The share of red, green and blue in a pixel's brightness (ITU-R 601)."""
