@@ -158,9 +158,20 @@ def _dispatch(
 
 
 def convolution(
-    outputs: int, size: int, stride: int = 1, padding: int = 0, **options: Any
+    outputs: int,
+    size: int,
+    stride: int = 1,
+    padding: int = 0,
+    scale: Float[Array, " outputs"] | None = None,
+    **options: Any,
 ) -> nn.Conv:
-    """Builds a square `nn.Conv` that is faster on a CPU, with the same parameters and results."""
-    return nn.Conv(
-        outputs, (size, size), stride, padding, conv_general_dilated=_dispatch, **options
-    )
+    """Builds a square `nn.Conv` that is faster on a CPU, with the same parameters and results.
+
+    A `scale` multiplies the kernel of each output.
+    """
+
+    def convolve(x: Images, kernel: Kernel, *geometry: Any, **rest: Any) -> Images:
+        kernel = kernel if scale is None else (kernel * scale).astype(kernel.dtype)
+        return _dispatch(x, kernel, *geometry, **rest)
+
+    return nn.Conv(outputs, (size, size), stride, padding, conv_general_dilated=convolve, **options)

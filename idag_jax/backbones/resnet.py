@@ -72,7 +72,13 @@ class ResNet(nn.Module):
         def conv_norm(x: Array, width: int, size: int, stride: int, name: str, norm: str) -> Array:
             is_fixed = self.freeze_statistics or not (train and self.trains(norm))
             batch_norm = nn.BatchNorm(is_fixed, momentum=0.9, dtype=self.dtype, name=norm)
-            return batch_norm(conv(width, size, stride, size // 2, name=name)(x))
+            layer = functools.partial(conv, width, size, stride, size // 2, name=name)
+            if not is_fixed:
+                return batch_norm(layer()(x))
+            # Fixed statistics fold into the kernel, so the gradient need not keep the output.
+            shift, stored = batch_norm(jnp.zeros(width)), batch_norm.variables
+            variance = stored["batch_stats"]["var"] + batch_norm.epsilon
+            return layer(scale=stored["params"]["scale"] * jax.lax.rsqrt(variance))(x) + shift
 
         # `nn.remat` needs the module as a function's first argument.
         def stem(_: nn.Module, x: Array) -> Array:
