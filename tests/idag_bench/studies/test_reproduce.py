@@ -54,7 +54,9 @@ def test_every_method_of_a_preset_has_valid_settings(name, scale, stand_ins):
     ],
 )
 @pytest.mark.slow
-def test_a_copy_of_a_preset_runs(idag, tmp_path, stand_ins, name, scale, methods, shown):
+def test_a_copy_of_a_preset_runs(
+    idag, tmp_path, stand_ins, tiny_weights, name, scale, methods, shown
+):
     text = PRESETS[name].read_text().replace('size = "paper"', 'size = "small"')
     text = re.sub(r"(?m)^cyclegan = .*$", "", text)
     tiny = "".join(f"{key} = {value}\n" for key, value in TINY_GAN.items())
@@ -65,6 +67,8 @@ def test_a_copy_of_a_preset_runs(idag, tmp_path, stand_ins, name, scale, methods
     }
     if scale == "laptop":
         del small["coral.bottleneck"]
+    if scale != "cpu" and name not in DIGITS:  # DomainBed's protocol names its own weights.
+        small["model.weights"] = tiny_weights["resnet18" if scale == "laptop" else "resnet50"]
     if name == "pacs-text":
         del small["model.widths"]
     held = {"colored-mnist": "minus90"}.get(name, "test" if name in DIGITS else "sketch")
