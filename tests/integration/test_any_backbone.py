@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 import idag_bench
+from idag_bench.runs.data import InputSettings, RunData
+from idag_bench.settings.resolve import resolve
 from idag_data import InputError
 from tests.support import sets, write_pictures
 from tests.tiny_backbones import write_tiny_config, write_tiny_weights
@@ -112,6 +114,20 @@ def test_a_contradiction_is_named(idag, options, message):
     assert message in idag("train", *COMMON, "--algorithm=erm", "--out=run", *options).err
 
 
+@pytest.mark.parametrize(
+    ("backbone", "frozen", "views"),
+    [
+        ("resnet18", False, ["flip", "mix-style"]),
+        ("resnet18", True, ["flip", "edges", "random-convolution"]),
+        ("convnet", False, ["flip", "edges", "random-convolution"]),
+    ],
+)
+def test_the_default_views_suit_the_backbone(backbone, frozen, views):
+    given = {"data": "pictures", "algorithm": "rice", "backbone": backbone}
+    config, dataset = resolve(given | {"frozen": frozen, "views": ("flip,default",)})
+    assert list(RunData(InputSettings.of(config), dataset).functions) == views
+
+
 @pytest.mark.usefixtures("tiny_backbones")
 def test_rice_drops_the_default_views_where_the_label_is_a_colour(idag, tmp_path):
     rng = np.random.default_rng(0)
@@ -122,7 +138,7 @@ def test_rice_drops_the_default_views_where_the_label_is_a_colour(idag, tmp_path
     options = "--data=paints", "--algorithm=rice", "--out=run", *sets(image_size=32, batch_size=2)
     for steps in (1, 2):
         outcome = idag("train", *options, "--steps", steps)
-        assert "view edges is not used" in outcome.err, outcome.err
+        assert "view mix-style is not used" in outcome.err, outcome.err
     result = json.loads((tmp_path / "run/result.json").read_text())
-    assert len(result["view_survival"]) == 2 and max(result["view_survival"].values()) < 0.4
+    assert result["view_survival"]["mix-style"] < 0.4
     assert idag_bench.load_run("run").config.views == ("default",)

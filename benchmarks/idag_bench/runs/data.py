@@ -12,8 +12,9 @@ import numpy as np
 import idag_data
 from idag_bench.output.console import say
 from idag_bench.output.summaries import data_warnings
-from idag_bench.runs.preprocessing import Frozen, Preprocessing, frozen_features, preprocess
+from idag_bench.runs.preprocessing import Frozen, Preprocessing, preprocess
 from idag_bench.runs.views.choices import domains_seen, view_functions, with_chosen_views
+from idag_bench.runs.views.inside import features_under
 from idag_bench.runs.views.prompts import Prompts, embed_prompts
 from idag_bench.runs.views.survival import (
     LEAST_WHEN_FINE_TUNING,
@@ -24,9 +25,10 @@ from idag_bench.runs.views.survival import (
 from idag_bench.settings.components import RunConfig
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings, ModelSettings
-from idag_bench.settings.registry import STYLES_VIEW, WITH_TEXT
+from idag_bench.settings.registry import PRETRAINED, STYLES_VIEW, WITH_TEXT
 from idag_bench.settings.view_names import (
-    DEFAULT_SET,
+    DEFAULT_INSIDE,
+    DEFAULT_ON_PICTURES,
     function_names,
     has_default_set,
     names_and_folders,
@@ -72,6 +74,7 @@ class InputSettings:
     data: DataSettings
     extractor: BackboneSettings | None
     uses_views: bool
+    default_views: tuple[str, ...]
     plugin_views: tuple[tuple[str, Transformation], ...]
     whole_table: bool
     """Whether a solver takes the table. Its scales are then fitted without its outliers."""
@@ -84,10 +87,12 @@ class InputSettings:
             changed = {k: v for k, v in keywords.items() if v != getattr(view.config, k)}
             plugin_views.append((name, view.factory(**changed)))
         extractor = ModelSettings.of(config).extractor
+        fine_tunes = config.backbone in PRETRAINED and not config.frozen
         return cls(
             config.only(DataSettings),
             extractor,
             bool(parts.view_loss or config.views),
+            DEFAULT_INSIDE if fine_tunes else DEFAULT_ON_PICTURES,
             tuple(plugin_views),
             bool(parts.solver) and not config.frozen,
         )
@@ -116,9 +121,10 @@ class RunData:
         self.encoding = idag_data.fit_encoding(
             (examples.x for examples in train.values()), settings.whole_table, dataset.as_released
         )
-        self.functions = view_functions(data.views, dict(settings.plugin_views), self.encoding)
+        names = function_names(data.views, settings.default_views)
+        self.functions = view_functions(names, dict(settings.plugin_views), self.encoding)
         self.styled = STYLES_VIEW in names_and_folders(data.views)[0]
-        names = function_names(data.views) + [STYLES_VIEW] * self.styled
+        names += [STYLES_VIEW] * self.styled
         views = repr((names, data.views and views_fingerprint(self.dataset)))
         self.facts: dict[str, Any] = {
             "train_domains": list(train),
@@ -202,11 +208,9 @@ class RunData:
             train, rng = self.encoded(None).split.train, np.random.default_rng(0)
             most = -(-_PICTURES_TO_TEST_VIEWS // len(train))
             sample = {n: e.take(np.sort(rng.permutation(len(e))[:most])) for n, e in train.items()}
-            tested = {name: self.functions[name] for name in DEFAULT_SET}
-            parts = Split(without_views(sample), {}, {})
-            features, _ = frozen_features(judge, parts, self.encoding.shape, tested, 1.0)
-            numbered = survival(features.train, bool(self.dataset.classes))
-            shares = {name: numbered[f"{name} 0"] for name in tested}
+            tested: Any = {name: self.functions[name] for name in self.settings.default_views}
+            features = features_under(tested, judge, sample.values(), self.encoding.shape)
+            shares = survival({"": features}, bool(self.dataset.classes))
         self.facts["view_survival"] = shares
         self._warn_of_failed(failed := failed_views(shares or {}, LEAST_WHEN_FINE_TUNING))
         kept = tuple(view for name, view in self.functions.items() if name not in failed)

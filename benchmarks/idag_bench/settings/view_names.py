@@ -23,8 +23,8 @@ RESAMPLE = "resample:"
 LEARNED = "cyclegan"
 """In a sweep, views that are learned anew for each held-out domain."""
 
-DEFAULT_SET = ("edges", "random-convolution")
-"""What `default` stands for. A pretrained backbone drops any that destroys the label."""
+DEFAULT_INSIDE, DEFAULT_ON_PICTURES = ("mix-style",), ("edges", "random-convolution")
+"""What `default` stands for where a published backbone trains, and with any other."""
 
 _BUILT_IN = (*READY_MADE, DEFAULT_VIEWS, PAIRED, STYLES_VIEW)
 
@@ -54,9 +54,9 @@ def names_and_folders(views: Sequence[str]) -> tuple[list[str], list[Path]]:
     return names, folders
 
 
-def function_names(views: Sequence[str]) -> list[str]:
+def function_names(views: Sequence[str], default: Sequence[str] = DEFAULT_ON_PICTURES) -> list[str]:
     names = [name for name in names_and_folders(views)[0] if name not in (PAIRED, STYLES_VIEW)]
-    return [part for name in names for part in (DEFAULT_SET if name == DEFAULT_VIEWS else [name])]
+    return [part for name in names for part in (default if name == DEFAULT_VIEWS else [name])]
 
 
 def has_default_set(views: Sequence[str]) -> bool:

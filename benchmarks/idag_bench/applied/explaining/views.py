@@ -59,7 +59,7 @@ def choose_views(
             if is_inside or (not requested and STYLES_VIEW in names and not function_names([view])):
                 raise InputError("It changes features, and not pictures.")
             loaded = {name: plugins.load(name, "view").value for name in plugin_views([view])}
-            transforms |= view_functions([view], loaded, model.encoding)
+            transforms |= view_functions(function_names([view]), loaded, model.encoding)
             for folder in folders:
                 dataset = with_views(dataset, folder, trained, None)
         except (InputError, OSError) as error:

@@ -12,7 +12,6 @@ from idag_bench.settings.view_names import (
     READY_MADE,
     RESAMPLE,
     Functions,
-    function_names,
     names_and_folders,
 )
 from idag_data import Dataset, InputError
@@ -66,12 +65,12 @@ def _resampled(text: str, encoding: Encoding) -> Transformation:
     return _resampling(tuple(index for index, name in enumerate(owners) if name in chosen))
 
 
-def view_functions(views: Sequence[str], plugins: Functions, encoding: Encoding) -> Functions:
-    """Returns the views that are functions, by name, after tracing each on this data's shape."""
+def view_functions(names: Sequence[str], plugins: Functions, encoding: Encoding) -> Functions:
+    """Returns the view functions of these names, after tracing each on this data's shape."""
     by_name: Functions = {}
     x = encoding.zeros(2, 2)
     shapes = [leaf.shape for leaf in jax.tree.leaves(x)]
-    for name in function_names(views):
+    for name in names:
         if name.casefold().startswith(RESAMPLE):
             by_name[name] = _resampled(name[len(RESAMPLE) :], encoding)
         elif name in READY_MADE and encoding.columns:
