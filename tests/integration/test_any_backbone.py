@@ -142,3 +142,14 @@ def test_rice_drops_the_default_views_where_the_label_is_a_colour(idag, tmp_path
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["view_survival"]["mix-style"] < 0.4
     assert idag_bench.load_run("run").config.views == ("default",)
+
+
+@pytest.mark.usefixtures("tiny_backbones")
+def test_mix_style_runs_in_parts_and_is_not_explained_as_other_views(idag, tmp_path):
+    options = "--algorithm=rice", "--steps=2", *sets(batch_size=4, micro_batches=2, remat=True)
+    outcome = idag("train", *COMMON, *options, "--backbone=resnet18", "--out=run")
+    assert outcome.code == 0, outcome.err
+    first = (tmp_path / "run/metrics.jsonl").read_text().splitlines()[0]
+    assert json.loads(first)["consistency"] > 0
+    explained = idag("explain", "run", "--data=pictures", "--out=run.html").out
+    assert "default was not measured" in explained and "edges" not in explained

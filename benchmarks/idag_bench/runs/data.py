@@ -25,10 +25,9 @@ from idag_bench.runs.views.survival import (
 from idag_bench.settings.components import RunConfig
 from idag_bench.settings.config import DataSettings
 from idag_bench.settings.model import BackboneSettings, ModelSettings
-from idag_bench.settings.registry import PRETRAINED, STYLES_VIEW, WITH_TEXT
+from idag_bench.settings.registry import STYLES_VIEW, WITH_TEXT
 from idag_bench.settings.view_names import (
-    DEFAULT_INSIDE,
-    DEFAULT_ON_PICTURES,
+    default_views,
     function_names,
     has_default_set,
     names_and_folders,
@@ -87,12 +86,11 @@ class InputSettings:
             changed = {k: v for k, v in keywords.items() if v != getattr(view.config, k)}
             plugin_views.append((name, view.factory(**changed)))
         extractor = ModelSettings.of(config).extractor
-        fine_tunes = config.backbone in PRETRAINED and not config.frozen
         return cls(
             config.only(DataSettings),
             extractor,
             bool(parts.view_loss or config.views),
-            DEFAULT_INSIDE if fine_tunes else DEFAULT_ON_PICTURES,
+            default_views(config.backbone, config.frozen),
             tuple(plugin_views),
             bool(parts.solver) and not config.frozen,
         )

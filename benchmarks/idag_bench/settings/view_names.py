@@ -6,7 +6,7 @@ from pathlib import Path
 
 from idag_bench.settings.parsing import PythonObject
 from idag_bench.settings.plugins import installed
-from idag_bench.settings.registry import DEFAULT_VIEWS, STYLES_VIEW
+from idag_bench.settings.registry import DEFAULT_VIEWS, PRETRAINED, STYLES_VIEW
 from idag_data.errors import InputError, choose, fold
 from rice_jax import transforms
 from rice_jax.algorithm import Transformation
@@ -22,9 +22,6 @@ PAIRED = "paired"
 RESAMPLE = "resample:"
 LEARNED = "cyclegan"
 """In a sweep, views that are learned anew for each held-out domain."""
-
-DEFAULT_INSIDE, DEFAULT_ON_PICTURES = ("mix-style",), ("edges", "random-convolution")
-"""What `default` stands for where a published backbone trains, and with any other."""
 
 _BUILT_IN = (*READY_MADE, DEFAULT_VIEWS, PAIRED, STYLES_VIEW)
 
@@ -54,7 +51,13 @@ def names_and_folders(views: Sequence[str]) -> tuple[list[str], list[Path]]:
     return names, folders
 
 
-def function_names(views: Sequence[str], default: Sequence[str] = DEFAULT_ON_PICTURES) -> list[str]:
+def default_views(backbone: str, frozen: bool) -> tuple[str, ...]:
+    """Returns what the view `default` stands for with this backbone."""
+    fine_tunes = backbone in PRETRAINED and not frozen
+    return ("mix-style",) if fine_tunes else ("edges", "random-convolution")
+
+
+def function_names(views: Sequence[str], default: Sequence[str]) -> list[str]:
     names = [name for name in names_and_folders(views)[0] if name not in (PAIRED, STYLES_VIEW)]
     return [part for name in names for part in (default if name == DEFAULT_VIEWS else [name])]
 
@@ -64,5 +67,5 @@ def has_default_set(views: Sequence[str]) -> bool:
 
 
 def plugin_views(views: Sequence[str]) -> list[str]:
-    names = function_names([view for view in views if view != LEARNED])
+    names = function_names([view for view in views if view != LEARNED], default=())
     return [n for n in names if n not in READY_MADE and not n.casefold().startswith(RESAMPLE)]

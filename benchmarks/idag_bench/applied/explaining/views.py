@@ -19,6 +19,7 @@ from idag_bench.settings.registry import STYLES_VIEW
 from idag_bench.settings.view_names import (
     READY_MADE,
     Functions,
+    default_views,
     function_names,
     names_and_folders,
     plugin_views,
@@ -44,7 +45,8 @@ def choose_views(
         The data with its stored views, the functions that compute the other views, and a note for
         each default view that cannot be measured.
     """
-    defaults = list(model.trained.config.views)
+    config = model.trained.config
+    defaults = list(config.views)
     if model.takes_pictures:
         defaults += _PICTURE_VIEWS if model.encoding.shape[-1] > 1 else _PICTURE_VIEWS[1:]
     trained = [d for d in model.folder.description()["train_domains"] if d in dataset.domains]
@@ -55,11 +57,12 @@ def choose_views(
             names, folders = names_and_folders([view])
             if not requested and plugin_views([view]):
                 raise InputError("It is a plug-in, which runs only if you give it as --views.")
-            is_inside = any(isinstance(READY_MADE.get(name), InsideView) for name in names)
-            if is_inside or (not requested and STYLES_VIEW in names and not function_names([view])):
+            functions = function_names([view], default_views(config.backbone, config.frozen))
+            is_inside = any(isinstance(READY_MADE.get(name), InsideView) for name in functions)
+            if is_inside or (not requested and STYLES_VIEW in names and not functions):
                 raise InputError("It changes features, and not pictures.")
             loaded = {name: plugins.load(name, "view").value for name in plugin_views([view])}
-            transforms |= view_functions(function_names([view]), loaded, model.encoding)
+            transforms |= view_functions(functions, loaded, model.encoding)
             for folder in folders:
                 dataset = with_views(dataset, folder, trained, None)
         except (InputError, OSError) as error:
