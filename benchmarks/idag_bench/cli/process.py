@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from idag_bench.settings.allocator import release_after_compiling
+
 _MAX_CACHE_BYTES = 2**29
 _CACHE_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 _NVIDIA_DEVICES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # Where JAX looks for a GPU.
@@ -22,8 +24,8 @@ def trim(folder: Path, max_bytes: int) -> None:
                 Path(path).unlink(missing_ok=True)
 
 
-class _CacheRepair(SourceFileLoader):
-    """Makes JAX delete an entry of its compile cache that it cannot read.
+class _CompilerHooks(SourceFileLoader):
+    """Makes JAX free memory after compiling, and delete a cache entry that it cannot read.
 
     JAX compiles the program again, but stores it only if no file has the entry's name. It has no
     public hook for that, and its warning does not name the entry, so its reader is wrapped. This
@@ -39,6 +41,7 @@ class _CacheRepair(SourceFileLoader):
 
     def exec_module(self, module: Any) -> None:
         super().exec_module(module)
+        release_after_compiling()
         read: Any = getattr(module, "get_executable_and_time", None)
 
         def read_or_delete(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
@@ -60,7 +63,7 @@ def enable_compile_cache() -> None:
     trim(folder := cache_location() / "compiled", _MAX_CACHE_BYTES)
     os.environ.setdefault(_CACHE_VARIABLE, str(folder))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    sys.meta_path.insert(0, _CacheRepair)
+    sys.meta_path.insert(0, _CompilerHooks)
 
 
 def add_cpu_platform(command: str) -> None:

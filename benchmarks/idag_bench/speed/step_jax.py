@@ -5,6 +5,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 import idag_jax
+from idag_bench.settings.allocator import release_after_compiling
 from idag_bench.settings.components import components_of
 from idag_bench.speed.dag_cases import workload
 from idag_bench.speed.step_cases import LEARNING_RATE, Case, Measured, Weights
@@ -42,6 +43,7 @@ def time_step(case: Case, dtype: str, repeats: int) -> tuple[Measured, Weights]:
 
     iDAG gets a mid-training graph, since its initial graph takes less work than a typical one.
     """
+    release_after_compiling()  # As the command does.
     algorithm, batch = build_algorithm(case, dtype), case.random_batch()
     if components_of({"algorithm": case.algorithm}).view_loss:
         batch["views"] = batch["x"][:, :, None, ::-1].copy()
