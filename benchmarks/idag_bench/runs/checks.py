@@ -68,7 +68,7 @@ def check_model(config: RunConfig, data: RunData) -> None:
         encoding = trained_inputs(model, encoding)
         batch = {"x": encoding.zeros(*rows), "views": encoding.zeros(*rows, 1)}
         batch["y"] = jax.ShapeDtypeStruct(rows, np.int32 if classes else np.float32)
-        inside = [view for view in data.functions.values() if isinstance(view, InsideView)]
+        inside = tuple(view for view in data.functions.values() if isinstance(view, InsideView))
         algorithm = (
             model.build(task, None, inside)
             if inside
