@@ -98,7 +98,7 @@ def _encoded(split: Split, encoding: Encoding) -> Split:
     return _map_inputs(split, lambda _: next(encoded))
 
 
-def frozen_features(
+def _frozen_features(
     frozen: Frozen, split: Split, shape: Sequence[int], functions: Functions, view_share: float
 ) -> tuple[Split, float]:
     """Replaces inputs and views with a frozen backbone's features, and returns their scale.
@@ -172,5 +172,5 @@ def preprocess(
     labels = _fit_labels(config, classes, split, robust)
     split, scale = _encoded(split, encoding), 1.0
     if frozen:
-        split, scale = frozen_features(frozen, split, encoding.shape, functions, config.view_share)
+        split, scale = _frozen_features(frozen, split, encoding.shape, functions, config.view_share)
     return Preprocessing(classes, encoding, scale, **labels), split
